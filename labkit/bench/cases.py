@@ -1,0 +1,40 @@
+"""What a benchmark is: inputs, the right answer, and the methods that compete."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+Call = Callable[[], torch.Tensor]
+Clock = Literal["device", "graph", "wall"]
+Role = Literal["ceiling", "labkit", "lesson", "peer"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to compute a case.
+
+    `prepare(*inputs)`, or `prepare(*inputs, config=...)` for each of `sweep`, does the set-up
+    that a user would do once and returns the call to time. An ImportError marks it as missing.
+    """
+
+    name: str
+    role: Role
+    prepare: Callable[..., Call]
+    sweep: Sequence[Mapping[str, int]] = ()
+    package: str | None = None  # the optional distribution that it needs
+
+
+@dataclass(frozen=True)
+class Case:
+    chapter: str
+    name: str  # short, for the command line
+    title: str
+    bytes: int  # the least that any method must read and write
+    inputs: Callable[[torch.device], tuple[Any, ...]] = field(repr=False)
+    expected: Callable[..., torch.Tensor] = field(repr=False)
+    methods: Sequence[Method] = field(repr=False)
+    tolerance: float = 0.0  # for the largest error, over the largest expected value
+    target: float | None = None  # for labkit's time over the copy's
+    clock: Clock = "device"

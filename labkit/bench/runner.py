@@ -1,0 +1,126 @@
+"""Runs a case on the GPU: check each method, then time it beside a plain copy."""
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import uuid
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+import triton
+
+from labkit.bench import timing
+from labkit.bench.book import Record
+from labkit.bench.cases import Call, Case, Method
+
+COPY = "plain copy"
+
+
+def jobs(case: Case, sweep: bool) -> list[tuple[Method, Mapping[str, int] | None]]:
+    """What `measure` runs after the copy: each method as it comes, then its other block sizes."""
+    swept = [(method, config) for method in case.methods if sweep for config in method.sweep]
+    return [*((method, None) for method in case.methods), *swept]
+
+
+def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
+    """Yield a record for the copy, and then one for each method, as it is measured.
+
+    A method that is missing, fails or gives a wrong result gets a record that says so, no time.
+    """
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            "measuring needs a CUDA GPU, and PyTorch sees none. "
+            "labkit.bench.recordings() has the measurements that ship with labkit."
+        )
+    device = torch.device("cuda", torch.cuda.current_device())
+    torch.manual_seed(0)
+    blank = Record(
+        run=uuid.uuid4().hex[:12],
+        date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        card=torch.cuda.get_device_name(),
+        versions={
+            "torch": str(torch.__version__),
+            "triton": triton.__version__,
+            "cuda": str(torch.version.cuda),
+            **_installed("triton-labkit"),
+        },
+        chapter=case.chapter,
+        case=case.name,
+        title=case.title,
+        bytes=case.bytes,
+        method=COPY,
+        role="ceiling",
+        clock=case.clock,
+        cache="flushed" if case.clock == "device" else "warm",
+    )
+    copy = _timed(blank, _plain_copy(case.bytes, device))
+    blank = dataclasses.replace(blank, copy_us=copy.median_us)
+    yield dataclasses.replace(copy, copy_us=copy.median_us)
+
+    inputs = case.inputs(device)
+    expected = case.expected(*inputs)
+    for method, config in jobs(case, sweep):
+        record = dataclasses.replace(
+            blank,
+            method=method.name,
+            role=method.role,
+            config=None if config is None else dict(config),
+            versions=blank.versions | _installed(method.package),
+        )
+        try:
+            call = method.prepare(*inputs, **({} if config is None else {"config": config}))
+            record = _checked(record, call, expected, case)
+            record = _timed(record, call) if record.status == "ok" else record
+        except Exception as error:
+            status = "missing" if isinstance(error, ImportError) else "failed"
+            reason = f"{type(error).__name__}: {(str(error).splitlines() or [''])[-1]}"
+            record = dataclasses.replace(record, status=status, reason=reason)
+        yield record
+
+
+def error_of(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest error over the largest expected value. Infinite for NaN or a wrong shape."""
+    if result.shape != expected.shape or result.dtype != expected.dtype:
+        return float("inf")
+    if torch.equal(result, expected):
+        return 0.0
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    error = (result.to(wide) - expected.to(wide)).abs_().max() / expected.abs().max()
+    return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))
+
+
+def _checked(record: Record, call: Call, expected: torch.Tensor, case: Case) -> Record:
+    # Leave the allocator nothing but NaNs, or a method that wrote nothing could be handed the
+    # block that still holds the previous method's right answer.
+    torch.cuda.empty_cache()
+    torch.full((2 * expected.nbytes,), 0xFF, dtype=torch.uint8, device=expected.device)
+    error = error_of(call(), expected)
+    if error > case.tolerance:
+        reason = f"error {error:.3g}, where {case.tolerance:.3g} is allowed"
+        return dataclasses.replace(record, status="wrong", reason=reason)
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return dataclasses.replace(record, error=float(f"{error:.3g}"), extra_bytes=extra)
+
+
+def _timed(record: Record, call: Call) -> Record:
+    times = timing.CLOCKS[record.clock](call)
+    p10, median, p90 = (round(float(us), 2) for us in np.percentile(times, [10, 50, 90]))
+    return dataclasses.replace(record, median_us=median, p10_us=p10, p90_us=p90, repeats=len(times))
+
+
+def _plain_copy(moved: int, device: torch.device) -> Call:
+    source = torch.randint(256, (moved // 2,), dtype=torch.uint8, device=device)
+    destination = torch.empty_like(source)
+    return lambda: destination.copy_(source)
+
+
+def _installed(package: str | None) -> dict[str, str]:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if package:
+            return {package: importlib.metadata.version(package)}
+    return {}

@@ -1,0 +1,1 @@
+"""What each chapter adds to labkit: step-by-step kernels, benchmarks, explorers, exercises."""

@@ -1,0 +1,95 @@
+"""Four ways to a causal conv1d, for a contiguous `(T, N)` input and `K` shared weights."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import labkit.language as ll
+from labkit.sim.simulation import run_on
+
+
+# fmt: off
+@triton.jit
+def reload_taps(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    t = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    y = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)
+    for j in tl.static_range(K):
+        source = t - (K - 1) + j  # the whole tile again, shifted in time
+        x = tl.load(x_ptr + source * N + n, mask=(source >= 0) & (source < T) & (n < N), other=0)
+        y += tl.load(w_ptr + j) * x
+    tl.store(y_ptr + t * N + n, y, mask=(t < T) & (n < N))
+
+
+@triton.jit
+def where_ring(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    slot = tl.arange(0, K)[:, None]  # so K must be a power of two
+    ring = tl.zeros([K, BLOCK_N], tl.float32)
+    for t in range(T):
+        row = tl.load(x_ptr + t * N + n, mask=n < N, other=0)
+        ring = tl.where(slot == t % K, row[None, :], ring)  # "ring[t % K] = row"
+        taps = tl.load(w_ptr + (slot + K - 1 - t % K) % K)  # the rows stay; the weights turn
+        tl.store(y_ptr + t * N + n, tl.sum(ring * taps, axis=0), mask=n < N)
+
+
+@triton.jit
+def register_ring(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr = 1,
+) -> None:
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    taps = ll.load_rows(w_ptr, 1, 0, K, K)  # a tuple of K scalars
+    ring = ll.ring_zeros(K, BLOCK_N, tl.float32)  # a tuple of K rows
+    for first in range(0, T, UNROLL):
+        for u in tl.static_range(UNROLL):
+            t = first + u
+            live = (n < N) & (t < T)
+            row = tl.load(x_ptr + t * N + n, mask=live, other=0)
+            ring = ll.ring_push(ring, row)  # ring[1:] + (row,)
+            tl.store(y_ptr + t * N + n, ll.ring_dot(ring, taps), mask=live)
+
+
+@triton.jit
+def halo_ring(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr = 1,
+) -> None:
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.program_id(1) * BLOCK_T
+    end = tl.minimum(start + BLOCK_T, T)
+    taps = ll.load_rows(w_ptr, 1, 0, K, K)
+    halo = ll.load_rows(x_ptr + n, N, start - (K - 1), T, K - 1, mask=n < N)
+    ring = ll.ring_zeros(1, BLOCK_N, tl.float32) + halo  # the first push drops the zeros
+    for first in range(start, end, UNROLL):
+        rows = ll.load_rows(x_ptr + n, N, first, end, UNROLL, mask=n < N)  # all loads first
+        for u in tl.static_range(UNROLL):
+            t = first + u
+            ring = ll.ring_push(ring, rows[u])
+            tl.store(y_ptr + t * N + n, ll.ring_dot(ring, taps), mask=(n < N) & (t < end))
+# fmt: on
+
+
+def run(kernel: Any, x: torch.Tensor, w: torch.Tensor, **config: int) -> torch.Tensor:
+    """Launch a kernel with these kernels' arguments: axis 0 over channels, axis 1 over time."""
+    if x.ndim != 2 or x.dtype != torch.float32 or not x.is_contiguous() or x.numel() >= 2**31:
+        raise ValueError(
+            "x must be a contiguous float32 (T, N) tensor of under 2**31 elements; "
+            "labkit.causal_conv1d takes any other"
+        )
+    steps, channels = x.shape
+    grid = [triton.cdiv(channels, config["BLOCK_N"])]
+    if "BLOCK_T" in config:
+        grid.append(triton.cdiv(steps, config["BLOCK_T"]))
+    y = torch.empty_like(x)
+    with run_on(x):
+        kernel[tuple(grid)](x, w, y, steps, channels, K=len(w), **config)
+    return y

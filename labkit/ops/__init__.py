@@ -1,0 +1,1 @@
+"""One file per operation: its kernel, its launcher and its argument checks."""

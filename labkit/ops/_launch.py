@@ -1,0 +1,120 @@
+"""The one way that every operation reaches its kernel: compiled, simulated or traced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from labkit.sim._triton.compiler import direct_launcher
+from labkit.sim.machine import MAX_LANES, MAX_STEPS
+from labkit.sim.simulation import current_settings, run_on
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+PLANS = 1024  # how many shapes each operation remembers a plan for
+
+
+class Work(NamedTuple):
+    """An upper estimate of what a launch asks of the simulator."""
+
+    steps: int  # memory accesses, with each 8 arithmetic operations on blocks counted as one more
+    lanes: int  # elements accessed, masked ones included
+
+
+class Plan:
+    """A launch with everything settled but its tensors, which are the kernel's first arguments.
+
+    Triton inspects every argument of every launch to find its compiled kernel. An operation
+    caches its plans by shape instead, so a repeated call looks only at the tensors.
+    """
+
+    def __init__(
+        self, name: str, kernel: Any, programs: int, work: Work, /, **arguments: Any
+    ) -> None:
+        self._name = name
+        self._kernel = kernel
+        self._programs = programs
+        self._work = work
+        # Explicit, because the default is about to change and Triton 3.9 warns of it.
+        self._arguments = {"enable_fp_fusion": True, **arguments}
+        self._launchers: dict[tuple[Any, ...], Callable[[Sequence[Any]], None]] = {}
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        """The first tensor decides the device; the others may be None."""
+        first = tensors[0]
+        assert first is not None
+        if not self._programs:
+            return
+        if not first.is_cuda or current_settings():
+            with run_on(first):
+                self._kernel[(self._programs,)](*tensors, **self._arguments)
+        elif (device := first.get_device()) == torch.cuda.current_device():
+            self._launch(device, tensors)
+        else:
+            with torch.cuda.device(device):
+                self._launch(device, tensors)
+
+    def check_size(self, device: torch.device) -> None:
+        """Refuse, before any output is allocated, a CPU call that would take minutes."""
+        if device.type != "cpu":
+            return
+        settings = current_settings()
+        steps, lanes = (settings.max_steps, settings.max_lanes) if settings else (MAX_STEPS, MAX_LANES)
+        if (excess := max(self._work.steps / steps, self._work.lanes / lanes)) > 1:
+            raise ValueError(
+                f"labkit.{self._name} runs CPU tensors in the simulator, and this call is about "
+                f"{excess:,.1f} times its limit. Use CUDA tensors, a smaller input, or "
+                f"labkit.reference.{self._name}, which gives the same result in plain PyTorch."
+            )
+
+    def _launch(self, device: int, tensors: Sequence[torch.Tensor | None]) -> None:
+        pointers: list[int | None] = []
+        traits: list[Any] = [device]  # all that Triton would specialise on
+        for tensor in tensors:
+            if tensor is None:
+                pointers.append(None)
+                traits.append(None)
+            else:
+                pointers.append(pointer := tensor.data_ptr())
+                traits += (tensor.dtype, pointer % 16 == 0)
+        if launcher := self._launchers.get(key := tuple(traits)):
+            launcher(pointers)
+        else:
+            compiled = self._kernel[(self._programs,)](*tensors, **self._arguments)
+            tail = [self._arguments[name] for name in self._kernel.arg_names[len(tensors) :]]
+            self._launchers[key] = direct_launcher(compiled, self._programs, device, tail)
+
+
+def operator(
+    name: str, fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a launcher one opaque node under `torch.compile`. Eager calls go straight to it.
+
+    `fake` takes the same arguments and returns outputs of the right shape and strides.
+    """
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        op = torch.library.custom_op(f"labkit::{name}", function, mutates_args=tuple(mutates))
+        op.register_fake(fake)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if torch.compiler.is_compiling():
+                result: R = op(*args, **kwargs)
+                return result
+            return function(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,20 @@
+"""Run and compile Triton kernels on a machine that has no GPU."""
+
+from labkit.sim.compiled import Compiled, compile
+from labkit.sim.errors import DeadlockError, KernelError, OutOfBoundsError, RaceError
+from labkit.sim.simulation import simulate
+from labkit.sim.trace import Access, Finding, Launch, Trace
+
+__all__ = [
+    "Access",
+    "Compiled",
+    "DeadlockError",
+    "Finding",
+    "KernelError",
+    "Launch",
+    "OutOfBoundsError",
+    "RaceError",
+    "Trace",
+    "compile",
+    "simulate",
+]

@@ -1,0 +1,1 @@
+"""The only code in labkit that touches Triton's private names."""

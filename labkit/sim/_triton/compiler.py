@@ -1,0 +1,78 @@
+"""Triton's compiler without a driver, and its launcher without the argument inspection."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompilationError
+from triton.runtime.jit import create_function_from_signature
+
+from labkit.sim._triton.launches import intercept, jit_function, language_lock, release
+
+# LLVM aborts the process on a name that it does not know, so names are checked first.
+ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
+
+
+def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch: int) -> Any:
+    """Specialise and compile as a real launch would, through any autotuner or heuristics."""
+    jit_function(kernel)
+    target = GPUTarget("cuda", arch, 32)
+
+    def compile_(function: Any, _: None, arguments: dict[str, Any]) -> Any:
+        backend = make_backend(target)
+        bind = create_function_from_signature(function.signature, function.params, backend)
+        arguments = {"debug": bool(function.debug), **arguments}
+        options, *source = function._pack_args(backend, arguments, *bind(**arguments))
+        kind = ASTSource
+        if function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as kind  # type: ignore[no-redef]
+        return triton.compile(kind(function, *source), target=target, options=options.__dict__)
+
+    with language_lock:
+        intercept(compile_)
+        try:
+            return kernel.run(*args, grid=None, warmup=True, **meta)
+        except CompilationError as error:
+            raise error.with_traceback(None)  # noqa: B904 (its own cause stays)
+        finally:
+            release()
+
+
+def cuobjdump() -> str:
+    return str(knobs.nvidia.cuobjdump.path)
+
+
+@cache
+def _option_names() -> frozenset[str]:
+    options = make_backend(GPUTarget("cuda", 90, 32)).parse_options({"enable_fp_fusion": True})
+    return frozenset(vars(options))
+
+
+def check_options(function: Any, arguments: dict[str, Any]) -> None:
+    """Refuse the keywords that a launch on a GPU would refuse."""
+    if unknown := sorted(arguments.keys() - function.arg_names - _option_names()):
+        raise TypeError(f"{function.__name__} has no argument or launch option {unknown[0]!r}")
+    warps = arguments.get("num_warps", 4)
+    if warps not in (1, 2, 4, 8, 16, 32):
+        raise ValueError(f"num_warps={warps!r} must be a power of two from 1 to 32")
+
+
+def direct_launcher(
+    compiled: Any, programs: int, device: int, tail: Sequence[Any]
+) -> Callable[[Sequence[Any]], None]:
+    """Launch `compiled` again on the current stream, given only its leading arguments."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    stream = triton.runtime.driver.active.get_current_stream
+    runtime = knobs.runtime
+
+    def launch(head: Sequence[Any]) -> None:
+        if getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook):
+            compiled[programs, 1, 1](*head, *tail)  # a profiler is listening
+        else:
+            run(programs, 1, 1, stream(device), function, metadata, None, None, None, *head, *tail)
+
+    return launch

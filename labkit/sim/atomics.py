@@ -1,0 +1,61 @@
+"""The arithmetic of atomic operations: lanes that share an address take turns, in lane order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from labkit.sim.memory import Ints
+
+Array = NDArray[Any]
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_LONG_QUEUE = 16  # from here one `accumulate` per address is quicker than a round per turn
+
+
+def bits(values: Array) -> Array:
+    """The same bytes as unsigned integers, so that NaN equals itself and -0.0 is not 0.0."""
+    return values.view(f"u{values.itemsize}")
+
+
+def apply(op: str, memory: Array, at: Ints, values: Array, compare: Array | None) -> Array:
+    """Update `memory[at]` and return the value that each lane found there."""
+    update: Callable[[Array, Any], Array]
+    if compare is not None:
+        wanted = bits(compare)
+        update = lambda old, i: np.where(bits(old) == wanted[i], values[i], old)  # noqa: E731
+    elif op == "xchg":
+        update = lambda _, i: values[i]  # noqa: E731
+    else:
+        update = lambda old, i: _UFUNCS[op](old, values[i])  # noqa: E731
+
+    if at.size == 1 or (at[1:] > at[:-1]).all():
+        found: Array = memory[at]
+        memory[at] = update(found, slice(None))
+        return found
+
+    found = np.empty_like(values)
+    by_address = np.argsort(at, kind="stable")
+    starts = np.flatnonzero(np.diff(at[by_address], prepend=-1))
+    lengths = np.diff(starts, append=at.size)
+    if op in _UFUNCS:
+        long = lengths > _LONG_QUEUE
+        for start, length in zip(starts[long], lengths[long], strict=True):
+            lanes = by_address[start : start + length]
+            queue = np.concatenate([memory[at[lanes[:1]]], values[lanes]])
+            running = _UFUNCS[op].accumulate(queue, dtype=queue.dtype)
+            found[lanes], memory[at[lanes[0]]] = running[:-1], running[-1]
+        starts, lengths = starts[~long], lengths[~long]
+    for turn in range(lengths.max(initial=0)):
+        lanes = by_address[starts[lengths > turn] + turn]
+        found[lanes] = memory[at[lanes]]
+        memory[at[lanes]] = update(found[lanes], lanes)
+    return found

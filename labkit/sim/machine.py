@@ -1,0 +1,194 @@
+"""The simulated GPU for one launch: it checks, performs and records each memory access."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.sim import atomics, reports
+from labkit.sim.atomics import Array, bits
+from labkit.sim.errors import KernelError, Site
+from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
+from labkit.sim.scheduler import Reading, Scheduler
+from labkit.sim.trace import Access, Kind, Launch, Order
+
+MAX_STEPS = 500_000
+MAX_LANES = 2**25
+
+Lanes = Mask | slice
+
+
+@dataclass(frozen=True)
+class Settings:
+    resident: int
+    shuffle: bool
+    max_steps: int
+    max_lanes: int
+
+
+class Machine:
+    """All arrays here are flat, one entry per lane. A mask of None means that every lane is on."""
+
+    def __init__(
+        self, launch: Launch, settings: Settings, rng: random.Random, site: Callable[[], Site]
+    ) -> None:
+        self.launch = launch
+        self.settings = settings
+        self.space = AddressSpace()
+        self.site = site
+        self._steps = self._lanes = 0
+        launch._buffers = self.space.buffers
+        count = math.prod(launch.grid)
+        if count > settings.max_steps:
+            raise reports.too_large(launch, f"has {count:,} programs", "max_steps", settings.max_steps)
+        ids = rng.sample(range(count), count) if settings.shuffle else range(count)
+        self.scheduler = Scheduler(iter(ids), settings.resident, rng)
+
+    def run(self, body: Callable[[], object]) -> None:
+        with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
+            if not self.scheduler.run(body):
+                raise reports.deadlock(self.launch, self.scheduler, self.settings.resident)
+
+    def fault(self, problem: str, site: Site | None = None) -> KernelError:
+        """An error in the running program, at `site` or else at the line that it has reached."""
+        return reports.fault(self.launch, self.scheduler.current.id, site or self.site(), problem)
+
+    def step(self) -> None:
+        """Count one memory access or one trip round a loop."""
+        self._steps += 1
+        if self._steps > (limit := self.settings.max_steps):
+            problem = f"is still going after {limit:,} memory accesses and loop trips"
+            raise reports.too_large(self.launch, problem, "max_steps", limit, self.site())
+
+    def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None:
+        """Fill the unmasked lanes of `out`."""
+        for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
+            memory, at = access._buffer.cells(access._offsets, out.dtype)
+            out[lanes] = values = memory[at]
+            if (readings := self.scheduler.current.readings) is not None:
+                readings.append(Reading(access, memory, at, values))
+        self.scheduler.pause()
+
+    def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
+        for access, lanes in self._check("store", pointers, mask, values.itemsize, order):
+            memory, at = access._buffer.cells(access._offsets, values.dtype)
+            before = memory[at] if self.scheduler.current.readings is not None else None
+            memory[at] = access._values = values[lanes]
+            self._wrote(access, memory, at, before)
+        self.scheduler.pause()
+
+    def atomic(
+        self,
+        op: str,
+        pointers: Ints,
+        mask: Mask | None,
+        values: Array,
+        order: Order,
+        compare: Array | None = None,
+    ) -> Array:
+        """Returns what each lane found in memory."""
+        found = np.zeros_like(values)
+        for access, lanes in self._check("atomic", pointers, mask, values.itemsize, order):
+            memory, at = access._buffer.cells(access._offsets, values.dtype)
+            before = memory[at]
+            wanted = None if compare is None else compare[lanes]
+            found[lanes] = atomics.apply(op, memory, at, values[lanes], wanted)
+            if wanted is not None:
+                access._swapped = bits(found[lanes]) == bits(wanted)
+            self._wrote(access, memory, at, before)
+        self.scheduler.pause()
+        return found
+
+    def _wrote(self, access: Access, memory: Array, at: Ints, before: Array | None) -> None:
+        program = self.scheduler.current
+        if before is not None and program.readings is not None:
+            reading = Reading(access, memory, at, before)
+            program.readings.append(reading)
+            if not reading.outdated():
+                return
+            program.changes += 1
+        start = access._buffer.address
+        self.scheduler.written(start + access._low, start + access._high)
+
+    def _check(
+        self, kind: Kind, pointers: Ints, mask: Mask | None, width: int, order: Order | None
+    ) -> list[tuple[Access, Lanes]]:
+        """Check every lane before any is performed. Returns one access per tensor touched."""
+        self.step()
+        self._lanes += pointers.size
+        if self._lanes > (limit := self.settings.max_lanes):
+            problem = f"has accessed more than {limit:,} elements"
+            raise reports.too_large(self.launch, problem, "max_lanes", limit, self.site())
+        program, site, step = self.scheduler.current.id, self.site(), len(self.launch.accesses)
+        checked = []
+        for buffer, lanes, off in self._by_tensor(pointers, mask):
+            offsets = pointers[lanes] - buffer.pointer
+            masked = None if off is None else pointers[off] - buffer.pointer
+            low, high = (int(offsets.min()), int(offsets.max()) + width) if offsets.size else (0, 0)
+            access = Access(step, program, kind, site, width, order, buffer, offsets, masked, low, high)
+            if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
+                raise reports.out_of_bounds(self.launch, access)
+            if width != buffer.itemsize and ((offsets + buffer.address) % width).any():
+                raise reports.misaligned(self.launch, access)
+            checked.append((access, lanes))
+        self.launch.accesses.extend(access for access, _ in checked)
+        return [(access, lanes) for access, lanes in checked if access._offsets.size]
+
+    def _by_tensor(
+        self, pointers: Ints, mask: Mask | None
+    ) -> Iterator[tuple[Buffer, Lanes, Mask | None]]:
+        """Split the lanes by the tensor that they came from: (tensor, lanes on, lanes off)."""
+        first = int(pointers.min())
+        buffer = self.space.owner(first)
+        if buffer and first >> TAG_SHIFT == int(pointers.max()) >> TAG_SHIFT:
+            yield (buffer, slice(None), None) if mask is None else (buffer, mask, ~mask)
+            return
+        on = np.ones(pointers.size, bool) if mask is None else mask
+        tags = pointers >> TAG_SHIFT
+        for tag in np.unique(tags).tolist():
+            mine = tags == tag
+            if buffer := self.space.owner(tag << TAG_SHIFT):
+                yield buffer, mine & on, mine & ~on
+            elif (mine & on).any():
+                raise reports.unknown_address(self.launch, self.scheduler.current.id, self.site())
+
+
+class Loop:
+    """One run of a `while` loop, watched for trips that can only repeat themselves.
+
+    If a trip changed no memory, left the loop's variables as they were, and would read the same
+    values again, then so would the next. The program waits until someone else writes.
+    """
+
+    def __init__(self, machine: Machine, same: Callable[[Any, Any], bool]) -> None:
+        self._machine = machine
+        self._same = same
+        self._program = machine.scheduler.current
+        if self._program.readings is None:
+            self._program.readings = []
+        self._readings = self._program.readings
+        self._trips = self._mark = self._changes = 0
+        self._state: object = None
+
+    def trip(self, state: object, has_timeout: bool = False) -> bool:
+        """Call before each test of the loop's condition. False when a timeout has run out."""
+        machine, program = self._machine, self._program
+        machine.step()
+        if self._trips > (limit := machine.settings.max_steps // 10):
+            raise machine.fault(
+                f"has gone round this loop {limit:,} times, so it probably never ends. If it "
+                "should, raise the limit, a tenth of labkit.simulate(max_steps=...)"
+            )
+        if self._trips and program.changes == self._changes and self._same(state, self._state):
+            readings = self._readings[self._mark :]
+            if not readings:
+                raise machine.fault("is in an endless loop: nothing in it changes its condition")
+            if not any(reading.outdated() for reading in readings):
+                program.has_timeout, program.timed_out = has_timeout, False
+                machine.scheduler.park(readings)
+        self._trips += 1
+        self._state, self._mark, self._changes = state, len(self._readings), program.changes
+        return not (has_timeout and self._trips > 1 and program.timed_out)

@@ -1,0 +1,57 @@
+"""Happens-before between the accesses of one launch, through release and acquire atomics."""
+
+from collections import defaultdict
+from collections.abc import Container
+
+from labkit.sim.trace import Access
+
+
+class Ordering:
+    """Replays the launch's atomics to learn what each program was sure to see, and when.
+
+    Each release that publishes a contested access gets one bit. What a program has acquired, and
+    what an address has had released to it, are sets of those bits, held in Python integers.
+    """
+
+    def __init__(self, accesses: list[Access], contested: Container[Access]) -> None:
+        self._published_by: dict[Access, int] = {}  # the bit of the next release of its program
+        self._sees: dict[Access, int] = {}
+        known: dict[int, int] = defaultdict(int)
+        unpublished: dict[int, list[Access]] = defaultdict(list)
+        released: dict[int, int] = {}
+        releases = 0
+        for access in accesses:
+            program, order = access.program, access.order
+            if order and order.acquires and released:
+                for address in _addresses(access):
+                    if news := released.get(address):
+                        known[program] |= news
+            if access in contested:
+                self._sees[access] = known[program]
+                unpublished[program].append(access)
+            if access.kind == "store" and released and (order or access in contested):
+                # A store cuts the chain of releases; a read-modify-write passes it on.
+                for address in _addresses(access):
+                    released.pop(address, None)
+            if order and order.releases and access.kind != "load":
+                if earlier := unpublished.pop(program, None):
+                    self._published_by.update(dict.fromkeys(earlier, releases))
+                    known[program] |= 1 << releases
+                    releases += 1
+                if known[program]:
+                    for address in _addresses(access, written=True):
+                        released[address] = released.get(address, 0) | known[program]
+
+    def before(self, first: Access, second: Access) -> bool:
+        """Whether `first`, which ran earlier this time, does so on every schedule."""
+        if first.program == second.program:
+            return True
+        bit = self._published_by.get(first)
+        return bit is not None and bool(self._sees[second] >> bit & 1)
+
+
+def _addresses(access: Access, written: bool = False) -> set[int]:
+    offsets = access._offsets
+    if written and access._swapped is not None:
+        offsets = offsets[access._swapped]
+    return set((offsets + access._buffer.address).tolist())

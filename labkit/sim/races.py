@@ -1,0 +1,167 @@
+"""Finds the data races of a finished launch in its record of accesses.
+
+A race is a pair of accesses that nothing orders, whether or not it did harm on this schedule.
+The search narrows in three stages so that race-free kernels pay little: runs of accesses whose
+address ranges overlap; then the addresses that several programs share; then, once for each
+distinct history of such an address, the pairs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from labkit.sim import reports
+from labkit.sim.atomics import Array, bits
+from labkit.sim.memory import Ints, Mask
+from labkit.sim.ordering import Ordering
+from labkit.sim.trace import Access, Finding, Launch
+
+
+@dataclass
+class History:
+    """Addresses that were touched by the same accesses, which are listed in order of time."""
+
+    addresses: Ints
+    accesses: list[Access]
+    writes: Mask
+    values: Array  # what each store wrote: one row per address, one column per access
+
+
+def find(launch: Launch) -> list[Finding]:
+    """One finding per kind, argument and pair of source lines, the harmful ones first."""
+    findings = {}
+    for access in launch.accesses:
+        key: object = (access.argument, access.site)
+        if key not in findings and (offset := _lanes_collide(access)) is not None:
+            findings[key] = reports.lanes_collide(launch, access, offset)
+    histories = [history for run in _overlapping(launch.accesses) for history in _histories(run)]
+    if histories:
+        ordering = Ordering(launch.accesses, {a for history in histories for a in history.accesses})
+        for history in histories:
+            for first, second, address, same in _unordered(history, ordering):
+                key = (second.argument, frozenset((first.site, second.site)), same)
+                if key not in findings:
+                    findings[key] = reports.conflict(launch, first, second, address, same)
+    return sorted(findings.values(), key=lambda finding: finding.kind == "same-value")
+
+
+def _lanes_collide(access: Access) -> int | None:
+    offsets = access._offsets
+    if access._values is None or (offsets[1:] > offsets[:-1]).all():
+        return None
+    order = np.argsort(offsets, kind="stable")
+    offsets, values = offsets[order], bits(access._values)[order]
+    clashes = np.flatnonzero((offsets[1:] == offsets[:-1]) & (values[1:] != values[:-1]))
+    return int(offsets[clashes[0]]) if clashes.size else None
+
+
+def _is_atomic(access: Access) -> bool:
+    return access.order is not None and access.order.crosses_programs
+
+
+def _overlapping(accesses: list[Access]) -> Iterator[list[Access]]:
+    """Runs of accesses with overlapping ranges, where a race is at least conceivable."""
+    runs: list[list[Access]] = []
+    end = 0
+    for access in sorted(accesses, key=lambda a: a._buffer.address + a._low):
+        if access._offsets.size:
+            if access._buffer.address + access._low >= end:
+                runs.append([])
+            runs[-1].append(access)
+            end = max(end, access._buffer.address + access._high)
+    for run in runs:
+        if (
+            any(a.program != run[0].program for a in run)
+            and any(a.kind != "load" for a in run)
+            and not all(map(_is_atomic, run))
+        ):
+            yield sorted(run, key=lambda a: a.step)
+
+
+def _histories(run: list[Access]) -> Iterator[History]:
+    # Accesses of different widths meet in cells of the narrowest.
+    cell = min(access.width for access in run)
+    cells = [(a._offsets + a._buffer.address)[:, None] + np.arange(0, a.width, cell) for a in run]
+    address = np.concatenate(cells, axis=None)
+    who = np.repeat(np.arange(len(run), dtype=np.int32), [c.size for c in cells])
+    del cells
+    order = np.argsort(address, kind="stable")
+    address, who = address[order], who[order]
+    if (address[1:] > address[:-1]).all():
+        return
+    writes = np.concatenate([_writes(a).repeat(a.width // cell) for a in run])[order]
+
+    starts = np.flatnonzero(np.diff(address, prepend=0))
+    program = np.array([a.program for a in run])[who]
+    contested = (
+        (np.minimum.reduceat(program, starts) != np.maximum.reduceat(program, starts))
+        & np.logical_or.reduceat(writes, starts)
+        & ~np.logical_and.reduceat(np.array([_is_atomic(a) for a in run])[who], starts)
+    )
+    if not contested.any():
+        return
+    values = np.concatenate([_stored(a).view(f"u{cell}") for a in run])[order]
+
+    # Addresses with the same history get the same sum of random labels, one per (access, writes).
+    labels = np.random.default_rng(0).integers(2**63, size=2 * len(run), dtype=np.uint64)
+    signature = np.add.reduceat(labels[2 * who + writes], starts)[contested]
+    lengths = np.diff(starts, append=address.size)[contested]
+    starts = starts[contested]
+    by_signature = np.argsort(signature, kind="stable")
+    groups = np.split(by_signature, np.flatnonzero(np.diff(signature[by_signature])) + 1)
+    for group in sorted(groups, key=lambda group: group[0]):
+        entries = starts[group, None] + np.arange(lengths[group[0]])
+        accesses = [run[i] for i in who[entries[0]].tolist()]
+        yield History(address[starts[group]], accesses, writes[entries[0]], values[entries])
+
+
+def _writes(access: Access) -> Mask:
+    if access._swapped is not None:
+        return access._swapped
+    return np.full(access._offsets.size, access.kind != "load")
+
+
+def _stored(access: Access) -> Array:
+    if access._values is None:
+        return np.zeros(access._offsets.size, f"u{access.width}")
+    return np.ascontiguousarray(access._values)
+
+
+def _unordered(history: History, ordering: Ordering) -> Iterator[tuple[Access, Access, int, bool]]:
+    """Yield (first, second, address, stored the same value), up to the first harmful pair."""
+    accesses, values = history.accesses, history.values
+    # The accesses that a later one could still conflict with. Of a program's loads, or of its
+    # atomics, only the last matters. `echoes` are stores that met a store of the same value.
+    last: dict[tuple[bool, bool], dict[int, int]] = defaultdict(dict)  # by (writes, atomic)
+    stores: list[int] = []
+    echoes: list[int] = []
+
+    def agree(a: int, b: int) -> bool:
+        both_store = accesses[a].kind == accesses[b].kind == "store"
+        return both_store and bool((values[:, a] == values[:, b]).all())
+
+    for now, (access, writes) in enumerate(zip(accesses, history.writes.tolist(), strict=True)):
+        atomic = _is_atomic(access)
+        repeats = bool(echoes) and agree(echoes[0], now)
+        rivals = stores + ([] if repeats else echoes)
+        for (other_writes, other_atomic), by_program in last.items():
+            if (writes or other_writes) and not (atomic and other_atomic):
+                rivals += by_program.values()
+        unordered = [then for then in rivals if not ordering.before(accesses[then], access)]
+        for then in unordered:
+            address = history.addresses[(values[:, now] != values[:, then]).argmax()]
+            yield accesses[then], access, int(address), agree(then, now)
+            if not agree(then, now):
+                return
+        if writes and not atomic:
+            # Whatever misses an access before this store misses this store too. It could pass
+            # for a harmless echo, though, so the newest store of another value stays.
+            other = [then for then in stores + ([] if repeats else echoes) if not agree(then, now)]
+            stores = [*sorted(other)[-1:], now]
+            echoes = echoes if repeats else []
+            echoes += unordered
+            last.clear()
+        else:
+            last[writes, atomic][access.program] = now

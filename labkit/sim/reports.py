@@ -1,0 +1,167 @@
+"""The wording of everything that the simulator reports."""
+
+from labkit.sim.errors import (
+    DeadlockError,
+    KernelError,
+    OutOfBoundsError,
+    Site,
+    element,
+)
+from labkit.sim.scheduler import Scheduler
+from labkit.sim.trace import Access, Finding, Launch
+
+_VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
+_MOST_QUEUES = 4
+
+
+def fault(launch: Launch, program: int, site: Site, problem: str) -> KernelError:
+    message = f"{launch._name_programs([program])} {problem}\n{site}"
+    return KernelError(message, programs=[program], site=site)
+
+
+def too_large(
+    launch: Launch, problem: str, option: str, limit: int, site: Site | None = None
+) -> KernelError:
+    at = f"\n{site}" if site else ""
+    return KernelError(
+        f"{launch.kernel.__name__} {problem}, past the simulator's limit ({option}={limit:,}).{at}\n"
+        "If this is no endless loop, use a smaller input, or raise the limit with "
+        f"labkit.simulate({option}=...).",
+        site=site,
+    )
+
+
+def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
+    buffer = access._buffer
+    outside = access._offsets[~buffer.holds(access._offsets, access.width)]
+    offset = int(outside[0])
+    index = buffer.index_of(offset)
+    target = f"{buffer.name} + {offset // buffer.itemsize}"
+    if index:
+        target = element(buffer.name, index) + (f" ({target})" if len(index) > 1 else "")
+    layout = f"shape {buffer.shape}"
+    if 0 <= offset < buffer.nbytes - access.width:
+        layout += f" and strides {buffer.strides}, so that address is in a gap between its elements"
+        advice = "Multiply each index by the tensor's own stride, and mask each axis by its size."
+    elif offset < 0:
+        advice = "Mask the lanes whose index is negative, and use int64 offsets past 2**31."
+    else:
+        advice = "Check the index arithmetic, and switch off lanes past the end with mask=."
+    return OutOfBoundsError(
+        f"{launch._name_programs([access.program])} {_VERBS[access.kind]} {target}, "
+        f"but that tensor has {layout}.\n{access.site}\n"
+        f"Lanes outside: {outside.size} of {access._offsets.size}. {advice}",
+        argument=buffer.name,
+        index=index or None,
+        programs=[access.program],
+        site=access.site,
+    )
+
+
+def unknown_address(launch: Launch, program: int, site: Site) -> OutOfBoundsError:
+    return OutOfBoundsError(
+        f"{launch._name_programs([program])} uses an address that is in none of the kernel's "
+        f"tensors.\n{site}\nIf it comes from a table of pointers, declare the tensors that the "
+        "table points to: labkit.simulate(tensors=[...]).",
+        programs=[program],
+        site=site,
+    )
+
+
+def misaligned(launch: Launch, access: Access) -> KernelError:
+    problem = (
+        f"{_VERBS[access.kind]} {access.width} bytes of {access.argument} at an address that is "
+        f"no multiple of {access.width}, which is a fault on a GPU"
+    )
+    error = fault(launch, access.program, access.site, problem)
+    error.argument = access.argument
+    return error
+
+
+def deadlock(launch: Launch, scheduler: Scheduler, resident: int) -> DeadlockError:
+    queues = sorted(scheduler.queues.values(), key=lambda q: min(p.id for p in q.programs))
+    lines = ["every running program is waiting, and none is left to end the wait."]
+    flags = []
+    for queue in queues[:_MOST_QUEUES]:
+        access, _, _, values = queue.readings[-1]
+        indices = [access._buffer.index_of(int(offset)) for offset in access._offsets[[0, -1]]]
+        first, last = (element(access.argument, index) for index in indices)
+        held = ", ".join(map(str, values[:8].tolist())) + (", ..." if values.size > 8 else "")
+        flag = f"{first}, which holds" if first == last else f"{first} to {last}, which hold"
+        who = launch._name_programs(p.id for p in queue.programs)
+        lines.append(f"Waiting on {flag} {held}: {who}\n{access.site}")
+        flags.append((access, indices[0]))
+    if rest := [p.id for queue in queues[_MOST_QUEUES:] for p in queue.programs]:
+        lines.append(f"Waiting on other flags: {launch._name_programs(rest)}")
+    if unstarted := list(scheduler.unstarted):
+        lines.append(
+            f"Never started: {launch._name_programs(unstarted)}. Only {resident} can be resident "
+            "at once, and a waiting program keeps its place. Launch no more programs than fit, "
+            "or wait only for programs that are known to have started."
+        )
+    else:
+        lines.append("Every program has started. Check who should set the flag, and to what value.")
+    access, index = flags[0]
+    return DeadlockError(
+        "\n".join(lines),
+        argument=access.argument,
+        index=index,
+        programs=sorted(p.id for queue in queues for p in queue.programs),
+        site=access.site,
+    )
+
+
+def conflict(launch: Launch, first: Access, second: Access, address: int, same: bool) -> Finding:
+    """Two programs' accesses to `address` that nothing orders."""
+    index = second._buffer.index_of(address - second._buffer.address)
+    target = element(second.argument, index)
+    who = launch._name_programs([first.program, second.program])
+    if same:
+        lines = [f"{who} both store the same value to {target}. That is harmless, but wasted."]
+    else:
+        lines = [f"{who} race on {target}: nothing makes one of them go first."]
+    for access in (first, second):
+        alias = "" if access.argument == second.argument else f" through {access.argument}"
+        verb = f"{_VERBS[access.kind]} it{alias}"
+        lines.append(f"Program {launch.program_id(access.program)} {verb}:\n{access.site}")
+    if not same:
+        lines.append(_race_advice(launch, first, second))
+    return Finding(
+        "same-value" if same else "race",
+        "\n".join(lines),
+        second.argument,
+        index,
+        (first.program, second.program),
+        (first.site, second.site),
+    )
+
+
+def _race_advice(launch: Launch, first: Access, second: Access) -> str:
+    # Atomics between the two accesses suggest a hand-over through a flag that fell short.
+    between = [a for a in launch.accesses[first.step : second.step + 1] if a.order]
+    sent = [a.order for a in between if a.program == first.program and a is not first and a.order]
+    seen = [a.order for a in between if a.program == second.program and a is not second and a.order]
+    if any(a.order and not a.order.crosses_programs for a in between):
+        return 'scope="cta" is atomic within one program only. Between programs use scope="gpu".'
+    if sent and seen and not any(order.releases for order in sent):
+        return 'If a flag hands this over, the atomic that sets it needs sem="release".'
+    if sent and seen and not any(order.acquires for order in seen):
+        return 'If a flag hands this over, the atomic that reads it needs sem="acquire".'
+    return (
+        "Give each element to one program, update it with an atomic, "
+        "or hand it over with a release and an acquire."
+    )
+
+
+def lanes_collide(launch: Launch, access: Access, offset: int) -> Finding:
+    index = access._buffer.index_of(offset)
+    return Finding(
+        "lanes",
+        f"{launch._name_programs([access.program])} stores different values to "
+        f"{element(access.argument, index)} from several lanes of one store, and any of them may "
+        f"win.\n{access.site}\nGive each lane its own address, or combine them with an atomic.",
+        access.argument,
+        index,
+        (access.program,),
+        (access.site,),
+    )

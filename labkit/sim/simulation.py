@@ -1,0 +1,125 @@
+"""`labkit.simulate`: the context in which Triton launches run on the CPU."""
+
+import random
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from labkit.sim import races
+from labkit.sim._triton import launches
+from labkit.sim._triton.functions import current_site
+from labkit.sim._triton.interpreter import interpret
+from labkit.sim.errors import KernelError, RaceError
+from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine, Settings
+from labkit.sim.trace import Launch, Trace
+
+RESIDENT = 132  # one program for each SM of an H100
+_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+
+
+def simulate(
+    seed: int = 0,
+    resident: int | None = None,
+    strict: bool = True,
+    *,
+    shuffle: bool = False,
+    tensors: Iterable[torch.Tensor] | Mapping[str, torch.Tensor] = (),
+    max_steps: int = MAX_STEPS,
+    max_lanes: int = MAX_LANES,
+) -> AbstractContextManager[Trace]:
+    """Run every Triton launch inside the `with` block on the CPU, checked and recorded.
+
+    Args:
+        seed: Picks the order in which the programs' memory accesses interleave.
+        resident: How many programs run at once, 132 by default.
+        strict: Whether a race raises. If not, it is only listed in `trace.findings`.
+        shuffle: Start the programs in a random order instead of by id.
+        tensors: Tensors that kernels reach through a table of pointers, with or without names.
+        max_steps: The most memory accesses and loop trips of one launch.
+        max_lanes: The most elements that one launch may access, masked ones included.
+
+    Raises:
+        OutOfBoundsError, RaceError, DeadlockError: From the launch that is at fault.
+        KernelError: For a launch past a limit, or one that cannot be simulated.
+    """
+    resident = RESIDENT if resident is None else resident
+    if not isinstance(seed, int):
+        raise TypeError(f"seed={seed!r} must be an integer")
+    for name, value in (("resident", resident), ("max_steps", max_steps), ("max_lanes", max_lanes)):
+        if not isinstance(value, int):
+            raise TypeError(f"{name}={value!r} must be an integer")
+        if value < 1:
+            raise ValueError(f"{name}={value} must be at least 1")
+    if isinstance(tensors, torch.Tensor):
+        tensors = [tensors]
+    if not isinstance(tensors, Mapping):
+        tensors = {f"tensors[{i}]": tensor for i, tensor in enumerate(tensors)}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"tensors= takes torch tensors, but {name} is {type(tensor).__name__}")
+    return _Simulation(seed, strict, tensors, Settings(resident, shuffle, max_steps, max_lanes))
+
+
+class _Simulation(AbstractContextManager[Trace]):
+    def __init__(
+        self, seed: int, strict: bool, tensors: Mapping[str, torch.Tensor], settings: Settings
+    ) -> None:
+        self._rng = random.Random(seed)
+        self._strict = strict
+        self._tensors = tensors
+        self._trace = Trace()
+        self.settings = settings
+
+    def __enter__(self) -> Trace:
+        launches.intercept(self)
+        return self._trace
+
+    def __exit__(self, *_: object) -> None:
+        launches.release()
+
+    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
+        if grid is None:  # `kernel.warmup(...)` only compiles
+            return
+        launch = Launch(kernel, _checked_grid(kernel, grid), arguments)
+        machine = Machine(launch, self.settings, self._rng, current_site)
+        for name, tensor in self._tensors.items():
+            machine.space.add(name, tensor)
+        self._trace.launches.append(launch)
+        interpret(machine)
+        findings = races.find(launch)
+        self._trace.findings += findings
+        if self._strict and findings and (worst := findings[0]).kind != "same-value":
+            raise RaceError(
+                worst.message,
+                argument=worst.argument,
+                index=worst.index,
+                programs=worst.programs,
+                site=worst.sites[-1],
+            )
+
+
+def current_settings() -> Settings | None:
+    """The settings of the simulation that this thread is in, if it is in one."""
+    handler = launches.interceptor()
+    return handler.settings if isinstance(handler, _Simulation) else None
+
+
+def run_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """What a launch on `tensor` needs around it: a simulation for the CPU, if none is open."""
+    return nullcontext() if tensor.is_cuda or current_settings() else simulate()
+
+
+def _checked_grid(kernel: Any, grid: Any) -> tuple[int, ...]:
+    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= len(_GRID_LIMITS):
+        raise TypeError(f"grid={grid!r} must be a tuple of one to three integers, such as (4,)")
+    for axis, (size, limit) in enumerate(zip(grid, _GRID_LIMITS, strict=False)):
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"grid={grid!r} must hold integers; triton.cdiv(n, BLOCK) gives one")
+        if not 0 <= size <= limit:
+            raise KernelError(
+                f"{kernel.__name__} has {size:,} programs on grid axis {axis}, where a GPU allows "
+                f"0 to {limit:,}. Put a large count on axis 0."
+            )
+    return tuple(map(int, grid))

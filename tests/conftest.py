@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+ARCHS = ("sm_80", "sm_90", "sm_120")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """The GPU when there is one. Otherwise kernels run in the simulator."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=ARCHS)
+def arch(request):
+    return request.param
