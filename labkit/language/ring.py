@@ -34,14 +34,29 @@ def load_rows(
     switches off, are zeros and touch no memory. With `dtype`, the rows are converted to it.
     """
     ptrs += tl.cast(first, tl.int64) * stride
+    # Which of the rows exist, worked out once: comparing 64-bit row numbers costs twice as much.
+    low = tl.minimum(tl.maximum(-first, 0), COUNT).to(tl.int32)
+    high = tl.minimum(tl.maximum(end - first, 0), COUNT).to(tl.int32)
     rows = ()
     for i in tl.static_range(COUNT):
-        row = tl.load(ptrs, mask=mask & ((first + i >= 0) & (first + i < end)), other=0)
+        row = tl.load(ptrs, mask=mask & ((i >= low) & (i < high)), other=0)
         if dtype is not None:
             row = row.to(dtype)
         rows += (row,)
         ptrs += stride
     return rows
+
+
+@triton.jit
+def columns(tile: tl.tensor) -> tl.tuple:
+    """The columns of a 2-D block, as a tuple of rows: per-channel taps from a tile of weights."""
+    if tile.shape[1] == 1:
+        result = (tl.reshape(tile, [tile.shape[0]]),)
+    else:
+        halves = tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2])
+        left, right = tl.split(tl.permute(halves, [0, 2, 1]))
+        result = columns(left) + columns(right)
+    return result
 
 
 @triton.jit

@@ -11,6 +11,14 @@ from labkit import _checks
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
 
 _CONFIG_LIMITS = {"BLOCK_T": 2**20, "BLOCK_N": 4096, "UNROLL": 64, "num_warps": 32}
+_ENOUGH_PROGRAMS = 2048  # to fill a large GPU a few times over
+
+
+@triton.jit
+def _silu(y: tl.tensor) -> tl.tensor:
+    """`y / (1 + exp(-y))` in half the instructions, which is what keeps it memory-bound."""
+    root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
+    return y * root * root
 
 
 # fmt: off
@@ -19,7 +27,7 @@ def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple,  # (batch, time, channel)
-    w_strides: tl.tuple, bias_stride: tl.tensor,  # (channel, tap), and channel
+    W_STRIDES: tl.constexpr, bias_stride: tl.tensor,  # (channel, tap), and channel
     K: tl.constexpr, SHARED: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:
@@ -39,9 +47,12 @@ def conv1d_kernel(
     y_ptrs = y_ptr + batch * y_strides[0] + n * y_strides[2] + start * y_strides[1]
 
     if SHARED:
-        taps = ll.load_rows(w_ptr, w_strides[1], 0, K, K, dtype=ACC)
+        taps = ll.load_rows(w_ptr, W_STRIDES[1], 0, K, K, dtype=ACC)
     else:
-        taps = ll.load_rows(w_ptr + n * w_strides[0], w_strides[1], 0, K, K, live, ACC)
+        # One coalesced tile, taken apart: a load per tap would touch a sector per channel.
+        j = tl.arange(0, triton.next_power_of_2(K))[None, :]
+        w_ptrs = w_ptr + n[:, None] * W_STRIDES[0] + j.to(tl.int64) * W_STRIDES[1]
+        taps = ll.columns(tl.load(w_ptrs, mask=live[:, None] & (j < K)).to(ACC))[:K]
     bias = None
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
@@ -59,7 +70,7 @@ def conv1d_kernel(
             ring = ll.ring_push(ring, rows[u])
             y = ll.ring_dot(ring, taps, bias)
             if SILU:
-                y = y / (1 + tl.exp(-y))
+                y = _silu(y)
             tl.store(y_ptrs, y, mask=live & (t + u < steps))
             y_ptrs += y_strides[1]
 
@@ -67,9 +78,22 @@ def conv1d_kernel(
 def _choose(
     shape: tuple[int, ...], width: int, shared: bool, dtype: torch.dtype, given: tuple[int, ...]
 ) -> tuple[int, int, int, int]:
-    """Fill the gaps in (BLOCK_T, BLOCK_N, UNROLL, num_warps)."""
+    """Fill the gaps in (BLOCK_T, BLOCK_N, UNROLL, num_warps), by rules drawn from sweeps."""
+    batch, steps, channels = shape
     block_t, block_n, unroll, warps = given
-    return block_t or 32, block_n or 64, unroll or 8, warps or 2
+    # A thread takes 8 bytes of each row, or fewer where the ring and its taps would spill.
+    registers = width * (1 if shared else 2) * (2 if dtype == torch.float64 else 1)
+    per_thread = min(8 // dtype.itemsize, 4 if registers <= 16 else 2 if registers <= 64 else 1)
+    block_n = block_n or min(32 * (warps or 4) * per_thread, power_of_two(channels))
+    warps = warps or min(max(block_n // (32 * per_thread), 1), 32)
+    if not block_t:
+        # Short time blocks suit the memory best; the halo and the taps need some length to pay.
+        block_t = max(2 * power_of_two(registers), 16 if width <= 4 and per_thread < 4 else 32)
+        columns = batch * cdiv(channels, block_n)
+        while block_t > max(8, width) and columns * cdiv(steps, block_t) < _ENOUGH_PROGRAMS:
+            block_t //= 2
+        block_t = min(block_t, power_of_two(steps))
+    return block_t, block_n, unroll or min(block_t, 16 if width <= 32 else 8), warps
 
 
 @lru_cache(PLANS)
@@ -98,7 +122,7 @@ def _plan(
         N=channels,
         x_strides=(0, *x_strides)[-3:],
         y_strides=(0, *_output_strides(shape, x_strides))[-3:],
-        w_strides=(0, *w_strides)[-2:],
+        W_STRIDES=(0, *w_strides)[-2:],
         bias_stride=(0, *bias_strides)[-1],
         K=width,
         SHARED=shared,

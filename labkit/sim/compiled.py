@@ -48,7 +48,7 @@ class Compiled:
     @property
     def shared(self) -> int:
         """Bytes of shared memory per program: Triton's own, plus any that inline PTX declares."""
-        declared = re.findall(r"^\s*\.shared\b[^;\[]*\.[busf](\d+)\s+\w+\[(\d+)\]", self.ptx, re.M)
+        declared = re.findall(r"\.shared\s[^;\[]*\.[busf](\d+)\s+\w+\[(\d+)\]", self.ptx)
         return int(self._kernel.metadata.shared) + sum(int(b) // 8 * int(n) for b, n in declared)
 
     @property

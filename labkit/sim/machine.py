@@ -30,7 +30,7 @@ class Settings:
 
 
 class Machine:
-    """All arrays here are flat, one entry per lane. A mask of None means that every lane is on."""
+    """Pointers come in their block's shape; other arrays are flat. No mask means all lanes."""
 
     def __init__(
         self, launch: Launch, settings: Settings, rng: random.Random, site: Callable[[], Site]
@@ -124,11 +124,12 @@ class Machine:
             raise reports.too_large(self.launch, problem, "max_lanes", limit, self.site())
         program, site, step = self.scheduler.current.id, self.site(), len(self.launch.accesses)
         checked = []
-        for buffer, lanes, off in self._by_tensor(pointers, mask):
-            offsets = pointers[lanes] - buffer.pointer
-            masked = None if off is None else pointers[off] - buffer.pointer
+        for buffer, lanes in self._by_tensor(pointers.ravel(), mask):
+            block = pointers - buffer.pointer
+            offsets = block.ravel()[lanes]
+            masking = (block, lanes) if isinstance(lanes, np.ndarray) else (None, None)
             low, high = (int(offsets.min()), int(offsets.max()) + width) if offsets.size else (0, 0)
-            access = Access(step, program, kind, site, width, order, buffer, offsets, masked, low, high)
+            access = Access(step, program, kind, site, width, order, buffer, offsets, *masking, low, high)
             if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
                 raise reports.out_of_bounds(self.launch, access)
             if width != buffer.itemsize and ((offsets + buffer.address) % width).any():
@@ -139,19 +140,19 @@ class Machine:
 
     def _by_tensor(
         self, pointers: Ints, mask: Mask | None
-    ) -> Iterator[tuple[Buffer, Lanes, Mask | None]]:
-        """Split the lanes by the tensor that they came from: (tensor, lanes on, lanes off)."""
+    ) -> Iterator[tuple[Buffer, Lanes]]:
+        """Split the unmasked lanes by the tensor that they came from."""
         first = int(pointers.min())
         buffer = self.space.owner(first)
         if buffer and first >> TAG_SHIFT == int(pointers.max()) >> TAG_SHIFT:
-            yield (buffer, slice(None), None) if mask is None else (buffer, mask, ~mask)
+            yield buffer, slice(None) if mask is None else mask
             return
         on = np.ones(pointers.size, bool) if mask is None else mask
         tags = pointers >> TAG_SHIFT
         for tag in np.unique(tags).tolist():
             mine = tags == tag
             if buffer := self.space.owner(tag << TAG_SHIFT):
-                yield buffer, mine & on, mine & ~on
+                yield buffer, mine & on
             elif (mine & on).any():
                 raise reports.unknown_address(self.launch, self.scheduler.current.id, self.site())
 
@@ -188,6 +189,7 @@ class Loop:
                 raise machine.fault("is in an endless loop: nothing in it changes its condition")
             if not any(reading.outdated() for reading in readings):
                 program.has_timeout, program.timed_out = has_timeout, False
+                machine.launch._waits.append((program.id, len(machine.launch.accesses)))
                 machine.scheduler.park(readings)
         self._trips += 1
         self._state, self._mark, self._changes = state, len(self._readings), program.changes

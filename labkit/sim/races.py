@@ -132,36 +132,46 @@ def _stored(access: Access) -> Array:
 def _unordered(history: History, ordering: Ordering) -> Iterator[tuple[Access, Access, int, bool]]:
     """Yield (first, second, address, stored the same value), up to the first harmful pair."""
     accesses, values = history.accesses, history.values
-    # The accesses that a later one could still conflict with. Of a program's loads, or of its
-    # atomics, only the last matters. `echoes` are stores that met a store of the same value.
-    last: dict[tuple[bool, bool], dict[int, int]] = defaultdict(dict)  # by (writes, atomic)
-    stores: list[int] = []
-    echoes: list[int] = []
+    # An access that misses an earlier one also misses any plain store that came between them,
+    # and any later access of the same sort by the same program. So only these need checking:
+    stores: list[int] = []  # the last plain store, and those of its value that it did not follow
+    since: dict[tuple[bool, bool], dict[int, int]] = defaultdict(dict)  # by (writes, atomic)
+    # Except that missing a store of the same value is harmless, and proves nothing. Then all
+    # the accesses that are no such store are checked, and those are kept here for the next echo.
+    dissent: list[int] | None = None
 
     def agree(a: int, b: int) -> bool:
         both_store = accesses[a].kind == accesses[b].kind == "store"
         return both_store and bool((values[:, a] == values[:, b]).all())
 
+    def missed(earlier: list[int], now: int) -> list[int]:
+        return [then for then in earlier if not ordering.before(accesses[then], accesses[now])]
+
     for now, (access, writes) in enumerate(zip(accesses, history.writes.tolist(), strict=True)):
         atomic = _is_atomic(access)
-        repeats = bool(echoes) and agree(echoes[0], now)
-        rivals = stores + ([] if repeats else echoes)
-        for (other_writes, other_atomic), by_program in last.items():
+        plain_store = writes and not atomic
+        repeats = bool(stores) and agree(stores[-1], now)
+        rivals = stores[-1:] if repeats else list(stores)
+        for (other_writes, other_atomic), by_program in since.items():
             if (writes or other_writes) and not (atomic and other_atomic):
                 rivals += by_program.values()
-        unordered = [then for then in rivals if not ordering.before(accesses[then], access)]
+        unordered = missed(rivals, now)
+        if unordered and all(agree(then, now) for then in unordered):
+            if dissent is None or not repeats:
+                dissent = [then for then in range(now) if not agree(then, now)]
+            unordered += missed(dissent, now)
         for then in unordered:
             address = history.addresses[(values[:, now] != values[:, then]).argmax()]
             yield accesses[then], access, int(address), agree(then, now)
             if not agree(then, now):
                 return
-        if writes and not atomic:
-            # Whatever misses an access before this store misses this store too. It could pass
-            # for a harmless echo, though, so the newest store of another value stays.
-            other = [then for then in stores + ([] if repeats else echoes) if not agree(then, now)]
-            stores = [*sorted(other)[-1:], now]
-            echoes = echoes if repeats else []
-            echoes += unordered
-            last.clear()
+        if plain_store and repeats:
+            stores[-1:] = [*unordered, now]
+        elif plain_store:
+            stores, dissent = [*unordered, now], None
         else:
-            last[writes, atomic][access.program] = now
+            since[writes, atomic][access.program] = now
+            if dissent is not None:
+                dissent.append(now)
+        if plain_store:
+            since.clear()

@@ -132,7 +132,7 @@ def conflict(launch: Launch, first: Access, second: Access, address: int, same: 
         second.argument,
         index,
         (first.program, second.program),
-        (first.site, second.site),
+        (first, second),
     )
 
 
@@ -163,5 +163,5 @@ def lanes_collide(launch: Launch, access: Access, offset: int) -> Finding:
         access.argument,
         index,
         (access.program,),
-        (access.site,),
+        (access,),
     )

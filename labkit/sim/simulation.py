@@ -88,15 +88,14 @@ class _Simulation(AbstractContextManager[Trace]):
             machine.space.add(name, tensor)
         self._trace.launches.append(launch)
         interpret(machine)
-        findings = races.find(launch)
-        self._trace.findings += findings
+        launch.findings = findings = races.find(launch)
         if self._strict and findings and (worst := findings[0]).kind != "same-value":
             raise RaceError(
                 worst.message,
                 argument=worst.argument,
                 index=worst.index,
                 programs=worst.programs,
-                site=worst.sites[-1],
+                site=worst.accesses[-1].site,
             )
 
 

@@ -47,7 +47,8 @@ class Access:
     order: Order | None  # None for a plain load or store
     _buffer: Buffer
     _offsets: Ints  # in bytes, of the lanes that are switched on
-    _masked: Ints | None  # the same for the lanes that are switched off
+    _block: Ints | None  # the same for every lane, in the block's shape, if some are off
+    _on: Mask | None  # which of those are on
     _low: int  # the lanes that are on lie in these bytes, `_high` excluded
     _high: int
     _values: NDArray[Any] | None = None  # what a store wrote
@@ -63,10 +64,9 @@ class Access:
         return self._offsets // self._buffer.itemsize
 
     @property
-    def masked_offsets(self) -> Ints:
-        """Where the masked lanes point. They touch nothing and may lie outside the tensor."""
-        masked = np.zeros(0, np.int64) if self._masked is None else self._masked
-        return masked // self._buffer.itemsize
+    def masked(self) -> int:
+        """How many lanes were switched off."""
+        return 0 if self._block is None else self._block.size - self._offsets.size
 
     @property
     def indices(self) -> Ints:
@@ -95,7 +95,7 @@ class Finding:
     argument: str
     index: Index
     programs: tuple[int, ...]
-    sites: tuple[Site, ...] = field(repr=False)
+    accesses: tuple[Access, ...] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.message
@@ -121,7 +121,9 @@ class Launch:
     grid: tuple[int, ...]
     arguments: Mapping[str, Any]  # by name, options such as `num_warps` included
     accesses: list[Access] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
+    _waits: list[tuple[int, int]] = field(default_factory=list)  # (program, from which step)
 
     def compile(self, arch: str = "sm_90") -> Compiled:
         """Compile this very launch for a GPU, which need not be present."""
@@ -179,4 +181,7 @@ class Trace:
     """Everything that happened inside one `with labkit.simulate()`."""
 
     launches: list[Launch] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for launch in self.launches for finding in launch.findings]

@@ -178,12 +178,15 @@ def test_torch_compile_sees_one_operation(device):
     ("dtype", "weight", "activation"),
     [(torch.float32, (8,), None), (torch.bfloat16, (512, 4), "silu"), (torch.float64, (1,), "silu")],
 )
-def test_compiles_without_spills(arch, dtype, weight, activation):
+def test_the_ring_stays_in_registers(arch, dtype, weight, activation):
     x, weight = torch.ones(16, 512, dtype=dtype), torch.ones(weight, dtype=dtype)
     with labkit.simulate() as trace:
-        causal_conv1d(x, weight, x[0], activation=activation)
+        causal_conv1d(x, weight, x[0], activation=activation, config={"BLOCK_T": 64})
     compiled = trace.launches[0].compile(arch)
-    assert (compiled.spills, compiled.shared) == (0, 0)
+    loop = compiled.opcodes(loop=True)
+    assert compiled.spills == 0
+    assert loop["LDG"] == loop["STG"] >= 16, "one load and one store per step"
+    assert not loop.keys() & {"LDS", "STS", "BAR", "SHFL"}, "the ring never leaves its thread"
     assert compiled.load_width >= 8
 
 

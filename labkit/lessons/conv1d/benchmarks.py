@@ -1,5 +1,6 @@
 """Chapter 1's benchmark cases."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -41,10 +42,20 @@ def _banded_matmul(x: torch.Tensor, w: torch.Tensor) -> Call:
     return partial(torch.matmul, band, x)
 
 
-def _fla(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> Call:
+def _fla(gluon: bool, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> Call:
+    """fla-core has a second set of kernels, in Gluon, behind an environment variable."""
     from fla.modules.causal_conv1d import causal_conv1d
 
-    return lambda: causal_conv1d(x, w, bias, activation="silu")[0]
+    def call() -> torch.Tensor:
+        before = os.environ.get("FLA_GLUON", "0")
+        os.environ["FLA_GLUON"] = str(int(gluon))
+        try:
+            y: torch.Tensor = causal_conv1d(x, w, bias, activation="silu")[0]
+        finally:
+            os.environ["FLA_GLUON"] = before
+        return y
+
+    return call
 
 
 def _labkit(blocks_t: tuple[int, ...], blocks_n: tuple[int, ...], **fixed: Any) -> Method:
@@ -97,7 +108,8 @@ def per_channel(shape: tuple[int, int, int], name: str) -> Case:
         expected=reference,
         methods=[
             _labkit((8, 16, 32, 128), (256, 512, 1024), activation="silu"),
-            Method("fla-core", "peer", _fla, package="fla-core"),
+            Method("fla-core", "peer", partial(_fla, False), package="fla-core"),
+            Method("fla-core, Gluon", "peer", partial(_fla, True), package="fla-core"),
             Method(
                 "torch.compile", "peer", compiled(labkit.reference.causal_conv1d, activation="silu")
             ),

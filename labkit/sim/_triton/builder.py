@@ -22,8 +22,7 @@ def _order(sem: Any, scope: Any) -> Order:
 
 
 def _pointers(pointers: Any) -> Ints:
-    flat: Ints = pointers.data.ravel().view(np.int64)
-    return flat
+    return np.ascontiguousarray(pointers.data).view(np.int64)
 
 
 def _lanes(values: Any, pointers: Any) -> Array:

@@ -1,0 +1,88 @@
+"""Records as tables, for the terminal, the docs and the notebooks."""
+
+from collections.abc import Iterable, Sequence
+
+from labkit.bench.book import Record
+
+
+def runs(records: Iterable[Record]) -> list[list[Record]]:
+    """The records that were measured together, in the order of the book."""
+    grouped: dict[str, list[Record]] = {}
+    for record in records:
+        grouped.setdefault(record.run, []).append(record)
+    return list(grouped.values())
+
+
+def latest(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """The last run of each case."""
+    return {run[0].case: run for run in runs(records)}
+
+
+def best(run: Iterable[Record]) -> list[Record]:
+    """One record per method: its fastest, except that labkit gets no choice of block sizes."""
+    chosen: dict[str, Record] = {}
+    for record in run:
+        if record.role != "labkit" or record.config is None:
+            so_far = chosen.setdefault(record.method, record)
+            if record.median_us and record.median_us < (so_far.median_us or float("inf")):
+                chosen[record.method] = record
+    return list(chosen.values())
+
+
+def microseconds(us: float) -> str:
+    return f"{us:,.0f}" if us >= 100 else f"{us:.1f}"
+
+
+def cell(record: Record | None) -> str:
+    if record is None or record.median_us is None:
+        return record.status if record else ""
+    time = f"{microseconds(record.median_us)} µs"
+    return time if record.role == "ceiling" or not record.ratio else f"{time} ({record.ratio:.2f}×)"
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(cells: Iterable[object]) -> str:
+        texts = (f"{c:,}" if isinstance(c, int) else str(c).replace("|", "\\|") for c in cells)
+        return f"| {' | '.join(texts)} |"
+
+    return "\n".join([line(header), "|:--" * len(header) + "|", *map(line, rows)])
+
+
+def comparison(
+    records: Iterable[Record], cases: Sequence[str] = (), methods: Sequence[str] = ()
+) -> str:
+    """One row per case and one column per method, over a line that says where it was measured."""
+    last = latest(records)
+    if unknown := [case for case in cases if case not in last]:
+        raise ValueError(f"no recording of the case {unknown[0]!r}; there are {list(last)}")
+    rows = [{r.method: r for r in best(last[case])} for case in cases or last]
+    names = list(dict.fromkeys(method for row in rows for method in row))
+    if unknown := [method for method in methods if method not in names]:
+        raise ValueError(f"no recording of the method {unknown[0]!r}; there are {names}")
+    names = list(methods) or names
+    firsts = [next(iter(row.values())) for row in rows]
+    body = [
+        [first.title, *(cell(row.get(name)) for name in names)]
+        for first, row in zip(firsts, rows, strict=True)
+    ]
+    return f"{markdown_table(['case', *names], body)}\n\n{_origins(firsts)}"
+
+
+def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
+    """labkit, the copy and the fastest peer, one row per case."""
+    last = latest(records)
+    chosen = [best(last[case]) for case in cases or last]
+    rows = []
+    for run in chosen:
+        ours = next((r for r in run if r.role == "labkit"), None)
+        peers = [r for r in run if r.role == "peer" and r.median_us]
+        peer = min(peers, key=lambda r: r.median_us or 0, default=None)
+        rival = f"{cell(peer)}, {peer.method}" if peer else ""
+        rows.append([run[0].title, cell(run[0]), cell(ours), rival])
+    table = markdown_table(["case", "plain copy", "labkit", "fastest peer"], rows)
+    return f"{table}\n\n{_origins(run[0] for run in chosen)}"
+
+
+def _origins(records: Iterable[Record]) -> str:
+    where = "; ".join(dict.fromkeys(record.origin for record in records))
+    return f"Median times, and in brackets the time over that of the copy. Measured on {where}."

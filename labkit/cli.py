@@ -1,0 +1,96 @@
+"""The `labkit` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from labkit import bench
+from labkit.bench import Case, Record, report
+
+CHAPTERS = ("conv1d",)
+
+
+def all_cases() -> dict[str, Case]:
+    modules = (importlib.import_module(f"labkit.lessons.{name}.benchmarks") for name in CHAPTERS)
+    return {f"{case.chapter}/{case.name}": case for module in modules for case in module.CASES}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="labkit", description="The Triton lab book's tools.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    measuring = commands.add_parser("bench", help="check and time kernels on this GPU")
+    measuring.add_argument("cases", nargs="*", metavar="CASE", help="a chapter or a case (all)")
+    measuring.add_argument("--list", action="store_true", help="name the cases and stop")
+    measuring.add_argument("--recorded", action="store_true", help="show the shipped recordings")
+    measuring.add_argument("--sweep", action="store_true", help="try other block sizes too")
+    measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
+    measuring.set_defaults(command=_bench)
+
+    doctor = commands.add_parser("doctor", help="say what this machine can do, and test it")
+    doctor.set_defaults(command=_doctor)
+
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.command(arguments))
+    except (OSError, ValueError) as error:
+        print(f"labkit: {error}", file=sys.stderr)
+        return 2
+
+
+def _doctor(_: argparse.Namespace) -> bool:
+    from labkit.doctor import examine
+
+    checkup = examine()
+    print(checkup)
+    return not checkup.ok
+
+
+def _bench(arguments: argparse.Namespace) -> bool:
+    known = all_cases()
+    cases: dict[str, Case] = {}
+    for wanted in arguments.cases or CHAPTERS:
+        if not (found := {n: case for n, case in known.items() if wanted in (n, case.chapter)}):
+            raise ValueError(f"no chapter or case is called {wanted!r}; `labkit bench --list` has them")
+        cases |= found
+    if arguments.list:
+        print("\n".join(f"{name:24} {case.title}" for name, case in cases.items()))
+        return False
+    if not arguments.recorded and not torch.cuda.is_available():
+        raise ValueError("measuring needs a CUDA GPU; `labkit bench --recorded` shows ours")
+    out = None if arguments.recorded else arguments.out
+    if out:
+        bench.append(out, [])  # an unwritable path should fail now, not after the measuring
+    broken = False
+    for name, case in cases.items():
+        print(f"\n{name}: {case.title}")
+        if arguments.recorded:
+            run = report.latest(bench.recordings(case.chapter)).get(case.name, [])
+            records = iter(run if arguments.sweep else report.best(run))
+        else:
+            records = bench.measure(case, sweep=arguments.sweep)
+        for record in records:
+            print(_line(record, case), flush=True)
+            broken |= record.role != "peer" and record.status in ("wrong", "failed")
+            if out:
+                bench.append(out, [record])
+    return broken
+
+
+def _line(record: Record, case: Case) -> str:
+    config = " ".join(f"{key}={value}" for key, value in (record.config or {}).items())
+    if record.status != "ok":
+        return f"  {record.method:24}{record.status}: {record.reason}  {config}".rstrip()
+    remark = record.origin if record.role == "ceiling" else config
+    if record.role == "labkit" and not config and case.target and record.ratio:
+        remark = f"target {case.target:.2f}×: {'met' if record.ratio <= case.target else 'MISSED'}"
+    spread = f"{record.p10_us:.1f} to {record.p90_us:.1f}"
+    return f"  {record.method:24}{report.cell(record):>22}  {spread:>20}  {remark}".rstrip()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

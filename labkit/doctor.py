@@ -1,0 +1,119 @@
+"""What this machine can do: versions, GPU and a self-test, with the fix for anything wrong."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+
+import labkit
+
+_TRITONS = ((3, 6), (3, 9))
+_LAB = ("jupyterlab", "ipywidgets", "matplotlib")
+_REINSTALL = "In a checkout, delete .venv and run `make lab`, which installs a matching set."
+
+
+class Check(NamedTuple):
+    name: str
+    found: str
+    fix: str = ""
+    required: bool = True  # if not, a fix is only advice
+
+
+@dataclass(frozen=True)
+class Checkup:
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not any(check.fix and check.required for check in self.checks)
+
+    def __repr__(self) -> str:
+        lines = []
+        for check in self.checks:
+            mark = "ok" if not check.fix else "FAIL" if check.required else "note"
+            lines.append(f"{mark:5}{check.name:11}{check.found}")
+            if check.fix:
+                lines.append(f"{'':16}{check.fix}")
+        return "\n".join(lines)
+
+
+def examine() -> Checkup:
+    """Run every check. None of them raises."""
+    checks = [
+        Check("Python", f"{platform.python_version()} on {platform.system()}"),
+        Check("PyTorch", torch.__version__),
+        _triton(),
+        _notebooks(),
+        _gpu(),
+        _self_test("simulator", "runs a kernel, and gets the right answer", _simulate),
+        _self_test("compiler", "compiles a kernel for an H100", _compile),
+    ]
+    if torch.cuda.is_available():
+        fix = _REINSTALL
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            fix = "Triton builds its launcher in C: install gcc and Python's headers."
+        checks.append(_self_test("GPU run", "gets the right answer", lambda: _run("cuda"), fix))
+    return Checkup(tuple(checks))
+
+
+def _triton() -> Check:
+    version = triton.__version__
+    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        return Check("Triton", version, "Unset TRITON_INTERPRET: labkit simulates without it.")
+    if not _TRITONS[0] <= tuple(map(int, version.split(".")[:2])) <= _TRITONS[1]:
+        return Check("Triton", version, f"labkit needs Triton 3.6 to 3.9. {_REINSTALL}")
+    return Check("Triton", version)
+
+
+def _notebooks() -> Check:
+    try:
+        found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LAB)
+    except importlib.metadata.PackageNotFoundError as error:
+        fix = 'The kernels work without it. For the notebooks, run `pip install ".[lab]"`.'
+        return Check("notebooks", f"{error.name} is not installed", fix, required=False)
+    return Check("notebooks", found)
+
+
+def _gpu() -> Check:
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        found = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"
+        old = "Triton supports sm_80 and later. Set CUDA_VISIBLE_DEVICES= to use the simulator."
+        return Check("GPU", found, old if major < 8 else "", required=False)
+    if not shutil.which("nvidia-smi"):
+        return Check("GPU", "none: kernels run in the simulator, and timings are recordings")
+    fix = "Install a CUDA build of PyTorch."
+    if torch.version.cuda:
+        fix = f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; the driver must support CUDA {torch.version.cuda}."
+    return Check("GPU", "an NVIDIA driver is installed, but PyTorch sees no GPU", fix, required=False)
+
+
+def _self_test(name: str, passed: str, test: Callable[[], None], fix: str = _REINSTALL) -> Check:
+    try:
+        test()
+    except Exception as error:
+        return Check(name, f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}", fix)
+    return Check(name, passed)
+
+
+def _run(device: str) -> None:
+    x, weight = torch.arange(32.0, device=device).view(4, 8), torch.ones(2, device=device)
+    expected = labkit.reference.causal_conv1d(x, weight)
+    torch.testing.assert_close(labkit.causal_conv1d(x, weight), expected)
+
+
+def _simulate() -> None:
+    _run("cpu")
+
+
+def _compile() -> None:
+    with labkit.simulate() as trace:
+        _run("cpu")
+    if not trace.launches[0].compile("sm_90").opcodes()["STG"]:
+        raise RuntimeError("the disassembly has no store in it")

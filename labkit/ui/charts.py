@@ -1,0 +1,112 @@
+"""Charts of one run of one benchmark case."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from labkit.bench import Record, report
+from labkit.ui.picture import BLUE, GREY, INK, ORANGE, SKY, Picture, Sheet
+
+_ROLES = {
+    "ceiling": (GREY, "the copy ceiling"),
+    "labkit": (BLUE, "labkit, untuned"),
+    "lesson": (SKY, "this chapter's steps, at their best block sizes"),
+    "peer": (ORANGE, "peers"),
+}
+_CLOCKS = {
+    "device": "Device time from a flushed cache",
+    "graph": "Time per call inside a CUDA graph, cache warm",
+    "wall": "Host time per eager call, cache warm",
+}
+_BAR = 0.27  # inches
+
+
+def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
+    """Every method against the copy and, below, one method at each of its block sizes."""
+    best = report.best(run)
+    sweep = [r for r in run if r.method == swept and r.config is not None]
+    first = run[0]
+    timed = [r for r in best if r.median_us and r.role != "ceiling"]
+    winner = min(timed, key=lambda r: r.median_us or 0, default=None)
+    verdict = f"{winner.method} is fastest, at {winner.ratio:.2f}× the copy" if winner else "no result"
+    notes = [
+        f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
+        "from the 10th to the 90th percentile.",
+        *(f"{r.method} is {r.status}: {r.reason}" for r in best if r.status != "ok"),
+    ]
+    bars = _BAR * len(best)
+    grid = _grid(sweep) if sweep else None
+    below = 0.32 * len(grid[0]) + 0.95 if grid else 0
+    sheet = Sheet(f"{first.title}: {verdict}", bars + below + 1.0, notes)
+    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best)
+    if grid:
+        title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
+        _heat(sheet.panel(1.9, bars + 1.0, min(6.9, 1.3 * len(grid[1])), below - 0.95, title), sweep)
+    roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
+    entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
+    sheet.legend([Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1]), *entries])
+    return sheet.finish()
+
+
+def _bars(axes: Axes, records: Sequence[Record]) -> None:
+    times = [r.median_us or 0 for r in records]
+    copy = records[0].copy_us or 1
+    # One very slow peer must not flatten the differences that matter.
+    limit = min(max(times), max(5 * copy, 1.5 * float(np.median(times))))
+    colours = [_ROLES.get(r.role, _ROLES["peer"])[0] for r in records]
+    axes.barh(range(len(records)), np.minimum(times, limit), 0.7, color=colours)
+    for y, record in enumerate(records):
+        label = report.cell(record)
+        if record.median_us and record.median_us > limit:
+            axes.plot(limit * 0.985, y, ">", color="white", ms=6)
+            label += ", off the scale"
+        elif record.median_us:
+            axes.hlines(y, record.p10_us or 0, min(record.p90_us or 0, limit), color=INK, lw=1.5)
+        end = min(max(times[y], record.p90_us or 0, copy), limit)
+        axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK)
+    axes.axvline(copy, color=INK, ls=":", lw=1)
+    axes.set_yticks(range(len(records)), [r.method for r in records], size=9, parse_math=False)
+    axes.set(xlim=(0, limit * 1.55), ylim=(len(records) - 0.5, -0.5))
+    axes.set_xlabel("time in µs (shorter is better), and time over that of the copy")
+
+
+def _grid(sweep: Sequence[Record]) -> tuple[list[tuple[int, ...]], list[int], list[str], str]:
+    """Rows, columns and their names: the last setting that varies runs across."""
+    configs = [r.config or {} for r in sweep]
+    names = sorted({name for config in configs for name in config})
+    varying = [n for n in names if len({config.get(n) for config in configs}) > 1] or names[:1]
+    *down, across = varying
+    rows = sorted({tuple(config.get(n, 0) for n in down) for config in configs})
+    return rows, sorted({config.get(across, 0) for config in configs}), down, across
+
+
+def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
+    rows, columns, down, across = _grid(sweep)
+    fastest = min((r.median_us for r in sweep if r.median_us), default=1.0)
+    shade = np.full((len(rows), len(columns)), np.nan)
+    for record in sweep:
+        config = record.config or {}
+        y = rows.index(tuple(config.get(name, 0) for name in down))
+        x = columns.index(config.get(across, 0))
+        us = record.median_us
+        shade[y, x] = math.log2(us / fastest) if us else np.nan
+        axes.text(
+            x,
+            y,
+            report.microseconds(us) if us else record.status,
+            ha="center",
+            va="center",
+            size=9,
+            color="white" if shade[y, x] > 0.75 else INK,
+            weight="bold" if us == fastest else "normal",
+        )
+    axes.imshow(shade, cmap="Blues", vmin=-0.1, vmax=1.2, aspect="auto")
+    axes.set_xticks(range(len(columns)), [str(value) for value in columns])
+    axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])
+    axes.set(xlabel=across, ylabel=", ".join(down))
+    axes.spines[:].set_visible(False)

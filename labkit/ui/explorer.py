@@ -1,0 +1,102 @@
+"""A picture that redraws when its controls move."""
+
+import html
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets as widgets
+
+from labkit.sim import Compiled
+from labkit.ui.picture import RED, Picture
+from labkit.ui.text import describe
+
+_STYLE = {"description_width": "85px"}
+
+
+def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
+    return widgets.SelectionSlider(
+        description=label, options=options, value=value, continuous_update=False, style=_STYLE
+    )
+
+
+def choice(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
+    """A drop-down list, of values or of (text, value) pairs. The first is the default."""
+    menu = widgets.Dropdown(description=label, options=options, style=_STYLE)
+    if value is not None:
+        menu.value = value
+    return menu
+
+
+def gpu_choice() -> widgets.Widget:
+    cards = [("H100 (sm_90)", "sm_90"), ("A100 (sm_80)", "sm_80"), ("RTX 5090 (sm_120)", "sm_120")]
+    return choice("compile for", cards)
+
+
+def compiler_note(compiled: Compiled) -> str:
+    """The line that every block-size explorer has under its picture."""
+    return (
+        f"Compiled for {compiled.arch}: {compiled.registers} registers per thread, "
+        f"{compiled.spills:,} bytes spilled, loads of up to {compiled.load_width} bytes per thread."
+    )
+
+
+class Explorer:
+    """Calls `draw(**values)` whenever a control changes, and shows the picture or the error.
+
+    Displayed, it also leaves its current picture in the notebook, for viewers with no kernel.
+    """
+
+    def __init__(self, draw: Callable[..., Picture], **controls: widgets.Widget) -> None:
+        self.controls = controls
+        self.error: str | None = None
+        self._draw = draw
+        self.picture = draw(**self._values())
+        self._image = widgets.Image(value=self.picture.png, layout={"max_width": "100%"})
+        self._image.add_class("labkit-picture")
+        self._status = widgets.HTML(layout={"min_height": "30px"})
+        self._held = False
+        for control in controls.values():
+            control.observe(lambda _: self.redraw(), "value")
+        bar = widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([bar, self._status, self._image], layout={"max_width": "930px"})
+        self._image.layout.align_self = "flex-start"
+
+    def redraw(self) -> None:
+        if not self._held:
+            with self._busy("Working… a setting that is new has to be compiled first."):
+                self.picture = self._draw(**self._values())
+                self._image.value = self.picture.png
+
+    def _values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Change several controls without a redraw for each."""
+        held, self._held = self._held, True
+        try:
+            yield
+        finally:
+            self._held = held
+
+    @contextmanager
+    def _busy(self, message: str) -> Iterator[None]:
+        """A widget's callback has no cell to fail in, so its error is shown in the widget."""
+        self._status.value = f"<i>{message}</i>"
+        self.error = "Interrupted."
+        try:
+            yield
+            self.error = None
+        except Exception as error:
+            self.error = describe(error)
+        finally:
+            self._image.layout.visibility = "hidden" if self.error else "visible"
+            style = f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED}; padding: 4px 8px"
+            self._status.value = (
+                f'<pre style="{style}">{html.escape(self.error)}</pre>' if self.error else ""
+            )
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        data, metadata = self.picture._repr_mimebundle_()
+        return self.widget._repr_mimebundle_() | data, metadata

@@ -1,0 +1,228 @@
+"""Which program touched each element of each tensor."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from labkit.sim import Access, Launch, Trace
+from labkit.sim.memory import Buffer, Ints
+from labkit.ui.picture import GREY, INK, PALE, PROGRAM_COLOURS, WIDTH, Picture, Sheet
+
+_WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
+_MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
+_CELL = 0.27  # inches, at most
+_VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
+_SHARED = "#4d4d4d"
+
+
+def last_launch(run: Launch | Trace) -> Launch:
+    if isinstance(run, Launch):
+        return run
+    if not isinstance(run, Trace):
+        raise TypeError(f"expected a trace from labkit.simulate(), not {type(run).__name__}")
+    if not run.launches:
+        raise ValueError("this trace is empty: launch a kernel inside the `with` block")
+    return run.launches[-1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor as rows and columns: its last axis across, and all the others stacked."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def columns(self) -> int:
+        length = self.shape[-1] if self.shape else 1
+        if len(self.shape) == 1 and length > 2 * _WRAP:
+            return max(_WRAP, 1 << (math.isqrt(8 * length).bit_length() - 1))
+        return max(length, 1)
+
+    @property
+    def rows(self) -> int:
+        return max(-(-math.prod(self.shape) // self.columns), 1)
+
+    @property
+    def folded(self) -> bool:
+        return len(self.shape) == 1 and self.rows > 1
+
+    def place(self, index: Ints) -> Ints:
+        """Rows and columns for indices that may run past the ends of their axes."""
+        flat = np.zeros(index.shape[1], np.int64)
+        for size, along in zip(self.shape, index, strict=True):
+            flat = flat * size + along
+        return np.array(np.divmod(flat, self.columns))
+
+    def label(self, axes: Axes, names: tuple[str, str] | None = None) -> None:
+        down = "row" if len(self.shape) == 2 else "row (leading axes stacked)"
+        across = "column" if len(self.shape) > 1 else "index"
+        if self.folded:
+            down, across = "index", "+ offset"
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y * self.columns:.0f}"))
+        down, across = names or (down, across)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
+        axes.set_xlabel(across, labelpad=1)
+        if len(self.shape) > 1 or self.folded:
+            axes.set_ylabel(down, labelpad=2)
+        else:
+            axes.set_yticks([])
+        axes.spines[:].set_visible(False)
+
+
+def _masked_places(access: Access, layout: Layout) -> Ints:
+    """Where the masked lanes would have been. Those past the end of a row stay beside it."""
+    buffer = access._buffer
+    if access._block is None or access._on is None or not buffer.nbytes:
+        return np.zeros((2, 0), np.int64)
+    offsets = np.atleast_2d(access._block // buffer.itemsize)
+    offsets = offsets.reshape(-1, offsets.shape[-1])
+    on = access._on.reshape(offsets.shape)
+    anchor = offsets[np.arange(len(on)), on.argmax(axis=1)]  # each row's first live lane
+    along = (buffer.strides or (1,))[-1] or 1
+    shift = (offsets - anchor[:, None]) // along
+    beside = (len(buffer.shape) > 1) & (np.diff(offsets) == along).all(axis=1, keepdims=True)
+    shift = np.where(beside, shift, 0)[~on]
+    places = layout.place(_unbounded(buffer, offsets[~on] - shift * along))
+    places[1] += shift
+    return places
+
+
+def _unbounded(buffer: Buffer, offsets: Ints) -> Ints:
+    index = np.zeros((len(buffer.shape), offsets.size), np.int64)
+    for axis in sorted(range(len(index)), key=lambda a: -buffer.strides[a]):
+        if buffer.strides[axis]:
+            index[axis], offsets = np.divmod(offsets, buffer.strides[axis])
+    return index
+
+
+class Footprint:
+    """The cells of one tensor that some accesses touched, ready to draw."""
+
+    def __init__(self, accesses: list[Access]) -> None:
+        self.layout = layout = Layout(accesses[0]._buffer.shape)
+        places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
+        programs = np.repeat([a.program for a in accesses], [a.offsets.size for a in accesses])
+        masked = np.concatenate([_masked_places(a, layout) for a in accesses], axis=1)
+        size = np.array([[layout.rows], [layout.columns]])
+        reach = np.maximum(size, [[8], [64]])  # masked lanes further out are not drawn
+        masked = masked[:, ((masked >= -reach) & (masked < size + reach)).all(axis=0)]
+        self.low = masked.min(axis=1, initial=0)
+        self.high = np.maximum(masked.max(axis=1, initial=0) + 1, size[:, 0])
+        self.scale = -(-(self.high - self.low) // _MOST_CELLS)
+        shape = -(-(self.high - self.low) // self.scale)
+        cells = tuple((places - self.low[:, None]) // self.scale[:, None])
+        self.first = np.full(shape, np.iinfo(np.int64).max)
+        self.last = np.full(shape, -1)
+        np.minimum.at(self.first, cells, programs)
+        np.maximum.at(self.last, cells, programs)
+        # Neighbours that merely share a cell of a shrunken picture share no element.
+        keys = np.unique(np.stack([places[0] * layout.columns + places[1], programs]), axis=1)[0]
+        twice = np.array(np.divmod(keys[1:][np.diff(keys) == 0], layout.columns))
+        self.shared = np.zeros(shape, bool)
+        self.shared[tuple((twice - self.low[:, None]) // self.scale[:, None])] = True
+        self.masked = np.unique(masked, axis=1)
+
+    def size(self, width: float, height: float) -> tuple[float, float]:
+        """Inches across and down, within these limits."""
+        rows, columns = self.high - self.low
+        across = min(_CELL, width / columns)
+        down = min(max(across, 0.09, 0.25 / rows), height / rows)
+        return float(across * columns), float(down * rows)
+
+    def draw(self, axes: Axes, cell: float) -> None:
+        """`cell` is the smaller side of one element in inches, which decides the detail."""
+        palette = np.array([to_rgb(colour) for colour in PROGRAM_COLOURS])
+        image = palette[self.last % len(palette)]
+        image[self.shared] = to_rgb(_SHARED)
+        image = np.dstack([image, self.last >= 0])
+        (top, left), (bottom, right) = self.low - 0.5, self.low + self.scale * self.last.shape - 0.5
+        rows, columns = self.layout.rows, self.layout.columns
+        spare = rows * columns - math.prod(self.layout.shape)
+        axes.add_patch(Rectangle((-0.5, -0.5), columns, rows, color=PALE, lw=0, zorder=0))
+        axes.add_patch(Rectangle((columns - spare - 0.5, rows - 1.5), spare, 1, color="white", zorder=0))
+        axes.imshow(image, extent=(left, right, bottom, top), aspect="auto", interpolation="nearest")
+        if cell > 0.08:
+            axes.vlines(np.arange(left, right), top, bottom, color="white", lw=0.7)
+            axes.hlines(np.arange(top, bottom), left, right, color="white", lw=0.7)
+        if cell > 0.13 and self.last.size <= 512:
+            for row, column in np.argwhere((self.last >= 0) & ~self.shared):
+                text: dict[str, Any] = {"size": min(8.5, 46 * cell), "color": INK, "ha": "center"}
+                number = str(self.last[row, column])
+                axes.text(column + self.low[1], row + self.low[0], number, va="center", **text)
+        outside = (self.masked < 0).any(axis=0) | (self.masked.T >= (rows, columns)).any(axis=1)
+        free = self.last[tuple((self.masked - self.low[:, None]) // self.scale[:, None])] < 0
+        crosses = self.masked[:, outside | free]
+        side = min(5.0, max(40 * cell, 1.0))
+        axes.plot(crosses[1], crosses[0], "x", color=GREY, ms=side, mew=side / 5)
+        axes.set(xlim=(left, right), ylim=(bottom, top))
+
+
+def touched(
+    run: Launch | Trace,
+    *arguments: str,
+    title: str = "Which program touched each element",
+    axes: tuple[str, str] | None = None,
+) -> Picture:
+    """Draw the named tensor arguments of a launch, or all of them. A trace means its last launch.
+
+    `axes` names the rows and the columns of tensors that have both.
+    """
+    launch = last_launch(run)
+    names = arguments or tuple(buffer.name for buffer in launch._buffers)
+    panels = [
+        (f"{name}, {verb}", Footprint(accesses))
+        for name in names
+        for kind, verb in _VERBS.items()
+        if (accesses := launch.select(name, kind))  # type: ignore[arg-type]
+    ]
+    boxes, height = flow([footprint for _, footprint in panels])
+    programs = math.prod(launch.grid)
+    notes = [] if panels else ["The launch touched no memory."]
+    if len(launch.grid) > 1:
+        notes.append(f"The grid is {launch.grid}; programs are numbered along its axis 0 first.")
+    if programs > len(PROGRAM_COLOURS):
+        notes.append(f"Colours repeat every {len(PROGRAM_COLOURS)} of the {programs:,} programs.")
+    sheet = Sheet(title, height + 0.35, [" ".join(notes)])
+    for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
+        panel = sheet.panel(left, top, across, down, name)
+        rows, columns = footprint.high - footprint.low
+        footprint.draw(panel, min(across / columns, down / rows))
+        footprint.layout.label(panel, axes if len(footprint.layout.shape) > 1 else None)
+    sheet.legend(_legend(programs, [footprint for _, footprint in panels]))
+    return sheet.finish()
+
+
+def flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, float]], float]:
+    """Place panels left to right, then down: (left, top, width, height) each, and the total."""
+    boxes, left, top, tallest = [], 0.7, 0.3, 0.0
+    for footprint in footprints:
+        wide = footprint.high[1] - footprint.low[1] > 24 and footprint.layout.rows < 24
+        across, down = footprint.size(WIDTH - 0.9 if wide else WIDTH / 2 - 0.85, 3.2)
+        if left + max(across, 1.8) > WIDTH - 0.1:
+            left, top, tallest = 0.7, top + tallest + 0.8, 0.0
+        boxes.append((left, top, across, down))
+        left, tallest = left + max(across, 1.8) + 0.75, max(tallest, down)
+    return boxes, top + tallest + 0.45
+
+
+def _legend(programs: int, footprints: list[Footprint]) -> list[Artist]:
+    shown = programs if programs <= 4 else 2
+    entries: list[Artist] = [
+        Patch(color=PROGRAM_COLOURS[p], label=f"program {p}" + ", ..." * (p == shown - 1 < programs - 1))
+        for p in range(shown)
+    ]
+    if any(footprint.shared.any() for footprint in footprints):
+        entries.append(Patch(color=_SHARED, label="several programs"))
+    entries.append(Patch(color=PALE, label="untouched"))
+    if any(footprint.masked.size for footprint in footprints):
+        entries.append(Line2D([], [], ls="", marker="x", color=GREY, label="masked lane"))
+    return entries

@@ -1,0 +1,84 @@
+"""Source listings, tables and expected errors, as notebook output."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from labkit.bench.report import markdown_table
+from labkit.sim import KernelError, Launch
+
+
+@dataclass(frozen=True)
+class Markdown:
+    text: str
+
+    def _repr_markdown_(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def source_text(function: Any) -> str:
+    """The source of a function or kernel, without the comments that steer the formatter."""
+    while hasattr(function, "fn"):
+        function = function.fn
+    lines = textwrap.dedent(inspect.getsource(function)).splitlines()
+    return "\n".join(line for line in lines if not line.strip().startswith("# fmt:"))
+
+
+def source(*functions: Any) -> Markdown:
+    """Show the source of functions or kernels, highlighted."""
+    listing = "\n\n\n".join(map(source_text, functions))
+    return Markdown(f"```python\n{listing}\n```")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markdown:
+    return Markdown(markdown_table(header, rows))
+
+
+def counts(launches: Launch | Mapping[str, Launch]) -> Markdown:
+    """Bytes, 32-byte sectors and atomic conflicts: by argument for one launch, or by launch."""
+    if isinstance(launches, Launch):
+        names = dict.fromkeys(access.argument for access in launches.accesses)
+        rows = {f"`{name}`": launches.counts(name) for name in names} | {"all": launches.counts()}
+    else:
+        rows = {name: launch.counts() for name, launch in launches.items()}
+    header = ["bytes loaded", "bytes stored", "sectors loaded", "sectors stored"]
+    if any(row.atomics for row in rows.values()):
+        header += ["atomics", "atomic conflicts", "most on one address"]
+    return table(["", *header], [(name, *row[: len(header)]) for name, row in rows.items()])
+
+
+def describe(error: BaseException) -> str:
+    """An error from the simulator or the compiler, cut down to its line and its reason."""
+    if isinstance(error, KernelError) or not hasattr(error, "node"):
+        return f"{type(error).__name__}: {error}"
+    # The compiler raises once per nested call: the first has the reader's line, the last the reason.
+    line = ""
+    if getattr(error, "src", None) and hasattr(error.node, "lineno"):
+        whole = error.src.splitlines()[error.node.lineno - 1]  # type: ignore[attr-defined]
+        indent = len(whole) - len(whole.lstrip())
+        line = f"\n    {whole.strip()}\n    {' ' * (error.node.col_offset - indent)}^"
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    reason = getattr(cause, "error_message", None) or f"{type(cause).__name__}: {cause}"
+    return f"{type(error).__name__}:{line}\n{reason.removesuffix(': ')}"
+
+
+@contextmanager
+def fails(kind: type[BaseException] = Exception, at: str = "") -> Iterator[None]:
+    """Expect an error whose description contains `at`. Print it, and let the notebook go on."""
+    try:
+        yield
+    except kind as error:
+        description = describe(error)
+        if at not in description:
+            raise
+        print(description)
+    else:
+        raise AssertionError(f"this cell is meant to fail with {kind.__name__}")

@@ -1,0 +1,60 @@
+"""When each program of a launch touched memory, waited, or raced."""
+
+import math
+from collections import defaultdict
+
+from matplotlib.artist import Artist
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from labkit.sim import Launch, Trace
+from labkit.ui.footprint import last_launch
+from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, RED, WIDTH, Picture, Sheet
+
+_MARKS = {"load": ("o", BLUE), "store": ("s", ORANGE), "atomic": ("D", GREEN)}
+
+
+def timeline(
+    run: Launch | Trace, *arguments: str, title: str = "The programs take turns at memory"
+) -> Picture:
+    """One row per program, marking its accesses to the named tensor arguments, or to all."""
+    launch = last_launch(run)
+    programs = math.prod(launch.grid)
+    shown = [a for name in arguments for a in launch.select(name)] or launch.accesses
+    steps: dict[int, list[int]] = defaultdict(list)
+    for access in launch.accesses:
+        steps[access.program].append(access.step)
+    end = len(launch.accesses)
+
+    height = min(max(0.3 * programs, 0.8), 3.6)
+    note = "Left to right is the order of events in this schedule. It is not time on a GPU."
+    if idle := programs - len(steps):
+        note += f" An empty row is a program that never touched memory ({idle:,} of them)."
+    sheet = Sheet(title, height + 0.95, [note])
+    axes = sheet.panel(0.85, 0.1, WIDTH - 1.05, height)
+    axes.hlines(list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8)
+    entries: list[Artist] = []
+    waits = [(p, at - 1, next((s for s in steps[p] if s >= at), end)) for p, at in launch._waits]
+    if waits:
+        axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
+        entries.append(Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)), label="waiting"))
+    size = min(max(min(500 / max(end, 1), 55 * height / max(programs, 1)), 2.0), 8.0)
+    for kind, (marker, colour) in _MARKS.items():
+        if points := [(a.step, a.program) for a in shown if a.kind == kind]:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, ms=size, mew=0)
+            entries.append(Line2D([], [], ls="", marker=marker, color=colour, label=kind))
+    races = [finding.accesses for finding in launch.findings if finding.kind != "same-value"]
+    for pair in races:
+        style = {"color": RED, "marker": "o", "ms": size + 6, "mfc": "none", "mew": 1.5}
+        axes.plot([a.step for a in pair], [a.program for a in pair], **style)  # type: ignore[arg-type]
+    if races:
+        entries.append(Line2D([], [], color=RED, marker="o", mfc="none", label="a racing pair"))
+    axes.set(xlim=(-1 - end / 100, end * 1.01 + 0.01), ylim=(max(programs, 1) - 0.4, -0.6))
+    axes.set(xlabel="memory accesses, in order", ylabel="program")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda y, _: launch.program_id(int(y)) if 0 <= y < programs else "")
+    )
+    sheet.legend(entries)
+    return sheet.finish()
