@@ -2,6 +2,7 @@
 
 from labkit import language, reference
 from labkit.ops.conv1d import causal_conv1d
+from labkit.ops.rows import copy_rows, gather_rows
 from labkit.sim import (
     DeadlockError,
     KernelError,
@@ -18,6 +19,8 @@ __all__ = [
     "RaceError",
     "causal_conv1d",
     "compile",
+    "copy_rows",
+    "gather_rows",
     "language",
     "reference",
     "simulate",

@@ -1,13 +1,17 @@
 """Argument checks, shared by each operation and its PyTorch twin."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_WIDTH = 64
 
 Config = Mapping[str, int]
+Indices = Sequence[int] | np.ndarray[Any, Any] | torch.Tensor
 
 
 def tensor(name: str, value: object, like: torch.Tensor | None = None) -> None:
@@ -27,6 +31,15 @@ def floats(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> 
     tensor(name, value, like)
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} is {value.dtype}; use float32, float16, bfloat16 or float64")
+
+
+def no_gradient(operation: str, advice: str, **tensors: torch.Tensor | None) -> None:
+    for name, value in tensors.items():
+        if value is not None and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and labkit.{operation} has no backward. "
+                f"Call it under torch.no_grad(), or {advice}."
+            )
 
 
 def config(given: Config | None, limits: Mapping[str, int]) -> list[int]:
@@ -71,3 +84,111 @@ def conv1d(
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be () or ({channels},)")
     if activation not in (None, "silu"):
         raise ValueError(f"activation={activation!r} must be None or 'silu'")
+
+
+def indices(name: str, value: Indices) -> torch.Tensor:
+    """`value` as an int32 or int64 tensor, on the device where it is."""
+    if isinstance(value, torch.Tensor):
+        tensor(name, value)
+        result = value
+    elif isinstance(value, range):
+        result = torch.arange(len(value)) * value.step + value.start
+    elif isinstance(value, np.ndarray):
+        if not torch.compiler.is_compiling():
+            if value.dtype.kind not in "iu":
+                raise TypeError(f"{name} is an array of {value.dtype}; it must hold integers")
+            if value.dtype == np.uint64 and value.max(initial=0) >= 2**63:
+                raise IndexError(f"{name} holds {value.max()}, which is out of any range")
+        result = torch.from_numpy(value.astype(np.int64, order="C"))
+    elif isinstance(value, list | tuple):
+        try:
+            result = torch.tensor(value, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must hold 64-bit integers only: {error}") from None
+        if not result.numel():
+            result = result.long()
+    else:
+        raise TypeError(
+            f"{name} must be a list, range, NumPy array or tensor, not {type(value).__name__}"
+        )
+    if result.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} holds {result.dtype}; indices must be int32 or int64")
+    return result
+
+
+def _table(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> None:
+    tensor(name, value, like)
+    if value.ndim == 0:
+        raise ValueError(f"{name} is 0-D, so it has no rows; it needs at least one dimension")
+    if not torch.compiler.is_compiling() and (value.is_conj() or value.is_neg()):
+        raise ValueError(f"{name} is a lazy view; pass {name}.resolve_conj().resolve_neg()")
+    if value.is_quantized:
+        raise TypeError(f"{name} is quantized ({value.dtype}); pass {name}.int_repr()")
+
+
+def _pad(pad: int | None) -> None:
+    if pad is not None and (type(pad) is bool or not isinstance(pad, int)):
+        raise TypeError(f"pad={pad!r} must be an integer or None")
+    if pad is not None and not -(2**63) <= pad < 2**63:
+        raise ValueError(f"pad={pad} must fit in 64 bits")
+
+
+def gather_rows(src: torch.Tensor, rows: Indices, pad: int | None) -> torch.Tensor:
+    _table("src", src)
+    _pad(pad)
+    return indices("rows", rows)
+
+
+def copy_rows(
+    dst: torch.Tensor, dst_rows: Indices, src: torch.Tensor, src_rows: Indices, pad: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    _table("dst", dst)
+    _table("src", src, like=dst)
+    _pad(pad)
+    if src.dtype != dst.dtype:
+        raise TypeError(f"src is {src.dtype} and dst is {dst.dtype}; they must be the same")
+    if src.shape[1:] != dst.shape[1:]:
+        raise ValueError(
+            f"src has rows of shape {tuple(src.shape[1:])} and dst of shape "
+            f"{tuple(dst.shape[1:])}; they must be the same"
+        )
+    targets, sources = indices("dst_rows", dst_rows), indices("src_rows", src_rows)
+    if targets.shape != sources.shape:
+        raise ValueError(
+            f"dst_rows has shape {tuple(targets.shape)} and src_rows {tuple(sources.shape)}; "
+            "each source row needs one destination"
+        )
+    return targets, sources
+
+
+def row_values(
+    dst_rows: torch.Tensor | None,
+    dst_len: int,
+    src_rows: torch.Tensor,
+    src_len: int,
+    pad: int | None,
+) -> None:
+    """Every index must be in range or be `pad`, and no destination may be written twice."""
+
+    def used(name: str, rows: torch.Tensor, table: str, length: int) -> torch.Tensor:
+        real = torch.ones_like(rows, dtype=torch.bool) if pad is None else rows != pad
+        if len(bad := (real & ((rows < 0) | (rows >= length))).nonzero()):
+            at, value = bad[0].tolist(), int(rows[tuple(bad[0])])
+            hint = f"; to skip such rows, pass pad={value}" if value < 0 and pad is None else ""
+            raise IndexError(
+                f"{name}{at or ''} is {value}, but {table} has {length} rows, so an index must be "
+                f"at least 0 and below {length}{hint}"
+            )
+        return real
+
+    copied = used("rows" if dst_rows is None else "src_rows", src_rows.cpu().long(), "src", src_len)
+    if dst_rows is not None:
+        dst_rows = dst_rows.cpu().long()
+        copied &= used("dst_rows", dst_rows, "dst", dst_len)
+        values, counts = dst_rows[copied].unique(return_counts=True)
+        if len(repeated := values[counts > 1]):
+            first, second = ((dst_rows == repeated[0]) & copied).nonzero()[:2].tolist()
+            raise ValueError(
+                f"dst_rows{first} and dst_rows{second} are both {int(repeated[0])}; "
+                "each destination row may appear only once"
+            )

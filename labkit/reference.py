@@ -28,3 +28,47 @@ def causal_conv1d(
     if bias is not None:
         y = y + bias.to(wide)
     return (F.silu(y) if activation == "silu" else y).to(x.dtype)
+
+
+def gather_rows(
+    src: torch.Tensor,
+    rows: _checks.Indices,
+    *,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """The twin of `labkit.gather_rows`."""
+    rows = _checks.gather_rows(src, rows, pad).to(src.device)
+    if check:
+        _checks.row_values(None, 0, rows, len(src), pad)
+    taken = _usable(rows, len(src), pad)
+    # Through float32, so that autograd sums the gradients of repeated rows in it.
+    wide = src.float() if src.requires_grad and src.dtype in (torch.half, torch.bfloat16) else src
+    out = wide.new_zeros((*rows.shape, *src.shape[1:]))
+    out[taken] = wide[rows[taken]]
+    return out.to(src.dtype)
+
+
+def copy_rows(
+    dst: torch.Tensor,
+    dst_rows: _checks.Indices,
+    src: torch.Tensor,
+    src_rows: _checks.Indices,
+    *,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """The twin of `labkit.copy_rows`."""
+    targets, sources = (i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows, pad))
+    if check:
+        _checks.row_values(targets, len(dst), sources, len(src), pad)
+    copied = _usable(targets, len(dst), pad) & _usable(sources, len(src), pad)
+    dst[targets[copied]] = src[sources[copied]]
+    return dst
+
+
+def _usable(rows: torch.Tensor, length: int, pad: int | None) -> torch.Tensor:
+    rows = rows.long()
+    return (rows >= 0) & (rows < length) & (rows != (-1 if pad is None else pad))

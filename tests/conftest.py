@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import textwrap
+
 import pytest
 import torch
 
@@ -23,3 +27,14 @@ def device():
 @pytest.fixture(params=ARCHS)
 def arch(request):
     return request.param
+
+
+@pytest.fixture
+def in_child():
+    """Runs code in a new process: for imports, and for faults that would poison the GPU."""
+
+    def run(code):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    return run

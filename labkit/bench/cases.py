@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 Call = Callable[[], torch.Tensor]
-Clock = Literal["device", "graph", "wall"]
+Clock = Literal["device", "graph", "wall", "enqueue"]
 Role = Literal["ceiling", "labkit", "lesson", "peer"]
 
 

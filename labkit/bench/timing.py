@@ -1,4 +1,4 @@
-"""Three clocks for GPU work. Each returns one time per repeat, in microseconds."""
+"""Four clocks for GPU work. Each returns one time per repeat, in microseconds."""
 
 import time
 from collections.abc import Callable
@@ -47,6 +47,17 @@ def wall(work: Work) -> list[float]:
     return times[1:]
 
 
+def enqueue(work: Work) -> list[float]:
+    """The host's time for one call with no synchronisation: the usual mistake, kept to show it."""
+    times = []
+    for _ in range(31):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        times.append((time.perf_counter() - start) * 1e6)
+    return times[1:]
+
+
 def _between_events(work: Work, repeats: int, before: Work) -> list[float]:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
@@ -58,4 +69,4 @@ def _between_events(work: Work, repeats: int, before: Work) -> list[float]:
     return [start.elapsed_time(end) * 1000 for start, end in events]
 
 
-CLOCKS = {"device": device, "graph": graph, "wall": wall}
+CLOCKS = {"device": device, "graph": graph, "wall": wall, "enqueue": enqueue}

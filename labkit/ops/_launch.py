@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
+import triton
 
 from labkit.sim._triton.compiler import direct_launcher
 from labkit.sim.machine import MAX_LANES, MAX_STEPS
@@ -13,6 +14,7 @@ from labkit.sim.simulation import current_settings, run_on
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 PLANS = 1024  # how many shapes each operation remembers a plan for
 
 
@@ -27,16 +29,25 @@ class Plan:
     """A launch with everything settled but its tensors, which are the kernel's first arguments.
 
     Triton inspects every argument of every launch to find its compiled kernel. An operation
-    caches its plans by shape instead, so a repeated call looks only at the tensors.
+    caches its plans by shape instead, so a repeated call looks only at the tensors. The kernel
+    sees the first tensors as `words`, if given: integers of the same size, which any GPU can move.
     """
 
     def __init__(
-        self, name: str, kernel: Any, programs: int, work: Work, /, **arguments: Any
+        self,
+        name: str,
+        kernel: Any,
+        programs: int,
+        work: Work,
+        words: Sequence[torch.dtype] = (),
+        /,
+        **arguments: Any,
     ) -> None:
         self._name = name
         self._kernel = kernel
         self._programs = programs
         self._work = work
+        self._words = words
         # Explicit, because the default is about to change and Triton 3.9 warns of it.
         self._arguments = {"enable_fp_fusion": True, **arguments}
         self._launchers: dict[tuple[Any, ...], Callable[[Sequence[Any]], None]] = {}
@@ -49,7 +60,7 @@ class Plan:
             return
         if not first.is_cuda or current_settings():
             with run_on(first):
-                self._kernel[(self._programs,)](*tensors, **self._arguments)
+                self._through_triton(tensors)
         elif (device := first.get_device()) == torch.cuda.current_device():
             self._launch(device, tensors)
         else:
@@ -69,6 +80,11 @@ class Plan:
                 f"labkit.reference.{self._name}, which gives the same result in plain PyTorch."
             )
 
+    def _through_triton(self, tensors: Sequence[torch.Tensor | None]) -> Any:
+        words = map(triton.reinterpret, tensors, self._words)
+        rest = tensors[len(self._words) :]
+        return self._kernel[(self._programs,)](*words, *rest, **self._arguments)
+
     def _launch(self, device: int, tensors: Sequence[torch.Tensor | None]) -> None:
         pointers: list[int | None] = []
         traits: list[Any] = [device]  # all that Triton would specialise on
@@ -82,33 +98,57 @@ class Plan:
         if launcher := self._launchers.get(key := tuple(traits)):
             launcher(pointers)
         else:
-            compiled = self._kernel[(self._programs,)](*tensors, **self._arguments)
+            compiled = self._through_triton(tensors)
             tail = [self._arguments[name] for name in self._kernel.arg_names[len(tensors) :]]
             self._launchers[key] = direct_launcher(compiled, self._programs, device, tail)
 
 
 def operator(
-    name: str, fake: Callable[..., Any], mutates: Sequence[str] = ()
+    name: str,
+    fake: Callable[..., Any],
+    mutates: Sequence[str] = (),
+    gradient: tuple[Callable[..., None], Callable[..., Any]] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a launcher one opaque node under `torch.compile`. Eager calls go straight to it.
 
     `fake` takes the same arguments and returns outputs of the right shape and strides.
+    `gradient` is `(setup_context, backward)`, as in a `torch.autograd.Function`.
     """
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
         op = torch.library.custom_op(f"labkit::{name}", function, mutates_args=tuple(mutates))
         op.register_fake(fake)
+        differentiable = None
+        if gradient:
+            op.register_autograd(gradient[1], setup_context=gradient[0])
+            differentiable = _autograd_function(name, function, *gradient)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if torch.compiler.is_compiling():
-                result: R = op(*args, **kwargs)
-                return result
-            return function(*args, **kwargs)
+            run: Callable[..., R] = function
+            # Tracing a backward pass does not count as compiling, but its tensors are fakes.
+            if torch.compiler.is_compiling() or type(args[0]) not in _PLAIN_TENSORS:
+                run = op
+            elif differentiable and torch.is_grad_enabled():
+                if any(getattr(arg, "requires_grad", False) for arg in args):
+                    run = differentiable
+            return run(*args, **kwargs)
 
         return call
 
     return register
+
+
+def _autograd_function(
+    name: str, function: Callable[..., Any], setup: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    def forward(ctx: Any, *args: Any) -> Any:
+        setup(ctx, args, output := function(*args))
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    apply: Callable[..., Any] = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+    return apply
 
 
 def cdiv(a: int, b: int) -> int:

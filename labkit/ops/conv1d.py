@@ -180,11 +180,6 @@ def causal_conv1d(
         A tensor of `x`'s shape and dtype. Sums are kept in float32, or float64 if `x` is.
     """
     _checks.conv1d(x, weight, bias, activation)
-    if torch.is_grad_enabled():
-        for name, tensor in (("x", x), ("weight", weight), ("bias", bias)):
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError(
-                    f"{name} requires a gradient, and labkit.causal_conv1d has no backward. Call "
-                    "it under torch.no_grad(), or train with labkit.reference.causal_conv1d."
-                )
+    advice = "train with labkit.reference.causal_conv1d"
+    _checks.no_gradient("causal_conv1d", advice, x=x, weight=weight, bias=bias)
     return _forward(x, weight, bias, activation == "silu", _checks.config(config, _CONFIG_LIMITS))

@@ -22,6 +22,7 @@ _CLOCKS = {
     "device": "Device time from a flushed cache",
     "graph": "Time per call inside a CUDA graph, cache warm",
     "wall": "Host time per eager call, cache warm",
+    "enqueue": "Host time to queue one call, which says nothing of the kernel",
 }
 _BAR = 0.27  # inches
 

@@ -1,0 +1,1 @@
+"""Chapter 1: SRAM indexing and the ring-buffer conv1d."""

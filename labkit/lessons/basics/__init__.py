@@ -1,0 +1,1 @@
+"""The opening chapter: programs, blocks, masks, bytes and clocks."""

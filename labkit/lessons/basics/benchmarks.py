@@ -1,0 +1,46 @@
+"""The opening chapter's benchmark cases: one small kernel, at two sizes and on several clocks."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from labkit.bench.cases import Call, Case, Clock, Method
+from labkit.lessons._peers import calling
+from labkit.lessons.basics.steps import add_relu
+
+CHAPTER = "basics"
+
+
+def _fused(x: torch.Tensor, y: torch.Tensor, config: Mapping[str, int] | None = None) -> Call:
+    return partial(add_relu, x, y, **(config or {}))
+
+
+def _eager(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.relu(x + y)
+
+
+def _case(name: str, n: int, clock: Clock, remark: str = "") -> Case:
+    sweep = [{"BLOCK": b, "num_warps": w} for b in (32, 128, 1024, 8192) for w in (1, 4, 16)]
+    return Case(
+        CHAPTER,
+        name,
+        f"relu(x + y), {n:,} float32{remark}",
+        bytes=3 * 4 * n,
+        inputs=lambda device: tuple(torch.randn(2, n, device=device)),
+        expected=_eager,
+        methods=[
+            Method("one Triton kernel", "lesson", _fused, sweep if clock == "device" else ()),
+            Method("PyTorch, two kernels", "peer", calling(_eager)),
+        ],
+        clock=clock,
+    )
+
+
+CASES = [
+    _case("large", 2**26, "device"),
+    _case("large-enqueue", 2**26, "enqueue", ", host clock without synchronising"),
+    _case("large-wall", 2**26, "wall", ", host clock with synchronising"),
+    _case("small", 2**12, "device"),
+    _case("small-wall", 2**12, "wall", ", host clock with synchronising"),
+]

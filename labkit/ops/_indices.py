@@ -1,0 +1,125 @@
+"""Getting indices to the device, and validating those that are there already."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit.ops._launch import PLANS, Plan, Work, cdiv
+
+_BLOCK = 512
+_captured: list[torch.Tensor] = []  # a CUDA graph reads its host memory again at each replay
+
+
+def flat_on(device: torch.device, indices: torch.Tensor) -> torch.Tensor:
+    """`indices` as a 1-D tensor on `device`. An upload does not synchronise."""
+    if indices.ndim != 1:
+        indices = indices.reshape(-1)
+    if indices.device == device:
+        return indices
+    if indices.is_cuda:
+        return indices.to(device)
+    pinned = torch.empty(indices.shape, dtype=indices.dtype, pin_memory=True).copy_(indices)
+    if torch.cuda.is_current_stream_capturing():
+        _captured.append(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+# fmt: off
+@triton.jit
+def validate_kernel(
+    flag_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor, sorted_ptr: tl.tensor,
+    count: tl.tensor, src_len: tl.tensor, dst_len: tl.tensor, index_strides: tl.tuple,
+    PAD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    # fmt: on
+    """Set the flag if an index is out of range or a destination repeats.
+
+    Repeats are found in the sorted destinations if given, or else in a bitmap behind the flag.
+    """
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = i < count
+    src = tl.load(src_rows_ptr + i * index_strides[0], mask=live)
+    copied = live
+    if PAD is not None:
+        copied &= src != PAD
+    bad = copied & ((src < 0) | (src >= src_len))
+    if dst_rows_ptr is not None:
+        dst = tl.load(dst_rows_ptr + i * index_strides[1], mask=live)
+        if PAD is not None:
+            live &= dst != PAD
+        inside = (dst >= 0) & (dst < dst_len)
+        bad |= live & ~inside
+        if sorted_ptr is None:
+            marked = copied & live & inside
+            bit = 1 << (dst & 31).to(tl.int32)
+            seen = tl.atomic_or(flag_ptr + 1 + (dst >> 5), bit, mask=marked, sem="relaxed")
+            bad |= marked & (seen & bit != 0)
+        else:
+            this = tl.load(sorted_ptr + i, mask=i + 1 < count, other=-1)
+            bad |= (this >= 0) & (this == tl.load(sorted_ptr + i + 1, mask=i + 1 < count))
+    if tl.max(bad.to(tl.int32)) > 0:
+        tl.atomic_or(flag_ptr, 1, sem="relaxed")
+
+
+@lru_cache(PLANS)
+def _plan(
+    count: int, src_len: int, dst_len: int, index_strides: tuple[int, int], pad: int | None
+) -> Plan:
+    programs = cdiv(count, _BLOCK)
+    return Plan(
+        "copy_rows",
+        validate_kernel,
+        programs,
+        Work(10 * programs, 5 * programs * _BLOCK),
+        count=count,
+        src_len=src_len,
+        dst_len=dst_len,
+        index_strides=index_strides,
+        PAD=pad,
+        BLOCK=_BLOCK,
+    )
+
+
+def validate(
+    src_rows: torch.Tensor,
+    src_len: int,
+    dst_rows: torch.Tensor | None,
+    dst_len: int,
+    pad: int | None,
+) -> torch.Tensor:
+    """Queue the validation of 1-D indices. The flag that it returns will be 1 if any is bad."""
+    count = len(src_rows)
+    words, ordered = 0, None
+    if dst_rows is not None:
+        words = cdiv(dst_len, 32)
+        if words > max(2**18, 4 * count):  # a few rows of a very long table: sorting is cheaper
+            words, ordered = 0, dst_rows.long()
+            if pad is not None:
+                ordered = ordered.masked_fill((src_rows.long() == pad) | (ordered == pad), -1)
+            ordered = ordered.sort().values
+    scratch = src_rows.new_zeros(1 + words, dtype=torch.int32)
+    strides = src_rows.stride(0), 0 if dst_rows is None else dst_rows.stride(0)
+    _plan(count, src_len, dst_len, strides, pad)(scratch, src_rows, dst_rows, ordered)
+    return scratch[:1]
+
+
+def watch(flag: torch.Tensor, asynchronous: bool, message: str) -> Callable[[], bool]:
+    """Start reading a flag on the GPU. The function returned waits, and says if it was set.
+
+    Work queued in between keeps the GPU busy meanwhile. Where the host must not wait, a set flag
+    fails an assertion on the device instead.
+    """
+    if asynchronous or torch.cuda.is_current_stream_capturing():
+        torch._assert_async(flag == 0, message)
+        return lambda: False
+    on_host = flag.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(flag.device).record_event()
+
+    def was_set() -> bool:
+        arrived.synchronize()
+        return bool(on_host.item())
+
+    return was_set

@@ -1,0 +1,118 @@
+"""How a tensor's rows lie in memory, whatever its rank and strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+_WIDEST_LOAD = 16  # bytes
+
+
+class RowLayout(NamedTuple):
+    """The rows of two tensors of the same row shape, in units of `vector` elements.
+
+    A vector is a run of elements that is contiguous and aligned in both, so one instruction can
+    move it. Each stride tuple starts with the stride between rows, then has one for each size.
+    """
+
+    vector: int
+    sizes: tuple[int, ...]
+    dst_strides: tuple[int, ...]
+    src_strides: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        """Elements in a row."""
+        return math.prod(self.sizes) * self.vector
+
+
+def row_layout(
+    shape: Sequence[int], dst_strides: Sequence[int], src_strides: Sequence[int], itemsize: int
+) -> RowLayout:
+    """Merge the axes of a row of `shape` where both tensors allow it, and find its vector."""
+    axes: list[tuple[int, int, int]] = []  # (size, stride in dst, stride in src)
+    by_stride = sorted(zip(shape, dst_strides[1:], src_strides[1:], strict=True), key=lambda a: -a[1])
+    for size, dst, src in by_stride:
+        if axes and axes[-1][1:] == (size * dst, size * src):
+            axes[-1] = (axes[-1][0] * size, dst, src)
+        elif size != 1:
+            axes.append((size, dst, src))
+    *outer, (size, dst, src) = axes or [(1, 1, 1)]
+    strides = [dst_strides[0], src_strides[0], *(s for axis in outer for s in axis[1:])]
+    vector = math.gcd(_WIDEST_LOAD // itemsize, size, *strides) if dst == src == 1 else 1
+    return RowLayout(
+        vector,
+        (*(axis[0] for axis in outer), size // vector),
+        (*(stride // vector for stride in strides[0::2]), dst),
+        (*(stride // vector for stride in strides[1::2]), src),
+    )
+
+
+@triton.jit
+def place(
+    vectors: tl.tensor, VECTOR: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr
+) -> tl.tuple:
+    """This program's first row, its columns, and which of those exist in a row of `vectors`."""
+    STEP: tl.constexpr = BLOCK_C // VECTOR
+    blocks = (vectors - 1) // STEP + 1
+    row, block = tl.program_id(0) // blocks, (tl.program_id(0) % blocks).to(tl.int64)
+    left = tl.minimum(vectors - block * STEP, STEP).to(tl.int32)  # a 32-bit mask is cheaper
+    lane = tl.arange(0, BLOCK_C)[None, :]
+    return row.to(tl.int64) * BLOCK_R, block * BLOCK_C + lane, lane // VECTOR < left
+
+
+@triton.jit
+def offsets(
+    rows: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr
+) -> tl.tensor:
+    """Element offsets for one side of a `RowLayout`, given 64-bit rows and columns.
+
+    The last multiplication shows the compiler the alignment, which it needs for wide loads.
+    """
+    rest = columns // VECTOR
+    total = rows * strides[0]
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        total += rest % sizes[axis] * strides[axis + 1]
+        rest //= sizes[axis]
+    return (total + rest * strides[1]) * VECTOR + columns % VECTOR
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements might share an address, as those of an expanded tensor do."""
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < span:
+            return 0 not in shape
+        span += (size - 1) * stride
+    return False
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors might share memory. Interleaved views such as `kv[:, 0]` do not."""
+    if a.untyped_storage() is not b.untyped_storage():
+        # Two storages can wrap the same memory, if it came through NumPy or DLPack.
+        first, second = a.untyped_storage(), b.untyped_storage()
+        if not -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes():
+            return False
+    gap = b.data_ptr() - a.data_ptr()
+    if not -_extent(b) < gap < _extent(a):
+        return False
+    # Modulo one of its strides, a tensor occupies only what its smaller strides span.
+    for period in {stride * a.itemsize for stride in a.stride() if stride}:
+        if _extent(a, period) <= gap % period <= period - _extent(b, period):
+            return False
+    return True
+
+
+def _extent(tensor: torch.Tensor, period: int = 0) -> int:
+    """Bytes from the first element to past the last, leaving out multiples of `period`."""
+    steps = (stride * tensor.itemsize for stride in tensor.stride())
+    axes = zip(tensor.shape, steps, strict=True)
+    return tensor.itemsize + sum((n - 1) * step for n, step in axes if not period or step % period)

@@ -1,0 +1,283 @@
+"""Gather and copy whole rows by index, bit for bit."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from labkit import _checks
+from labkit.ops import _indices, _layout, rows_backward
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
+from labkit.ops._layout import offsets, place
+
+_CONFIG_LIMITS = {"BLOCK_R": 1024, "BLOCK_C": 16384, "num_warps": 32}
+_LARGEST_TILE = 2**16
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+# fmt: off
+@triton.jit
+def rows_kernel(
+    dst_ptr: tl.tensor, src_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_rows_ptr: tl.tensor,
+    abort_ptr: tl.tensor,  # if given: a flag, set by an earlier kernel that found a bad index
+    count: tl.tensor, dst_len: tl.tensor, src_len: tl.tensor, index_strides: tl.tuple,
+    vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
+    VECTOR: tl.constexpr, PAD: tl.constexpr, STAGED: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:
+    # fmt: on
+    # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
+    first, c, in_row = place(vectors, VECTOR, BLOCK_R, BLOCK_C)
+    i = first + tl.arange(0, BLOCK_R)[:, None]
+    live = i < count
+
+    # One index per row. A bad one is masked off, so it can never reach outside a tensor.
+    src_row = tl.load(src_rows_ptr + i * index_strides[1], mask=live, other=-1).to(tl.int64)
+    read = (src_row >= 0) & (src_row < src_len) & (src_row != PAD)
+    if STAGED:  # `src` holds the rows already gathered, in order
+        src_row = i
+    if dst_rows_ptr is None:  # a gather: every output row is written, with zeros if skipped
+        dst_row, write = i, live
+    else:
+        dst_row = tl.load(dst_rows_ptr + i * index_strides[0], mask=live, other=-1).to(tl.int64)
+        write = read & (dst_row >= 0) & (dst_row < dst_len) & (dst_row != PAD)
+    if abort_ptr is not None:
+        write &= tl.load(abort_ptr) == 0
+
+    src_ptrs = src_ptr + offsets(src_row, c, sizes, src_strides, VECTOR)
+    dst_ptrs = dst_ptr + offsets(dst_row, c, sizes, dst_strides, VECTOR)
+    tl.store(dst_ptrs, tl.load(src_ptrs, mask=read & in_row, other=0), mask=write & in_row)
+
+
+def _choose(
+    count: int, layout: _layout.RowLayout, itemsize: int, given: tuple[int, ...]
+) -> tuple[int, int, int]:
+    """Fill the gaps in (BLOCK_R, BLOCK_C, num_warps), by rules drawn from sweeps."""
+    block_r, block_c, warps = given
+    # Narrow loads need more of them in flight per thread to keep the memory busy.
+    per_thread = max(2 * layout.vector, min(16, 32 // itemsize))
+    tile = 32 * (warps or 4) * per_thread
+    if not block_c:
+        block_c = min(power_of_two(layout.width), tile)
+        while block_c > tile // 8 and -layout.width % block_c > layout.width // 8:
+            block_c //= 2  # the last block of each row would be mostly masked
+    block_r = block_r or min(max(tile // block_c, 1), power_of_two(count))
+    if block_r * block_c > _LARGEST_TILE:
+        raise ValueError(
+            f"config asks for {block_r} × {block_c} elements per program; "
+            f"BLOCK_R * BLOCK_C can be at most {_LARGEST_TILE:,}"
+        )
+    return block_r, block_c, warps or min(max(block_r * block_c // (32 * per_thread), 1), 32)
+
+
+@lru_cache(PLANS)
+def _plan(
+    row_shape: tuple[int, ...],
+    itemsize: int,
+    dst: tuple[int, tuple[int, ...]],
+    src: tuple[int, tuple[int, ...]],
+    count: int,
+    index_strides: tuple[int | None, int],
+    pad: int | None,
+    staged: bool,
+    config: tuple[int, ...],
+) -> Plan:
+    """`dst` and `src` are each a number of rows and the strides."""
+    (dst_len, dst_strides), (src_len, src_strides) = dst, src
+    if itemsize == 16:  # complex128 moves as two words
+        row_shape, itemsize = (*row_shape, 2), 8
+        dst_strides, src_strides = ((*(2 * s for s in t), 1) for t in (dst_strides, src_strides))
+    layout = _layout.row_layout(row_shape, dst_strides, src_strides, itemsize)
+    block_r, block_c, warps = _choose(count, layout, itemsize, config)
+    block_c = max(block_c, layout.vector)
+    programs = cdiv(count, block_r) * cdiv(layout.width, block_c)
+    return Plan(
+        "gather_rows" if index_strides[0] is None else "copy_rows",
+        rows_kernel,
+        programs,
+        Work(12 * programs, 2 * programs * block_r * (block_c + 1)),
+        (_WORDS[itemsize],) * 2,
+        count=count,
+        dst_len=dst_len,
+        src_len=src_len,
+        index_strides=(index_strides[0] or 0, index_strides[1]),
+        vectors=layout.width // layout.vector,
+        sizes=layout.sizes,
+        dst_strides=layout.dst_strides,
+        src_strides=layout.src_strides,
+        VECTOR=layout.vector,
+        PAD=-1 if pad is None else pad,
+        STAGED=staged,
+        BLOCK_R=block_r,
+        BLOCK_C=block_c,
+        num_warps=warps,
+    )
+
+
+def _move(
+    dst: torch.Tensor | None,
+    dst_rows: torch.Tensor | None,
+    src: torch.Tensor,
+    src_rows: torch.Tensor,
+    pad: int | None,
+    check: str,
+    config: list[int],
+) -> torch.Tensor:
+    """Copy rows into `dst`, or gather them into a new tensor. `check` is from `_check_mode`."""
+    device, shape = src.device, src.shape
+    dst_len = 0 if dst is None else dst.shape[0]
+
+    def check_on_host() -> None:
+        _checks.row_values(dst_rows, dst_len, src_rows, shape[0], pad)
+
+    on_gpu = src.is_cuda and (src_rows.is_cuda or (dst_rows is not None and dst_rows.is_cuda))
+    sources = _indices.flat_on(device, src_rows)
+    count, targets, flag, failed = sources.shape[0], None, None, None
+
+    def plan(dst_strides: tuple[int, ...], staged: torch.Tensor | None = None) -> Plan:
+        strides = None if targets is None else targets.stride(0), sources.stride(0)
+        source = shape[0], (src if staged is None else staged).stride()
+        row = shape[1:], src.itemsize
+        return _plan(
+            *row, (dst_len, dst_strides), source, count, strides, pad, staged is not None, (*config,)
+        )
+
+    if dst is None or dst_rows is None:
+        launch = plan(_layout.contiguous_strides((count, *shape[1:])))
+    else:
+        targets = _indices.flat_on(device, dst_rows)
+        launch = plan(dst.stride())
+    launch.check_size(device)
+
+    if check != "none" and not on_gpu:
+        check_on_host()
+    elif check != "none":
+        flag = _indices.validate(sources, shape[0], targets, dst_len, pad)
+        failed = _indices.watch(flag, check == "assert", "labkit: a row index is bad or repeated")
+
+    if dst is None:
+        dst = _gathered(src, src_rows)
+        launch(dst, src, None, sources, None)
+    else:
+        assert dst_rows is not None and targets is not None
+        if dst.dtype in _checks.INDEX_DTYPES:  # the indices might be among the rows written
+            sources, targets = (i.clone() if _layout.overlap(dst, i) else i for i in (sources, targets))
+            launch = plan(dst.stride())
+        if _layout.overlap(dst, src) and not _apart(dst, dst_rows, src, src_rows, pad):
+            staged = _move(None, None, src, sources, pad, "none", config)
+            plan(dst.stride(), staged)(dst, staged, targets, sources, flag)
+        else:
+            launch(dst, src, targets, sources, flag)
+    if failed and failed():
+        check_on_host()  # raises, with the details
+    return dst
+
+
+def _apart(
+    dst: torch.Tensor, dst_rows: torch.Tensor, src: torch.Tensor, src_rows: torch.Tensor, pad: int | None
+) -> bool:
+    """Whether the host can see that a copy within one tensor writes no row that it reads."""
+    same = dst.data_ptr() == src.data_ptr() and dst.stride() == src.stride() and len(dst) >= len(src)
+    if not same or dst_rows.is_cuda or src_rows.is_cuda:
+        return False
+    return set(np.intersect1d(dst_rows.numpy(), src_rows.numpy()).tolist()) <= {pad}
+
+
+def _check_mode(check: bool) -> str:
+    return "none" if not check else "assert" if torch.compiler.is_compiling() else "raise"
+
+
+def _gathered(src: torch.Tensor, rows: torch.Tensor, *_: object) -> torch.Tensor:
+    return src.new_empty((*rows.shape, *src.shape[1:]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    src, rows, ctx.pad, *_ = inputs
+    ctx.length = src.shape[0]
+    ctx.save_for_backward(rows)
+
+
+def _gather_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _sum_rows(grad, *ctx.saved_tensors, ctx.pad, ctx.length), None, None, None, None
+
+
+def _sum_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return gather_rows(grad, *ctx.saved_tensors, pad=ctx.pad, check=False), None, None, None
+
+
+@operator("gather_rows", fake=_gathered, gradient=(_save, _gather_backward))
+def _gather(
+    src: torch.Tensor, rows: torch.Tensor, pad: int | None, check: str, config: list[int]
+) -> torch.Tensor:
+    return _move(None, None, src, rows, pad, check, config)
+
+
+_sum_rows = operator("sum_rows", fake=rows_backward.output, gradient=(_save, _sum_backward))(
+    rows_backward.sum_rows
+)
+
+
+@operator("copy_rows", fake=lambda *_: None, mutates=["dst"])
+def _copy(
+    dst: torch.Tensor,
+    dst_rows: torch.Tensor,
+    src: torch.Tensor,
+    src_rows: torch.Tensor,
+    pad: int | None,
+    check: str,
+    config: list[int],
+) -> None:
+    if not dst.is_contiguous() and _layout.overlaps_itself(dst.shape, dst.stride()):
+        raise ValueError(
+            f"dst has shape {tuple(dst.shape)} and strides {dst.stride()}, so its elements can "
+            "share memory; write to dst.clone() instead"
+        )
+    _move(dst, dst_rows, src, src_rows, pad, check, config)
+    torch.autograd.graph.increment_version(dst)
+
+
+def gather_rows(
+    src: torch.Tensor,
+    rows: _checks.Indices,
+    *,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """`src[rows]`, bit for bit. Differentiable: repeated rows are summed in float32 or wider.
+
+    Args:
+        src: Any rank from 1, any dtype, any strides. Rows run along dimension 0.
+        rows: A list, range, NumPy array, or int32 or int64 tensor on either device, of any shape.
+        pad: An index that gives a row of zeros. Any other negative index is out of range.
+        check: Raise IndexError for an index out of range, which costs one synchronisation if
+            the indices are on the GPU. If False, such an index gives zeros.
+        config: Any of `BLOCK_R` (rows per program), `BLOCK_C` (columns) and `num_warps`.
+    """
+    indices = _checks.gather_rows(src, rows, pad)
+    return _gather(src, indices, pad, _check_mode(check), _checks.config(config, _CONFIG_LIMITS))
+
+
+def copy_rows(
+    dst: torch.Tensor,
+    dst_rows: _checks.Indices,
+    src: torch.Tensor,
+    src_rows: _checks.Indices,
+    *,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """`dst[dst_rows] = src[src_rows]`, bit for bit, as if every row were read first. Returns `dst`.
+
+    The arguments are those of `gather_rows`. A pair in which either index is `pad` is skipped.
+    With `check`, an index out of range (IndexError) or a repeated destination (ValueError) leaves
+    `dst` untouched. Without, the first is skipped and the second gets a mixture of its sources.
+    """
+    targets, sources = _checks.copy_rows(dst, dst_rows, src, src_rows, pad)
+    _checks.no_gradient("copy_rows", "use dst.index_copy with labkit.gather_rows", dst=dst, src=src)
+    _copy(dst, targets, src, sources, pad, _check_mode(check), _checks.config(config, _CONFIG_LIMITS))
+    return dst

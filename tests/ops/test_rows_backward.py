@@ -1,0 +1,78 @@
+import random
+
+import pytest
+import torch
+
+import labkit
+from labkit import gather_rows, reference
+
+
+def test_the_gradient_of_a_sum_has_stride_zero(device):
+    src = torch.randn(3, 4, device=device, requires_grad=True)
+    gather_rows(src, [0, 2, 2]).sum().backward()
+    assert src.grad.tolist() == [[1] * 4, [0] * 4, [2] * 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_repeated_rows_are_summed_in_float32(device, dtype):
+    src = torch.zeros(2, 3, dtype=dtype, device=device, requires_grad=True)
+    gather_rows(src, [1] * 4096).sum().backward()
+    assert src.grad.tolist() == [[0] * 3, [4096] * 3]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_runs_of_any_length_with_padding_and_bad_indices(device, seed):
+    rng = random.Random(seed)
+    row = rng.choice([(), (5,), (3, 4), (300,)])
+    rows = torch.tensor([int(12 * rng.random() ** 3) - 1 for _ in range(2 * rng.randint(1, 90))])
+    rows = rows.view(2, -1).to(device, rng.choice([torch.int32, torch.int64]))
+    src = torch.randn(9, *row, device=device, requires_grad=True)
+    # Whole numbers, so that every order of summing gives the same bits.
+    grad = torch.randint(-9, 9, (*rows.shape, *row)[::-1], device=device).float()
+    grad = grad.permute(*range(grad.ndim)[::-1]) if seed % 2 else grad.view(*rows.shape, *row)
+    ours, theirs = (
+        torch.autograd.grad(gather(src, rows, pad=3, check=False), src, grad)[0]
+        for gather in (gather_rows, reference.gather_rows)
+    )
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_gradcheck_to_second_order(device, dtype):
+    src = torch.randn(3, 2, dtype=dtype, device=device, requires_grad=True)
+
+    def gather(src):
+        return gather_rows(src, [2, -1, 0, 2], pad=-1)
+
+    assert torch.autograd.gradcheck(gather, src)
+    assert torch.autograd.gradgradcheck(gather, src, fast_mode=True)
+
+
+def test_no_rows(device):
+    src = torch.ones(2, 3, device=device, requires_grad=True)
+    gather_rows(src, []).sum().backward()
+    assert src.grad.tolist() == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_compiles(arch, dtype):
+    src = torch.ones(4, 512, dtype=dtype, requires_grad=True)
+    with labkit.simulate() as trace:
+        gather_rows(src, [1, 1]).backward(torch.ones(2, 512, dtype=dtype))
+    compiled = trace.launches[1].compile(arch)
+    assert (compiled.spills, compiled.load_width) == (0, 16)
+
+
+@pytest.mark.gpu
+def test_an_embedding_gives_the_same_bits_each_time_with_no_float32_table():
+    src = torch.randn(5000, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    tokens = (5000 * torch.rand(8, 2048, device="cuda") ** 6).long()
+    out = gather_rows(src, tokens)
+    grad = torch.randn_like(out)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    (first,) = torch.autograd.grad(out, src, grad, retain_graph=True)
+    assert torch.cuda.max_memory_allocated() - before < 1.2 * src.nbytes
+    assert torch.equal(first, torch.autograd.grad(out, src, grad)[0])
+    exact = torch.zeros_like(src).double().index_add_(0, tokens.flatten(), grad.flatten(0, 1).double())
+    torch.testing.assert_close(first.double(), exact, rtol=2**-8, atol=1e-3)
