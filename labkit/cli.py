@@ -55,7 +55,9 @@ def _bench(arguments: argparse.Namespace) -> bool:
     cases: dict[str, Case] = {}
     for wanted in arguments.cases or CHAPTERS:
         if not (found := {n: case for n, case in known.items() if wanted in (n, case.chapter)}):
-            raise ValueError(f"no chapter or case is called {wanted!r}; `labkit bench --list` has them")
+            raise ValueError(
+                f"no chapter or case is called {wanted!r}; `labkit bench --list` has them"
+            )
         cases |= found
     if arguments.list:
         print("\n".join(f"{name:24} {case.title}" for name, case in cases.items()))

@@ -91,7 +91,9 @@ def _gpu() -> Check:
     fix = "Install a CUDA build of PyTorch."
     if torch.version.cuda:
         fix = f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; the driver must support CUDA {torch.version.cuda}."
-    return Check("GPU", "an NVIDIA driver is installed, but PyTorch sees no GPU", fix, required=False)
+    return Check(
+        "GPU", "an NVIDIA driver is installed, but PyTorch sees no GPU", fix, required=False
+    )
 
 
 def _self_test(name: str, passed: str, test: Callable[[], None], fix: str = _REINSTALL) -> Check:

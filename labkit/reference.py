@@ -61,7 +61,9 @@ def copy_rows(
     config: _checks.Config | None = None,
 ) -> torch.Tensor:
     """The twin of `labkit.copy_rows`."""
-    targets, sources = (i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows, pad))
+    targets, sources = (
+        i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows, pad)
+    )
     if check:
         _checks.row_values(targets, len(dst), sources, len(src), pad)
     copied = _usable(targets, len(dst), pad) & _usable(sources, len(src), pad)

@@ -72,7 +72,9 @@ class Plan:
         if device.type != "cpu":
             return
         settings = current_settings()
-        steps, lanes = (settings.max_steps, settings.max_lanes) if settings else (MAX_STEPS, MAX_LANES)
+        steps, lanes = (
+            (settings.max_steps, settings.max_lanes) if settings else (MAX_STEPS, MAX_LANES)
+        )
         if (excess := max(self._work.steps / steps, self._work.lanes / lanes)) > 1:
             raise ValueError(
                 f"labkit.{self._name} runs CPU tensors in the simulator, and this call is about "
@@ -140,7 +142,10 @@ def operator(
 
 
 def _autograd_function(
-    name: str, function: Callable[..., Any], setup: Callable[..., None], backward: Callable[..., Any]
+    name: str,
+    function: Callable[..., Any],
+    setup: Callable[..., None],
+    backward: Callable[..., Any],
 ) -> Callable[..., Any]:
     def forward(ctx: Any, *args: Any) -> Any:
         setup(ctx, args, output := function(*args))

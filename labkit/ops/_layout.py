@@ -34,7 +34,9 @@ def row_layout(
 ) -> RowLayout:
     """Merge the axes of a row of `shape` where both tensors allow it, and find its vector."""
     axes: list[tuple[int, int, int]] = []  # (size, stride in dst, stride in src)
-    by_stride = sorted(zip(shape, dst_strides[1:], src_strides[1:], strict=True), key=lambda a: -a[1])
+    by_stride = sorted(
+        zip(shape, dst_strides[1:], src_strides[1:], strict=True), key=lambda a: -a[1]
+    )
     for size, dst, src in by_stride:
         if axes and axes[-1][1:] == (size * dst, size * src):
             axes[-1] = (axes[-1][0] * size, dst, src)

@@ -53,11 +53,12 @@ class Compiled:
 
     @property
     def load_width(self) -> int:
-        """Bytes that a thread gets from its widest global load; 0 if there is none."""
+        """Bytes that a thread gets from one global load: the width that carries the most bytes."""
         loads = re.findall(r"\bld\.(?:\S*\.)?global\S*?(?:\.v(\d))?\.[busf](\d+)\s", self.ptx)
         copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global[^,]*,[^,]*,\s*(\w+)", self.ptx)
-        widths = [int(count or 1) * int(size) // 8 for count, size in loads]
-        return max([*widths, *(int(size, 0) for size in copies)], default=0)
+        widths = Counter(int(count or 1) * int(size) // 8 for count, size in loads)
+        widths.update(int(size, 0) for size in copies)
+        return max(sorted(widths), key=lambda width: width * widths[width], default=0)
 
     def opcodes(self, *, loop: bool = False) -> Counter[str]:
         """Count the machine instructions by name: all of them, or those of the longest loop."""

@@ -43,7 +43,9 @@ class Machine:
         launch._buffers = self.space.buffers
         count = math.prod(launch.grid)
         if count > settings.max_steps:
-            raise reports.too_large(launch, f"has {count:,} programs", "max_steps", settings.max_steps)
+            raise reports.too_large(
+                launch, f"has {count:,} programs", "max_steps", settings.max_steps
+            )
         ids = rng.sample(range(count), count) if settings.shuffle else range(count)
         self.scheduler = Scheduler(iter(ids), settings.resident, rng)
 
@@ -129,7 +131,9 @@ class Machine:
             offsets = block.ravel()[lanes]
             masking = (block, lanes) if isinstance(lanes, np.ndarray) else (None, None)
             low, high = (int(offsets.min()), int(offsets.max()) + width) if offsets.size else (0, 0)
-            access = Access(step, program, kind, site, width, order, buffer, offsets, *masking, low, high)
+            access = Access(
+                step, program, kind, site, width, order, buffer, offsets, *masking, low, high
+            )
             if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
                 raise reports.out_of_bounds(self.launch, access)
             if width != buffer.itemsize and ((offsets + buffer.address) % width).any():
@@ -138,9 +142,7 @@ class Machine:
         self.launch.accesses.extend(access for access, _ in checked)
         return [(access, lanes) for access, lanes in checked if access._offsets.size]
 
-    def _by_tensor(
-        self, pointers: Ints, mask: Mask | None
-    ) -> Iterator[tuple[Buffer, Lanes]]:
+    def _by_tensor(self, pointers: Ints, mask: Mask | None) -> Iterator[tuple[Buffer, Lanes]]:
         """Split the unmasked lanes by the tensor that they came from."""
         first = int(pointers.min())
         buffer = self.space.owner(first)

@@ -173,7 +173,9 @@ class Launch:
         return f"programs {', '.join(names)} and {last}"
 
     def __repr__(self) -> str:
-        return f"<launch of {self.kernel.__name__}, grid {self.grid}, {len(self.accesses)} accesses>"
+        return (
+            f"<launch of {self.kernel.__name__}, grid {self.grid}, {len(self.accesses)} accesses>"
+        )
 
 
 @dataclass

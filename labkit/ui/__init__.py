@@ -1,19 +1,26 @@
 """Figures, tables and widgets for notebooks. Needs the `lab` extra, and knows no chapter."""
 
 from labkit.ui.benchmarks import BenchmarkExplorer, speeds
+from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
-from labkit.ui.text import counts, fails, source, table
+from labkit.ui.sectors import sectors
+from labkit.ui.text import counts, fails, instructions, source, table
+from labkit.ui.threads import threads
 from labkit.ui.timeline import timeline
 
 __all__ = [
     "BenchmarkExplorer",
     "Explorer",
     "counts",
+    "edited",
     "fails",
+    "instructions",
+    "sectors",
     "source",
     "speeds",
     "table",
+    "threads",
     "timeline",
     "touched",
 ]

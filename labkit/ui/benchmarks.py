@@ -34,7 +34,9 @@ class BenchmarkExplorer(Explorer):
 
         gpu = torch.cuda.is_available()
         label = "Measure on this GPU" if gpu else "No GPU here: showing recordings"
-        self._button = widgets.Button(description=label, disabled=not gpu, layout={"width": "290px"})
+        self._button = widgets.Button(
+            description=label, disabled=not gpu, layout={"width": "290px"}
+        )
         self._button.on_click(lambda _: self.measure())
         self._progress = widgets.IntProgress(layout={"display": "none", "width": "290px"})
         self.widget.children[0].children += (self._button, self._progress)

@@ -34,7 +34,9 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     first = run[0]
     timed = [r for r in best if r.median_us and r.role != "ceiling"]
     winner = min(timed, key=lambda r: r.median_us or 0, default=None)
-    verdict = f"{winner.method} is fastest, at {winner.ratio:.2f}× the copy" if winner else "no result"
+    verdict = (
+        f"{winner.method} is fastest, at {winner.ratio:.2f}× the copy" if winner else "no result"
+    )
     notes = [
         f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
         "from the 10th to the 90th percentile.",
@@ -47,7 +49,9 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     _bars(sheet.panel(1.9, 0.1, 6.9, bars), best)
     if grid:
         title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
-        _heat(sheet.panel(1.9, bars + 1.0, min(6.9, 1.3 * len(grid[1])), below - 0.95, title), sweep)
+        _heat(
+            sheet.panel(1.9, bars + 1.0, min(6.9, 1.3 * len(grid[1])), below - 0.95, title), sweep
+        )
     roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
     entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
     sheet.legend([Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1]), *entries])

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from labkit.sim import Compiled
+from labkit.sim import Compiled, Launch
 from labkit.ui.picture import RED, Picture
 from labkit.ui.text import describe
 
@@ -33,11 +33,20 @@ def gpu_choice() -> widgets.Widget:
     return choice("compile for", cards)
 
 
+def traffic_note(launch: Launch, argument: str | None = None) -> str:
+    """The first of two lines that every block-size explorer has under its picture."""
+    counts = launch.counts(argument)
+    return (
+        f"Loaded{f' from {argument}' if argument else ''}: {counts.bytes_loaded:,} bytes in "
+        f"{counts.sectors_loaded:,} sectors of 32 bytes. Stored: {launch.counts().bytes_stored:,} "
+        f"bytes in {launch.counts().sectors_stored:,} sectors."
+    )
+
+
 def compiler_note(compiled: Compiled) -> str:
-    """The line that every block-size explorer has under its picture."""
     return (
         f"Compiled for {compiled.arch}: {compiled.registers} registers per thread, "
-        f"{compiled.spills:,} bytes spilled, loads of up to {compiled.load_width} bytes per thread."
+        f"{compiled.spills:,} bytes spilled, loads of {compiled.load_width} bytes per thread."
     )
 
 

@@ -1,6 +1,7 @@
 """Which program touched each element of each tensor."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,8 +69,12 @@ class Layout:
             down, across = "index", "+ offset"
             axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y * self.columns:.0f}"))
         down, across = names or (down, across)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
+        axes.xaxis.set_major_locator(
+            MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8], min_n_ticks=1)
+        )
+        axes.yaxis.set_major_locator(
+            MaxNLocator(4, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1)
+        )
         axes.set_xlabel(across, labelpad=1)
         if len(self.shape) > 1 or self.folded:
             axes.set_ylabel(down, labelpad=2)
@@ -148,8 +153,12 @@ class Footprint:
         rows, columns = self.layout.rows, self.layout.columns
         spare = rows * columns - math.prod(self.layout.shape)
         axes.add_patch(Rectangle((-0.5, -0.5), columns, rows, color=PALE, lw=0, zorder=0))
-        axes.add_patch(Rectangle((columns - spare - 0.5, rows - 1.5), spare, 1, color="white", zorder=0))
-        axes.imshow(image, extent=(left, right, bottom, top), aspect="auto", interpolation="nearest")
+        axes.add_patch(
+            Rectangle((columns - spare - 0.5, rows - 1.5), spare, 1, color="white", zorder=0)
+        )
+        axes.imshow(
+            image, extent=(left, right, bottom, top), aspect="auto", interpolation="nearest"
+        )
         if cell > 0.08:
             axes.vlines(np.arange(left, right), top, bottom, color="white", lw=0.7)
             axes.hlines(np.arange(top, bottom), left, right, color="white", lw=0.7)
@@ -158,7 +167,7 @@ class Footprint:
                 text: dict[str, Any] = {"size": min(8.5, 46 * cell), "color": INK, "ha": "center"}
                 number = str(self.last[row, column])
                 axes.text(column + self.low[1], row + self.low[0], number, va="center", **text)
-        outside = (self.masked < 0).any(axis=0) | (self.masked.T >= (rows, columns)).any(axis=1)
+        outside = (self.masked < 0).any(axis=0) | ((rows, columns) <= self.masked.T).any(axis=1)
         free = self.last[tuple((self.masked - self.low[:, None]) // self.scale[:, None])] < 0
         crosses = self.masked[:, outside | free]
         side = min(5.0, max(40 * cell, 1.0))
@@ -171,10 +180,11 @@ def touched(
     *arguments: str,
     title: str = "Which program touched each element",
     axes: tuple[str, str] | None = None,
+    notes: Sequence[str] = (),
 ) -> Picture:
     """Draw the named tensor arguments of a launch, or all of them. A trace means its last launch.
 
-    `axes` names the rows and the columns of tensors that have both.
+    `axes` names the rows and the columns of tensors that have both. `notes` go underneath.
     """
     launch = last_launch(run)
     names = arguments or tuple(buffer.name for buffer in launch._buffers)
@@ -186,12 +196,12 @@ def touched(
     ]
     boxes, height = flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
-    notes = [] if panels else ["The launch touched no memory."]
+    remarks = [] if panels else ["The launch touched no memory."]
     if len(launch.grid) > 1:
-        notes.append(f"The grid is {launch.grid}; programs are numbered along its axis 0 first.")
+        remarks.append(f"The grid is {launch.grid}; programs are numbered along its axis 0 first.")
     if programs > len(PROGRAM_COLOURS):
-        notes.append(f"Colours repeat every {len(PROGRAM_COLOURS)} of the {programs:,} programs.")
-    sheet = Sheet(title, height + 0.35, [" ".join(notes)])
+        remarks.append(f"Colours repeat every {len(PROGRAM_COLOURS)} of the {programs:,} programs.")
+    sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
         panel = sheet.panel(left, top, across, down, name)
         rows, columns = footprint.high - footprint.low
@@ -217,7 +227,10 @@ def flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, f
 def _legend(programs: int, footprints: list[Footprint]) -> list[Artist]:
     shown = programs if programs <= 4 else 2
     entries: list[Artist] = [
-        Patch(color=PROGRAM_COLOURS[p], label=f"program {p}" + ", ..." * (p == shown - 1 < programs - 1))
+        Patch(
+            color=PROGRAM_COLOURS[p],
+            label=f"program {p}" + ", ..." * (p == shown - 1 < programs - 1),
+        )
         for p in range(shown)
     ]
     if any(footprint.shared.any() for footprint in footprints):

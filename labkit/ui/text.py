@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit.bench.report import markdown_table
-from labkit.sim import KernelError, Launch
+from labkit.sim import Compiled, KernelError, Launch
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,17 @@ def counts(launches: Launch | Mapping[str, Launch]) -> Markdown:
     if any(row.atomics for row in rows.values()):
         header += ["atomics", "atomic conflicts", "most on one address"]
     return table(["", *header], [(name, *row[: len(header)]) for name, row in rows.items()])
+
+
+def instructions(
+    kernels: Mapping[str, Compiled], columns: Mapping[str, str], *, loop: bool = False
+) -> Markdown:
+    """Count machine instructions. `columns` maps each heading to opcodes, such as "LDS STS"."""
+    rows = []
+    for name, compiled in kernels.items():
+        found = compiled.opcodes(loop=loop)
+        rows.append([name, *(sum(found[op] for op in ops.split()) for ops in columns.values())])
+    return table(["", *columns], rows)
 
 
 def describe(error: BaseException) -> str:

@@ -32,7 +32,9 @@ def timeline(
         note += f" An empty row is a program that never touched memory ({idle:,} of them)."
     sheet = Sheet(title, height + 0.95, [note])
     axes = sheet.panel(0.85, 0.1, WIDTH - 1.05, height)
-    axes.hlines(list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8)
+    axes.hlines(
+        list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
+    )
     entries: list[Artist] = []
     waits = [(p, at - 1, next((s for s in steps[p] if s >= at), end)) for p, at in launch._waits]
     if waits:

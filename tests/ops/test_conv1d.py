@@ -176,7 +176,11 @@ def test_torch_compile_sees_one_operation(device):
 
 @pytest.mark.parametrize(
     ("dtype", "weight", "activation"),
-    [(torch.float32, (8,), None), (torch.bfloat16, (512, 4), "silu"), (torch.float64, (1,), "silu")],
+    [
+        (torch.float32, (8,), None),
+        (torch.bfloat16, (512, 4), "silu"),
+        (torch.float64, (1,), "silu"),
+    ],
 )
 def test_the_ring_stays_in_registers(arch, dtype, weight, activation):
     x, weight = torch.ones(16, 512, dtype=dtype), torch.ones(weight, dtype=dtype)

@@ -88,7 +88,9 @@ def test_indices_of_any_shape(device):
     assert torch.equal(gather_rows(src, tokens[0, 0]), src[tokens[0, 0]])
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((4, 3), []), ((0, 3), []), ((4, 0), [1]), ((1,), [0])])
+@pytest.mark.parametrize(
+    ("shape", "rows"), [((4, 3), []), ((0, 3), []), ((4, 0), [1]), ((1,), [0])]
+)
 def test_empty_inputs_and_sizes_of_one(device, shape, rows):
     src = torch.randn(shape, device=device)
     rows = torch.tensor(rows, dtype=torch.int64, device=device)
@@ -102,7 +104,9 @@ def test_padding_is_never_used_as_an_index(device):
     src = table(device)
     assert gather_rows(src, on(device, 0, -1, 2), pad=-1)[:, 0].tolist() == [1, 0, 3]
     assert gather_rows(src, on(device, 0, 1), pad=0)[:, 0].tolist() == [0, 2]
-    dst = copy_rows(-table(device), on(device, 0, -1, 2, -1, 0), src, on(device, 3, 3, 3, 0, -1), pad=-1)
+    dst = copy_rows(
+        -table(device), on(device, 0, -1, 2, -1, 0), src, on(device, 3, 3, 3, 0, -1), pad=-1
+    )
     assert dst[:, 0].tolist() == [4, -2, 4, -4]
 
 
@@ -140,7 +144,9 @@ def test_without_check_a_bad_index_is_skipped(device):
         gather_rows(table(device), on(device, 1, 4))
     rows = on(device, 1, 4, -2, 2**40)
     assert gather_rows(table(device), rows, check=False)[:, 0].tolist() == [2, 0, 0, 0]
-    dst = copy_rows(-table(device), on(device, 0, 1, 9, -3), table(device), rows.flip(0), check=False)
+    dst = copy_rows(
+        -table(device), on(device, 0, 1, 9, -3), table(device), rows.flip(0), check=False
+    )
     assert torch.equal(dst, -table(device))
 
 

@@ -60,7 +60,8 @@ def test_compiles(arch, dtype):
     with labkit.simulate() as trace:
         gather_rows(src, [1, 1]).backward(torch.ones(2, 512, dtype=dtype))
     compiled = trace.launches[1].compile(arch)
-    assert (compiled.spills, compiled.load_width) == (0, 16)
+    assert compiled.spills == 0
+    assert "LDG.E.128" in compiled.sass
 
 
 @pytest.mark.gpu
@@ -74,5 +75,7 @@ def test_an_embedding_gives_the_same_bits_each_time_with_no_float32_table():
     (first,) = torch.autograd.grad(out, src, grad, retain_graph=True)
     assert torch.cuda.max_memory_allocated() - before < 1.2 * src.nbytes
     assert torch.equal(first, torch.autograd.grad(out, src, grad)[0])
-    exact = torch.zeros_like(src).double().index_add_(0, tokens.flatten(), grad.flatten(0, 1).double())
+    exact = (
+        torch.zeros_like(src).double().index_add_(0, tokens.flatten(), grad.flatten(0, 1).double())
+    )
     torch.testing.assert_close(first.double(), exact, rtol=2**-8, atol=1e-3)

@@ -48,7 +48,9 @@ def test_casts_round_to_nearest_even(device, source, target):
         i = tl.arange(0, 256)
         tl.store(out_ptr + i, tl.load(x_ptr + i).to(out_ptr.dtype.element_ty))
 
-    x = torch.cat([torch.randn(252) * 300, torch.tensor([257.0, 259, 261, -259])]).to(device, source)
+    x = torch.cat([torch.randn(252) * 300, torch.tensor([257.0, 259, 261, -259])]).to(
+        device, source
+    )
     out = run(kernel, torch.empty_like(x, dtype=target), x)
     assert torch.equal(out.double(), x.to(target).double())
 

@@ -23,7 +23,8 @@ def test_it_is_compiled_for_the_gpu_that_was_named(arch):
 
 
 @pytest.mark.parametrize(
-    ("start", "n", "stride", "width"), [(0, 1024, 1, 16), (1, 1024, 1, 4), (0, 1001, 1, 4), (0, 512, 2, 4)]
+    ("start", "n", "stride", "width"),
+    [(0, 1024, 1, 16), (1, 1024, 1, 4), (0, 1001, 1, 4), (0, 512, 2, 4)],
 )
 def test_arguments_specialise_as_in_a_real_launch(start, n, stride, width):
     x = torch.zeros(2048)

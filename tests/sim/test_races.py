@@ -60,7 +60,9 @@ def test_a_launch_boundary_orders_everything():
 
 
 @triton.jit
-def hand_over(data_ptr, flag_ptr, out_ptr, SET: tl.constexpr, GET: tl.constexpr, SCOPE: tl.constexpr):
+def hand_over(
+    data_ptr, flag_ptr, out_ptr, SET: tl.constexpr, GET: tl.constexpr, SCOPE: tl.constexpr
+):
     if tl.program_id(0) == 0:
         tl.store(data_ptr, 42)
         tl.atomic_xchg(flag_ptr, 1, sem=SET, scope=SCOPE)
@@ -229,7 +231,11 @@ def test_random_programs_against_the_definition(seed):
     events = [(a.program, *next(pending[a.program])) for a in trace.launches[0].select("x_ptr")]
     after = []
     for p, op, cell, _ in events:
-        direct = [i for i, e in enumerate(events[: len(after)]) if e[0] == p or (e[1], e[2]) == (3, cell) == (op, cell)]
+        direct = [
+            i
+            for i, e in enumerate(events[: len(after)])
+            if e[0] == p or (e[1], e[2]) == (3, cell) == (op, cell)
+        ]
         after.append(set(direct).union(*(after[i] for i in direct)))
     racy = any(
         a[2] == b[2]

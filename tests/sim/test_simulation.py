@@ -74,7 +74,9 @@ def test_a_three_dimensional_grid():
     @triton.jit
     def ids(y_ptr):
         x, y, z = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-        tl.store(y_ptr + (z * tl.num_programs(1) + y) * tl.num_programs(0) + x, x + 10 * y + 100 * z)
+        tl.store(
+            y_ptr + (z * tl.num_programs(1) + y) * tl.num_programs(0) + x, x + 10 * y + 100 * z
+        )
 
     y = torch.zeros(2, 3, 4)
     with labkit.simulate():

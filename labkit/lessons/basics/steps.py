@@ -29,7 +29,9 @@ def strided_copy(
 # fmt: on
 
 
-def add_relu(x: torch.Tensor, y: torch.Tensor, BLOCK: int = 1024, num_warps: int = 4) -> torch.Tensor:
+def add_relu(
+    x: torch.Tensor, y: torch.Tensor, BLOCK: int = 1024, num_warps: int = 4
+) -> torch.Tensor:
     """`relu(x + y)` for two contiguous vectors of one length."""
     out, n = torch.empty_like(x), x.numel()
     with run_on(x):  # the simulator for CPU tensors; nothing for CUDA tensors

@@ -72,7 +72,9 @@ def prepare(
         dst_rows, src_rows = element_indices(dst_rows, width), element_indices(src_rows, width)
         sizes, programs = (count * width,), triton.cdiv(count * width, config["BLOCK"])
     else:
-        programs = triton.cdiv(count, config.get("BLOCK_R", 1)) * triton.cdiv(width, config["BLOCK_C"])
+        programs = triton.cdiv(count, config.get("BLOCK_R", 1)) * triton.cdiv(
+            width, config["BLOCK_C"]
+        )
 
     def launch() -> torch.Tensor:
         with run_on(dst):

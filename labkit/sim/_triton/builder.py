@@ -70,7 +70,9 @@ class Builder(Arithmetic):
         return self._load(pointers, mask, other, Order() if volatile else None)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
-        self.machine.store(_pointers(pointers), _mask(mask, pointers), _lanes(values, pointers), None)
+        self.machine.store(
+            _pointers(pointers), _mask(mask, pointers), _lanes(values, pointers), None
+        )
 
     def create_atomic_load(self, pointers: Any, mask: Any, sem: Any, scope: Any) -> Any:
         return self._load(pointers, mask, None, _order(sem, scope))
@@ -84,7 +86,9 @@ class Builder(Arithmetic):
         return self._atomic(name, pointers, _mask(mask, pointers), values, _order(*order), None)
 
     def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
-        return self._atomic("cas", pointers, None, values, _order(*order), _lanes(compare, pointers))
+        return self._atomic(
+            "cas", pointers, None, values, _order(*order), _lanes(compare, pointers)
+        )
 
     def create_atomic_poll(self, pointers: Any, expected: Any, timeout: Any, *order: Any) -> Any:
         loop = Loop(self.machine, same)

@@ -20,8 +20,8 @@ from labkit.sim._triton import functions, numerics, syntax
 from labkit.sim._triton.builder import Builder
 from labkit.sim._triton.compiler import check_options
 from labkit.sim._triton.launches import language_lock
-from labkit.sim.errors import KernelError
 from labkit.sim._triton.syntax import scalar
+from labkit.sim.errors import KernelError
 from labkit.sim.machine import Machine
 
 _ABSENT = object()

@@ -35,13 +35,11 @@ _TORCH_NAMES = {
     "llrint": "round",
 }
 _LIBDEVICE = frozenset(
-    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfcx erfinv exp "
-    "exp2 expm1 floor fmod hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt "
-    "tan tanh trunc".split()
+    ["abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "floor", "fmod", "hypot", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
 )
 
 
-class Unsupported(AttributeError):  # noqa: N818 (an AttributeError, so that `hasattr` works)
+class Unsupported(AttributeError):
     """The kernel used an operation that has no CPU version."""
 
 

@@ -1,0 +1,160 @@
+"""Chapter 2's exercises, with their answers."""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit import reference
+from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, with_gaps
+from labkit.sim import Compiled
+
+
+# fmt: off
+@triton.jit
+def gather_kernel(
+    out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
+    width: tl.tensor, src_stride: tl.tensor, BLOCK_C: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64)
+    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    row = tl.load(rows_ptr + i).to(tl.int64)
+    values = tl.load(src_ptr + row * src_stride + c, mask=c < width)
+    tl.store(out_ptr + i * width + c, values, mask=c < width)
+
+
+@triton.jit
+def padded_kernel(
+    out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:
+    i = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    c = tl.arange(0, BLOCK_C)[None, :]
+    row = tl.load(rows_ptr + i, mask=i < count, other=-1).to(tl.int64)
+    values = tl.load(src_ptr + row * width + c, mask=(row >= 0) & (c < width), other=0)
+    tl.store(out_ptr + i * width + c, values, mask=(i < count) & (c < width))
+
+
+@triton.jit
+def wide_kernel(
+    out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
+    width: tl.tensor, BLOCK_C: tl.constexpr,
+) -> None:
+    width = width // 4 * 4  # the same number, but now the compiler can see the factor of 4
+    i = tl.program_id(0).to(tl.int64)
+    c = tl.arange(0, BLOCK_C)
+    row = tl.load(rows_ptr + i).to(tl.int64)
+    values = tl.load(src_ptr + row * width + c, mask=c < width)
+    tl.store(out_ptr + i * width + c, values, mask=c < width)
+
+
+@triton.jit
+def append_kernel(
+    cache_ptr: tl.tensor, new_ptr: tl.tensor, table_ptr: tl.tensor, lengths_ptr: tl.tensor,
+    max_pages: tl.tensor, width: tl.tensor, PAGE: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    c = tl.arange(0, BLOCK_C)
+    position = tl.load(lengths_ptr + sequence)
+    live = position >= 0
+    page = tl.load(table_ptr + sequence * max_pages + position // PAGE, mask=live).to(tl.int64)
+    values = tl.load(new_ptr + sequence * width + c, mask=c < width)
+    slot = page * PAGE + position % PAGE
+    tl.store(cache_ptr + slot * width + c, values, mask=live & (c < width))
+# fmt: on
+
+
+def _gather_trials(dice: Dice) -> Iterator[Trial]:
+    for length, count, width, block in [(2, 1, 1, 4), (3, 2, 4, 4), (4, 3, 5, 4), (9, 12, 19, 8)]:
+        src, rows = with_gaps(dice.values(length, width)), dice.below(length, count)
+        arguments = poisoned(count, width), src, rows, width, src.stride(0), block
+        yield Trial((count, triton.cdiv(width, block)), arguments, {0: src[rows]})
+    # Three rows, 2**30 elements apart. Memory that is never touched is never really allocated.
+    src = torch.empty(2**31 + 4, dtype=torch.int8).as_strided((3, 4), (2**30, 1))
+    rows = torch.tensor([2, 0], dtype=torch.int32)
+    out = torch.full((2, 4), 99, dtype=torch.int8)
+    yield Trial((2, 1), (out, src.copy_(dice.values(3, 4)), rows, 4, 2**30, 4), {0: src[rows]})
+
+
+gather = Exercise(
+    gather_kernel,
+    _gather_trials,
+    [
+        "Load one index, `rows_ptr + tl.program_id(0)`. The columns come from `tl.program_id(1)`.",
+        "The source's rows are `src_stride` apart, and the output's are `width` apart.",
+        "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    ],
+)
+
+
+def _padded_trials(dice: Dice) -> Iterator[Trial]:
+    for count, width, blocks in [(1, 1, (2, 2)), (2, 2, (2, 2)), (5, 3, (4, 4)), (21, 6, (8, 8))]:
+        src, rows = dice.values(4, width), dice.below(4, count)
+        rows[1::3] = -1
+        expected = reference.gather_rows(src, rows, pad=-1)
+        arguments = poisoned(count, width), src, rows, count, width, *blocks
+        yield Trial((triton.cdiv(count, blocks[0]),), arguments, {0: expected})
+
+
+padded = Exercise(
+    padded_kernel,
+    _padded_trials,
+    [
+        "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`.",
+        "The load and the store need different masks: a padded row is not read, but is written.",
+        "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
+    ],
+)
+
+
+def _wide_trials(dice: Dice) -> Iterator[Trial]:
+    for count, width, block in [(1, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
+        src, rows = dice.values(5, width), dice.below(5, count)
+        yield Trial((count,), (poisoned(count, width), src, rows, width, block), {0: src[rows]})
+
+
+def _loads_16_bytes(compiled: Compiled) -> str | None:
+    if compiled.load_width == 16:
+        return None
+    return f"at width=1000 each thread loads {compiled.load_width} bytes at a time, not 16."
+
+
+wide = Exercise(
+    wide_kernel,
+    _wide_trials,
+    [
+        "Triton notes only whether an argument is a multiple of 16, and 1000 is not. But the "
+        "compiler does follow factors through arithmetic.",
+        "Anything times 4 is a multiple of 4. Can you write `width` as something times 4?",
+    ],
+    compiled_rule=_loads_16_bytes,
+)
+
+
+def _append_trials(dice: Dice) -> Iterator[Trial]:
+    for batch, most, size, width in [(1, 1, 2, 1), (2, 2, 2, 2), (3, 2, 2, 3), (6, 3, 4, 5)]:
+        pages = batch * most + 1
+        cache, new = dice.values(pages, size, width), 10 * dice.values(batch, width)
+        table = dice.distinct(pages, batch * most).view(batch, most)
+        lengths = dice.below(most * size, batch)
+        lengths[0], lengths[2::3] = most * size - 1, -1
+        expected = cache.clone()
+        for sequence, position in enumerate(lengths.tolist()):
+            if position >= 0:
+                expected[table[sequence, position // size], position % size] = new[sequence]
+        block = max(triton.next_power_of_2(width), 2)
+        arguments = cache, new, table, lengths, most, width, size, block
+        yield Trial((batch,), arguments, {0: expected})
+
+
+append = Exercise(
+    append_kernel,
+    _append_trials,
+    [
+        "Token `p` of a sequence lives in its page number `p // PAGE`, at slot `p % PAGE`.",
+        "Two loads find the place: the length, and then `table[sequence, length // PAGE]`.",
+        "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
+        "someone else's page. Mask the store with `length >= 0`.",
+    ],
+)
