@@ -18,12 +18,13 @@ _UFUNCS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _LONG_QUEUE = 16  # from here one `accumulate` per address is quicker than a round per turn
 
 
 def bits(values: Array) -> Array:
     """The same bytes as unsigned integers, so that NaN equals itself and -0.0 is not 0.0."""
-    return values.view(f"u{values.itemsize}")
+    return values.view(_UNSIGNED[values.itemsize])
 
 
 def apply(op: str, memory: Array, at: Ints, values: Array, compare: Array | None) -> Array:

@@ -113,7 +113,8 @@ def compile(kernel: Any, /, *args: Any, arch: str = "sm_90", **meta: Any) -> Com
         known = ", ".join(f"sm_{n}" for n in ARCHITECTURES)
         raise ValueError(f"arch={arch!r} must be one of {known}")
     result = compile_offline(kernel, args, meta, int(number[1]))
-    compiled = _by_hash[result.hash] = _by_hash.pop(result.hash, None) or Compiled(result, arch)
+    earlier = _by_hash.pop(result.hash, None)
+    compiled = _by_hash[result.hash] = earlier or Compiled(result, arch)
     if len(_by_hash) > _REMEMBERED:
         del _by_hash[next(iter(_by_hash))]
     return compiled

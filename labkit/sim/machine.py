@@ -126,13 +126,19 @@ class Machine:
             raise reports.too_large(self.launch, problem, "max_lanes", limit, self.site())
         program, site, step = self.scheduler.current.id, self.site(), len(self.launch.accesses)
         checked = []
-        for buffer, lanes in self._by_tensor(pointers.ravel(), mask):
+        ends = _ends(pointers)
+        for buffer, lanes in self._by_tensor(pointers.ravel(), mask, ends):
             block = pointers - buffer.pointer
             offsets = block.ravel()[lanes]
-            masking = (block, lanes) if isinstance(lanes, np.ndarray) else (None, None)
-            low, high = (int(offsets.min()), int(offsets.max()) + width) if offsets.size else (0, 0)
+            if isinstance(lanes, slice):
+                whole, on = None, None
+                low, last = ends[0] - buffer.pointer, ends[1] - buffer.pointer
+            else:
+                whole, on = block, lanes
+                low, last = _ends(offsets) if offsets.size else (0, -width)
+            high = last + width
             access = Access(
-                step, program, kind, site, width, order, buffer, offsets, *masking, low, high
+                step, program, kind, site, width, order, buffer, offsets, whole, on, low, high
             )
             if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
                 raise reports.out_of_bounds(self.launch, access)
@@ -142,11 +148,12 @@ class Machine:
         self.launch.accesses.extend(access for access, _ in checked)
         return [(access, lanes) for access, lanes in checked if access._offsets.size]
 
-    def _by_tensor(self, pointers: Ints, mask: Mask | None) -> Iterator[tuple[Buffer, Lanes]]:
+    def _by_tensor(
+        self, pointers: Ints, mask: Mask | None, ends: tuple[int, int]
+    ) -> Iterator[tuple[Buffer, Lanes]]:
         """Split the unmasked lanes by the tensor that they came from."""
-        first = int(pointers.min())
-        buffer = self.space.owner(first)
-        if buffer and first >> TAG_SHIFT == int(pointers.max()) >> TAG_SHIFT:
+        buffer = self.space.owner(ends[0])
+        if buffer and ends[0] >> TAG_SHIFT == ends[1] >> TAG_SHIFT:
             yield buffer, slice(None) if mask is None else mask
             return
         on = np.ones(pointers.size, bool) if mask is None else mask
@@ -157,6 +164,11 @@ class Machine:
                 yield buffer, mine & on
             elif (mine & on).any():
                 raise reports.unknown_address(self.launch, self.scheduler.current.id, self.site())
+
+
+def _ends(values: Ints) -> tuple[int, int]:
+    """The least and the greatest. On small blocks `argmin` is several times quicker than `min`."""
+    return values.item(values.argmin()), values.item(values.argmax())
 
 
 class Loop:

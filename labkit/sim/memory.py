@@ -20,6 +20,7 @@ Mask = NDArray[np.bool_]
 
 TAG_SHIFT = 51
 _MIDDLE = 1 << (TAG_SHIFT - 1)  # leaves room for wild offsets of either sign below the tag
+_REACH = 1 << 42  # further than this from every tensor, a pointer is an integer that was cast
 _MAX_BUFFERS = (1 << (63 - TAG_SHIFT)) - 1
 
 
@@ -51,8 +52,9 @@ class Buffer:
         if dtype not in self._views:
             size = (lead + self.nbytes) // dtype.itemsize * dtype.itemsize
             raw = (ctypes.c_char * size).from_address(self.address - lead)
-            self._views[dtype] = np.frombuffer(raw, np.uint8).view(dtype)
-        return self._views[dtype], (offsets + lead) >> (dtype.itemsize.bit_length() - 1)
+            self._views[dtype] = np.frombuffer(memoryview(raw), np.uint8).view(dtype)
+        shift = dtype.itemsize.bit_length() - 1
+        return self._views[dtype], (offsets + lead if lead else offsets) >> shift
 
     def surely_holds(self, low: int, high: int) -> bool:
         """Whether bytes `low` to `high` (excluded) are all the tensor's, by a check of the ends."""
@@ -127,8 +129,11 @@ class AddressSpace:
 
     def to_addresses(self, pointers: Ints) -> Ints:
         """A pointer cast to an integer is the real address, as `tensor.data_ptr()` gives it."""
-        real = (pointers & ((1 << TAG_SHIFT) - 1)) - _MIDDLE
-        return np.where(pointers >> TAG_SHIFT > 0, real, pointers)
+        addresses = pointers
+        for buffer in self.buffers:
+            offsets = pointers - buffer.pointer
+            addresses = np.where(abs(offsets) < _REACH, offsets + buffer.address, addresses)
+        return addresses
 
     def to_pointers(self, addresses: Ints) -> Ints:
         """An integer cast to a pointer belongs to the tensor that holds that address, if any."""

@@ -24,8 +24,8 @@ def too_large(
 ) -> KernelError:
     at = f"\n{site}" if site else ""
     return KernelError(
-        f"{launch.kernel.__name__} {problem}, past the simulator's limit ({option}={limit:,}).{at}\n"
-        "If this is no endless loop, use a smaller input, or raise the limit with "
+        f"{launch.kernel.__name__} {problem}, past the simulator's limit ({option}={limit:,})."
+        f"{at}\nIf this is no endless loop, use a smaller input, or raise the limit with "
         f"labkit.simulate({option}=...).",
         site=site,
     )

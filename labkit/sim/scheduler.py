@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from greenlet import getcurrent, greenlet
 from numpy.typing import NDArray
 
-from labkit.sim.atomics import bits
 from labkit.sim.memory import Ints
 from labkit.sim.trace import Access
 
@@ -22,7 +21,7 @@ class Reading(NamedTuple):
     values: NDArray[Any]
 
     def outdated(self) -> bool:
-        return bool((bits(self.memory[self.at]) != bits(self.values)).any())
+        return self.memory[self.at].tobytes() != self.values.tobytes()
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from labkit.sim import races
 from labkit.sim._triton import launches
 from labkit.sim._triton.functions import current_site
 from labkit.sim._triton.interpreter import interpret
+from labkit.sim._triton.warmup import WarmedUp
 from labkit.sim.errors import KernelError, RaceError
 from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine, Settings
 from labkit.sim.trace import Launch, Trace
@@ -79,9 +80,9 @@ class _Simulation(AbstractContextManager[Trace]):
     def __exit__(self, *_: object) -> None:
         launches.release()
 
-    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
-        if grid is None:  # `kernel.warmup(...)` only compiles
-            return
+    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp | None:
+        if grid is None:
+            return WarmedUp(kernel, arguments)
         launch = Launch(kernel, _checked_grid(kernel, grid), arguments)
         machine = Machine(launch, self.settings, self._rng, current_site)
         for name, tensor in self._tensors.items():
@@ -97,6 +98,7 @@ class _Simulation(AbstractContextManager[Trace]):
                 programs=worst.programs,
                 site=worst.accesses[-1].site,
             )
+        return None
 
 
 def current_settings() -> Settings | None:

@@ -145,7 +145,7 @@ class Launch:
         loads, atomics = self.select(argument, "load"), self.select(argument, "atomic")
         stores = self.select(argument, "store") + atomics
         targets = [a._offsets + a._buffer.address for a in atomics]
-        hits = np.unique(np.concatenate(targets or [np.zeros(0)]), return_counts=True)[1]
+        hits = np.unique(np.concatenate(targets or [np.zeros(0, np.int64)]), return_counts=True)[1]
         return Counts(
             bytes_loaded=sum(a.bytes for a in loads),
             bytes_stored=sum(a.bytes for a in stores),

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
+from labkit.sim._triton.builder import Builder
 
 
 @triton.jit
@@ -147,7 +148,8 @@ def broken(y_ptr, HOW: tl.constexpr):
         ("assert", "fails an assertion: too far"),
     ],
 )
-def test_an_error_says_what_and_where_and_leaves_triton_as_it_was(how, words):
+def test_an_error_says_what_and_where_and_leaves_triton_as_it_was(how, words, monkeypatch):
+    monkeypatch.delattr(Builder, "create_descriptor_reduce")  # as if a newer Triton had added it
     before = state_of_triton()
     with pytest.raises(labkit.KernelError, match=words), labkit.simulate():
         broken[(3,)](torch.zeros(4), how)

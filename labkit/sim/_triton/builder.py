@@ -90,6 +90,10 @@ class Builder(Arithmetic):
             "cas", pointers, None, values, _order(*order), _lanes(compare, pointers)
         )
 
+    def create_descriptor_reduce(self, op: Any, descriptor: Any, values: Any, index: Any) -> None:
+        pointers, mask = descriptor.materialize_pointers(index)
+        self._atomic(op.name.lower(), pointers, _mask(mask, pointers), values, Order(), None)
+
     def create_atomic_poll(self, pointers: Any, expected: Any, timeout: Any, *order: Any) -> Any:
         loop = Loop(self.machine, same)
         done = np.zeros(pointers.data.shape, bool)

@@ -98,6 +98,14 @@ class _Rewriter(ast.NodeTransformer):
         node.value = _call("assigned", node.value)
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if node.attr in ("value", "type") and isinstance(node.ctx, ast.Load):
+            node.value = ast.copy_location(
+                _call("boxed", node.value, ast.Constant(node.attr)), node
+            )
+        return node
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         self.generic_visit(node)
         return ast.copy_location(_call("tuple", node), node)

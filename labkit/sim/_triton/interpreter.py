@@ -1,10 +1,10 @@
 """Points `triton.language` at the interpreter for the length of one launch, and back."""
 
-import dataclasses
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib import import_module
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -112,6 +112,9 @@ def _replacements() -> dict[int, Any]:
 @cache
 def _patches() -> list[Patch]:
     """Triton's own patches and ours. They are worked out once, since that is the slow part."""
+    # Triton imports its code generator on first use, and that keeps the builtins it finds then.
+    import_module("triton.compiler.code_generator")
+    mangle_type(0)  # imports Gluon, which does the same
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         cuda, generic = triton.language.extra.cuda, triton.language.extra.libdevice
@@ -123,6 +126,8 @@ def _patches() -> list[Patch]:
         for owner in (tl, tl.core):
             scope.set_attr(owner, "range", syntax.run_time_range)
             scope.set_attr(owner, "device_assert", syntax.check)
+            scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
+            scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
         scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
@@ -162,7 +167,8 @@ def _interpreting(machine: Machine) -> Iterator[None]:
         builder.machine = machine
         builder.grid_dim = (*machine.launch.grid, 1, 1)[:3]
         # The overflow checks only feed assertions that are switched off, and triple the time.
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        builder.options = SimpleNamespace(**vars(builder.options) | {"sanitize_overflow": False})
+        builder.options.num_warps = machine.launch.arguments.get("num_warps", 4)
         yield
     finally:
         try:

@@ -17,7 +17,7 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 language_lock = threading.RLock()
 
 _handlers: dict[int, list[Handler]] = {}  # by thread, innermost last
-_originals: dict[type, Any] = {}
+_originals: dict[Any, Any] = {}
 
 
 def intercept(handler: Handler) -> None:

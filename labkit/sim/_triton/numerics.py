@@ -34,9 +34,12 @@ _TORCH_NAMES = {
     "rint": "round",
     "llrint": "round",
 }
-_LIBDEVICE = frozenset(
-    ["abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "floor", "fmod", "hypot", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
-)
+_LIBDEVICE = {
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos",
+    "cosh", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "floor", "fmod", "hypot",
+    "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sin", "sinh",
+    "sqrt", "tan", "tanh", "trunc",
+}  # fmt: skip
 
 
 class Unsupported(AttributeError):
@@ -52,14 +55,20 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 def _named_dtype(name: str) -> np.dtype[Any]:
     if name.startswith("fp8") and name not in _FLOATS:
         raise Unsupported(f"the type {name}")
-    return np.dtype(_FLOATS.get(name, "bool" if name == "int1" else name))
+    dtype: np.dtype[Any] = np.dtype(_FLOATS.get(name, "bool" if name == "int1" else name))
+    return dtype
 
 
 def reduce_sum(self: Any, block: Any) -> Any:
     """A GPU sums as a tree. Summing 16-bit floats one by one would be far less accurate."""
     data = block.handle.data
     wide = np.float32 if block.dtype.is_floating() and data.itemsize < 4 else None
-    return self.to_tensor(data.sum(self.axis, wide, keepdims=bool(self.keep_dims)), block.dtype)
+    total = data.sum(self.axis, wide, keepdims=bool(self.keep_dims))
+    return self.to_tensor(total & 1 if data.dtype == bool else total, block.dtype)
+
+
+def dot_scaled(*_: Any, **__: Any) -> Any:
+    raise Unsupported("tl.dot_scaled")
 
 
 class Arithmetic(InterpreterBuilder):
@@ -103,6 +112,11 @@ class Arithmetic(InterpreterBuilder):
     def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
         return self.binary_op(lhs, rhs, np.fmax)
 
+    def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
+        if propagate_nan == tl.PropagateNan.ALL:
+            return self.binary_op(self.binary_op(x, low, np.maximum), high, np.minimum)
+        return self.create_minnumf(self.create_maxnumf(x, low), high)
+
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         exact = x.data.astype(np.float64) * y.data.astype(np.float64) + z.data.astype(np.float64)
         return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
@@ -111,9 +125,6 @@ class Arithmetic(InterpreterBuilder):
         wide = np.float32 if acc.data.itemsize < 4 else acc.data.dtype
         result = np.matmul(a.data.astype(wide), b.data.astype(wide)) + acc.data
         return TensorHandle(result.astype(acc.data.dtype), acc.dtype.scalar)
-
-    def create_dot_scaled(self, *_: Any) -> Any:
-        raise Unsupported
 
     def create_histogram(self, values: Any, bins: int, mask: Any) -> Any:
         counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)

@@ -23,6 +23,11 @@ def assigned(value: Any) -> Any:
     return interpreter_semantic.to_tensor(value, False)
 
 
+def boxed(value: Any, attribute: str) -> Any:
+    """Constants are plain Python values here, but `tl.constexpr`'s attributes must still work."""
+    return value if hasattr(value, attribute) else tl.constexpr(value)
+
+
 def truth(value: Any) -> bool:
     if isinstance(value, tl.condition):
         value = value.condition
@@ -72,6 +77,26 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
         yield scalar(value, dtype)
 
 
+def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) -> Any:
+    """Call `scalar_fn` on `pack` lanes of each block at a time."""
+    blocks = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    calls = []
+    for start in range(0, blocks[0].size, pack):
+        pairs = zip(args, blocks, strict=True)
+        lanes = [scalar(x, a.dtype) for a, block in pairs for x in block.flat[start : start + pack]]
+        returned = scalar_fn(*lanes)
+        several = isinstance(returned, tuple | tl.tuple)
+        calls.append([assigned(value) for value in (returned if several else [returned])])
+    shape = list(blocks[0].shape) if any(arg.type.is_block() for arg in args) else None
+    results = []
+    for first in range(0, len(calls[0]), pack):
+        dtype = calls[0][first].dtype
+        data = np.array([x.handle.data for call in calls for x in call[first : first + pack]])
+        handle = TensorHandle(data.reshape(blocks[0].shape), dtype)
+        results.append(tl.tensor(handle, tl.block_type(dtype, shape) if shape else dtype))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
 def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
     def extreme(*values: Any) -> Any:
         if any(isinstance(value, tl.tensor) for value in values):
@@ -100,6 +125,7 @@ def watch(names: tuple[str, ...]) -> Callable[[dict[str, Any]], bool]:
 
 NAMES: dict[str, Any] = {
     "__assigned__": assigned,
+    "__boxed__": boxed,
     "__check__": check,
     "__locals__": locals,
     "__logical__": logical,

@@ -1,0 +1,139 @@
+"""Parts of Triton that its own interpreter lacks, or runs otherwise than a GPU does."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import labkit
+from labkit.sim import KernelError, OutOfBoundsError
+
+
+@triton.jit
+def fill(y_ptr, n, VALUE: tl.constexpr):
+    i = tl.program_id(0) * 4 + tl.arange(0, 4)
+    tl.store(y_ptr + i, VALUE, mask=i < min(n, 100))
+
+
+def test_a_warmed_up_kernel_can_be_inspected_and_launched():
+    y = torch.zeros(8)
+    with labkit.simulate() as trace:
+        warm = fill.warmup(y, 8, VALUE=3, num_warps=2, grid=(1,))
+        warm._init_handles()
+        assert not trace.launches
+        assert warm.n_regs > 0 and warm.n_spills == 0 and warm.metadata.num_warps == 2
+        warm[2, 1, 1](y, 6, 99)
+        assert y.tolist() == [3] * 6 + [0] * 2
+        with pytest.raises(OutOfBoundsError):
+            warm[3, 1, 1](y, 9, 3)
+        with pytest.raises(TypeError, match="all 3 arguments"):
+            warm[2, 1, 1](y, 6)
+
+
+def test_a_first_simulation_leaves_nothing_behind_in_the_compiler():
+    script = f"""
+import runpy, torch, labkit
+fill = runpy.run_path({__file__!r})["fill"]
+with labkit.simulate():
+    fill[(1,)](torch.zeros(4), 4, 1)
+import triton.language as tl
+from triton.compiler.code_generator import CodeGenerator
+assert CodeGenerator.builtin_namespace["print"] is tl.core.device_print
+labkit.compile(fill, torch.zeros(4), 4, 1)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(labkit.__file__).parents[1])
+
+
+def test_constants_have_their_attributes_and_the_launch_its_warps():
+    @triton.jit
+    def kernel(y_ptr, N: tl.constexpr):
+        TWICE: tl.constexpr = 2 * N
+        tl.store(y_ptr, N.value + TWICE.value)
+        tl.store(y_ptr + 1, tl.extra.cuda.num_threads())
+
+    y = torch.zeros(2)
+    with labkit.simulate():
+        kernel[(1,)](y, 5, num_warps=2)
+    assert y.tolist() == [15, 64]
+
+
+def test_clamp_drops_nan_unless_asked_and_a_one_bit_sum_wraps():
+    @triton.jit
+    def kernel(y_ptr):
+        nan = tl.load(y_ptr)
+        tl.store(y_ptr, tl.clamp(nan, 1.0, 2.0))
+        tl.store(y_ptr + 1, tl.clamp(nan, 1.0, 2.0, propagate_nan=tl.PropagateNan.ALL))
+        tl.store(y_ptr + 2, tl.sum(tl.arange(0, 4) < 2, dtype=tl.int1))
+
+    y = torch.full((3,), torch.nan)
+    with labkit.simulate():
+        kernel[(1,)](y)
+    torch.testing.assert_close(y, torch.tensor([1, torch.nan, 0]), equal_nan=True)
+
+
+def test_any_integer_survives_a_cast_to_a_pointer_and_back():
+    @triton.jit
+    def kernel(x_ptr):
+        at = x_ptr + tl.arange(0, 4)
+        tl.store(at, tl.load(at).to(tl.pointer_type(tl.int8)).to(tl.int64))
+
+    values = [0, -1, 2**51 + 5, 2**62 + 7]
+    x = torch.tensor(values)
+    with labkit.simulate():
+        kernel[(1,)](x)
+    assert x.tolist() == values
+
+
+def test_atomics_through_a_descriptor():
+    @triton.jit
+    def kernel(total, largest):
+        block = tl.full((2, 4), 1, tl.int32) * tl.program_id(0)
+        total.atomic_add([2, 0], block)
+        largest.atomic_max([2, 0], block)
+
+    tensors = [torch.ones(3, 4, dtype=torch.int32) for _ in range(2)]
+    with labkit.simulate():
+        kernel[(5,)](*(TensorDescriptor.from_tensor(t, [2, 4]) for t in tensors))
+    assert [t[:, 0].tolist() for t in tensors] == [[1, 1, 11], [1, 1, 4]]
+
+
+@triton.jit
+def larger(a, b):
+    if a > b:
+        return a
+    return b
+
+
+@triton.jit
+def swap_and_add(a0, a1, b0, b1):
+    return a1, a0, a0 + b0, a1 + b1
+
+
+def test_map_elementwise():
+    @triton.jit
+    def kernel(y_ptr):
+        i = tl.arange(0, 4)
+        tl.store(y_ptr + i, tl.map_elementwise(larger, i, 3 - i))
+        swapped, added = tl.map_elementwise(swap_and_add, i, 10 * i, pack=2)
+        tl.store(y_ptr + 4 + i, swapped)
+        tl.store(y_ptr + 8 + i, added)
+
+    y = torch.zeros(3, 4)
+    with labkit.simulate():
+        kernel[(1,)](y)
+    assert y.tolist() == [[3, 2, 2, 3], [1, 0, 3, 2], [0, 11, 22, 33]]
+
+
+def test_dot_scaled_is_refused_by_name():
+    @triton.jit
+    def kernel():
+        a = tl.full((32, 32), 1, tl.uint8)
+        tl.dot_scaled(a, None, "e4m3", a, None, "e4m3")
+
+    with labkit.simulate(), pytest.raises(KernelError, match=r"uses tl\.dot_scaled, which"):
+        kernel[(1,)]()
