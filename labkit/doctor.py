@@ -90,7 +90,7 @@ def _gpu() -> Check:
         return Check("GPU", "none: kernels run in the simulator, and timings are recordings")
     fix = "Install a CUDA build of PyTorch."
     if torch.version.cuda:
-        fix = f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; the driver must support CUDA {torch.version.cuda}."
+        fix = f"Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}."
     return Check(
         "GPU", "an NVIDIA driver is installed, but PyTorch sees no GPU", fix, required=False
     )
@@ -100,7 +100,8 @@ def _self_test(name: str, passed: str, test: Callable[[], None], fix: str = _REI
     try:
         test()
     except Exception as error:
-        return Check(name, f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}", fix)
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Check(name, f"{type(error).__name__}: {last_line}", fix)
     return Check(name, passed)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 @triton.jit
 def ring_zeros(LENGTH: tl.constexpr, BLOCK: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     """A ring of `LENGTH` rows, each of `BLOCK` zeros."""
-    ring = ()
+    ring: tl.tuple = ()
     for _ in tl.static_range(LENGTH):
         ring += (tl.zeros([BLOCK], dtype),)
     return ring
@@ -37,7 +37,7 @@ def load_rows(
     # Which of the rows exist, worked out once: comparing 64-bit row numbers costs twice as much.
     low = tl.minimum(tl.maximum(-first, 0), COUNT).to(tl.int32)
     high = tl.minimum(tl.maximum(end - first, 0), COUNT).to(tl.int32)
-    rows = ()
+    rows: tl.tuple = ()
     for i in tl.static_range(COUNT):
         row = tl.load(ptrs, mask=mask & ((i >= low) & (i < high)), other=0)
         if dtype is not None:

@@ -11,8 +11,10 @@ import labkit
 from labkit.sim import Compiled, Launch
 from labkit.sim._triton.launches import jit_function
 from labkit.ui import marks
+from labkit.ui.footprint import touched
 from labkit.ui.picture import Picture
 from labkit.ui.text import Markdown, describe, source
+from labkit.ui.timeline import timeline
 
 Cause = Literal[
     "passed",
@@ -21,6 +23,7 @@ Cause = Literal[
     "error",
     "out of bounds",
     "race",
+    "overlap",
     "deadlock",
     "input changed",
     "unwritten",
@@ -171,7 +174,7 @@ class Exercise:
             with labkit.simulate(**schedule, max_steps=_MAX_STEPS) as trace:
                 kernel[trial.grid](*trial.arguments)
         except labkit.KernelError as error:
-            return _from_error(error, dict(zip(kernel.arg_names, trial.arguments, strict=True)))
+            return _from_error(error, trace.launches[0])
         (launch,) = trace.launches
         if not launch.accesses:
             return Verdict("unsolved", "Not solved yet: the kernel touches no memory.")
@@ -182,24 +185,28 @@ class Exercise:
             elif isinstance(now, torch.Tensor) and _written(launch, name, now).any():
                 return Verdict("input changed", f"The kernel writes to {name}, which is an input.")
         if launch.findings:
-            problem = f"each element should be stored by one program, and {launch.findings[0]}"
-            return Verdict("race", f"The values are right, but {problem}")
+            first = launch.findings[0]
+            picture = touched(launch, first.argument, title="Some elements are stored twice")
+            return Verdict("overlap", f"Each element should have one program, but {first}", picture)
         if self.rule and (broken := self.rule(launch, trial)):
             return Verdict("rule", f"The values are right, but {broken}")
         return None
 
 
-def _from_error(error: labkit.KernelError, arguments: dict[str, Any]) -> Verdict:
+def _from_error(error: labkit.KernelError, launch: Launch) -> Verdict:
     kinds: dict[type, tuple[Cause, str]] = {
         labkit.OutOfBoundsError: ("out of bounds", "outside the tensor"),
-        labkit.RaceError: ("race", "raced for"),
+        labkit.RaceError: ("race", "the subject of a race"),
         labkit.DeadlockError: ("deadlock", "waited on for ever"),
     }
     cause, problem = kinds.get(type(error), ("error", ""))
     picture = None
-    if problem and error.index and error.argument in arguments:
-        shape = tuple(arguments[error.argument].shape)
-        picture = marks.culprit(error.argument, shape, error.index, problem)
+    if problem and error.index and error.argument:
+        tensor = launch.arguments[error.argument]
+        if cause == "out of bounds" or tensor.numel() > 1:
+            picture = marks.culprit(error.argument, tuple(tensor.shape), error.index, problem)
+        else:  # a single cell makes a poor picture; who touched it when makes a better one
+            picture = timeline(launch, error.argument, title=f"{error.argument}[0] is {problem}")
     return Verdict(cause, describe(error), picture)
 
 
@@ -230,7 +237,8 @@ def _compare(
     )
     message = (
         f"{name}{list(index)} is {actual[index].item():g}, and should be "
-        f"{expected[index].item():g}. Program {launch.program_id(last.program)} wrote it:\n{last.site}"
+        f"{expected[index].item():g}. Program {launch.program_id(last.program)} wrote it:"
+        f"\n{last.site}"
     )
     return Verdict("wrong", message, picture)
 

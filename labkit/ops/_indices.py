@@ -1,13 +1,16 @@
 """Getting indices to the device, and validating those that are there already."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 import triton
 import triton.language as tl
 
+from labkit import _checks
 from labkit.ops._launch import PLANS, Plan, Work, cdiv
+
+Rows = tuple[torch.Tensor, torch.Tensor, int]  # as given, flat on the device, and their limit
 
 _BLOCK = 512
 _captured: list[torch.Tensor] = []  # a CUDA graph reads its host memory again at each replay
@@ -27,14 +30,12 @@ def flat_on(device: torch.device, indices: torch.Tensor) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-# fmt: off
 @triton.jit
 def validate_kernel(
     flag_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor, sorted_ptr: tl.tensor,
     count: tl.tensor, src_len: tl.tensor, dst_len: tl.tensor, index_strides: tl.tuple,
     PAD: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Set the flag if an index is out of range or a destination repeats.
 
     Repeats are found in the sorted destinations if given, or else in a bitmap behind the flag.
@@ -106,20 +107,41 @@ def validate(
     return scratch[:1]
 
 
-def watch(flag: torch.Tensor, asynchronous: bool, message: str) -> Callable[[], bool]:
-    """Start reading a flag on the GPU. The function returned waits, and says if it was set.
+def mode(check: bool) -> str:
+    """What a public `check=` asks for here: "none", "raise", or "assert" on the device."""
+    return "none" if not check else "assert" if torch.compiler.is_compiling() else "raise"
 
-    Work queued in between keeps the GPU busy meanwhile. Where the host must not wait, a set flag
-    fails an assertion on the device instead.
+
+def check(
+    mode: str, pad: int | None, src: Rows, dst: Rows | None = None
+) -> tuple[torch.Tensor | None, Callable[[], None]]:
+    """Validate row indices: at once if the host has them, or else on the GPU.
+
+    Returns the GPU's flag, which a kernel that writes must obey, and a function to call once
+    that kernel is queued. It waits for the flag alone and raises, while the GPU works on.
     """
-    if asynchronous or torch.cuda.is_current_stream_capturing():
-        torch._assert_async(flag == 0, message)
-        return lambda: False
-    on_host = flag.to("cpu", non_blocking=True)
+    if mode == "none":
+        return None, _nothing
+    src_rows, sources, src_len = src
+    dst_rows, targets, dst_len = dst or (None, None, 0)
+    on_host = partial(_checks.row_values, dst_rows, dst_len, src_rows, src_len, pad)
+    if not (sources.is_cuda and (src_rows.is_cuda or (dst_rows is not None and dst_rows.is_cuda))):
+        on_host()
+        return None, _nothing
+    flag = validate(sources, src_len, targets, dst_len, pad)
+    if mode == "assert" or torch.cuda.is_current_stream_capturing():
+        torch._assert_async(flag == 0, "labkit: a row index is out of range, or is repeated")
+        return flag, _nothing
+    copied = flag.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream(flag.device).record_event()
 
-    def was_set() -> bool:
+    def finish() -> None:
         arrived.synchronize()
-        return bool(on_host.item())
+        if copied.item():
+            on_host()  # raises, with the details
 
-    return was_set
+    return flag, finish
+
+
+def _nothing() -> None:
+    pass

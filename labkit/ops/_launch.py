@@ -131,14 +131,17 @@ def operator(
             # Tracing a backward pass does not count as compiling, but its tensors are fakes.
             if torch.compiler.is_compiling() or type(args[0]) not in _PLAIN_TENSORS:
                 run = op
-            elif differentiable and torch.is_grad_enabled():
-                if any(getattr(arg, "requires_grad", False) for arg in args):
-                    run = differentiable
+            elif differentiable and _needs_gradient(args):
+                run = differentiable
             return run(*args, **kwargs)
 
         return call
 
     return register
+
+
+def _needs_gradient(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
 
 
 def _autograd_function(

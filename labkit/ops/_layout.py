@@ -86,14 +86,18 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether two elements might share an address, as those of an expanded tensor do."""
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    """Refuse a tensor whose elements might share an address, as those of an expanded one do."""
+    if tensor.is_contiguous():
+        return
     span = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < span:
-            return 0 not in shape
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, so its "
+                f"elements can share memory; write to {name}.contiguous() instead"
+            )
         span += (size - 1) * stride
-    return False
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

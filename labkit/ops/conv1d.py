@@ -21,17 +21,36 @@ def _silu(y: tl.tensor) -> tl.tensor:
     return y * root * root
 
 
-# fmt: off
+@triton.jit
+def _load_taps(
+    w_ptr: tl.tensor, n: tl.tensor, live: tl.tensor,
+    STRIDES: tl.constexpr, K: tl.constexpr, HOW: tl.constexpr, ACC: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The K taps of channels `n`. A load per tap would touch a sector for every channel."""
+    if HOW == "shared":
+        taps = ll.load_rows(w_ptr, STRIDES[1], 0, K, K, dtype=ACC)
+    elif HOW == "word":  # four 16-bit taps, as most models have: one word, in the right thread
+        word = tl.load(w_ptr.to(tl.pointer_type(tl.int64)) + n, mask=live)
+        taps = ()
+        for i in tl.static_range(K):
+            bits = (word >> 16 * i).to(tl.int16)
+            taps += (bits.to(w_ptr.dtype.element_ty, bitcast=True).to(ACC),)
+    else:  # one coalesced tile, whose columns reach their threads through shared memory
+        j = tl.arange(0, triton.next_power_of_2(K))[None, :].to(tl.int64)
+        tile = tl.load(w_ptr + n[:, None] * STRIDES[0] + j * STRIDES[1], live[:, None] & (j < K))
+        taps = ll.columns(tile.to(ACC))[:K]
+    return taps
+
+
 @triton.jit
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple,  # (batch, time, channel)
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor,  # (channel, tap), and channel
-    K: tl.constexpr, SHARED: tl.constexpr, SILU: tl.constexpr,
+    K: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
 
     # One grid axis, since the others stop at 65,535. Neighbouring programs take neighbouring
@@ -46,22 +65,16 @@ def conv1d_kernel(
     x_ptrs = x_ptr + batch * x_strides[0] + n * x_strides[2]
     y_ptrs = y_ptr + batch * y_strides[0] + n * y_strides[2] + start * y_strides[1]
 
-    if SHARED:
-        taps = ll.load_rows(w_ptr, W_STRIDES[1], 0, K, K, dtype=ACC)
-    else:
-        # One coalesced tile, taken apart: a load per tap would touch a sector per channel.
-        j = tl.arange(0, triton.next_power_of_2(K))[None, :]
-        w_ptrs = w_ptr + n[:, None] * W_STRIDES[0] + j.to(tl.int64) * W_STRIDES[1]
-        taps = ll.columns(tl.load(w_ptrs, mask=live[:, None] & (j < K)).to(ACC))[:K]
-    bias = None
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
-
     # The halo: the K - 1 inputs before this time block, behind one row that the first push drops.
     ring = ll.ring_zeros(1, BLOCK_N, ACC)
     if K > 1:
         ring += ll.load_rows(x_ptrs, x_strides[1], start - (K - 1), T, K - 1, live, ACC)
     x_ptrs += start * x_strides[1]
+
+    bias = None
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
+    taps = _load_taps(w_ptr, n, live, W_STRIDES, K, TAPS, ACC)
 
     for t in range(0, steps, UNROLL):
         # All of a trip's loads are issued before any is needed, which keeps the memory busy.
@@ -103,13 +116,16 @@ def _plan(
     w_strides: tuple[int, ...],
     bias_strides: tuple[int, ...],
     width: int,
+    one_word: bool,
     dtype: torch.dtype,
     silu: bool,
     config: tuple[int, ...],
 ) -> Plan:
     batch, steps, channels = (1, *shape)[-3:]
     shared = len(w_strides) == 1
-    block_t, block_n, unroll, warps = _choose((batch, steps, channels), width, shared, dtype, config)
+    block_t, block_n, unroll, warps = _choose(
+        (batch, steps, channels), width, shared, dtype, config
+    )
     programs = batch * cdiv(steps, block_t) * cdiv(channels, block_n)
     rows = cdiv(min(block_t, steps), unroll) * unroll
     accesses = programs * 2 * (width + rows)
@@ -125,7 +141,7 @@ def _plan(
         W_STRIDES=(0, *w_strides)[-2:],
         bias_stride=(0, *bias_strides)[-1],
         K=width,
-        SHARED=shared,
+        TAPS="shared" if shared else "word" if one_word else "tile",
         SILU=silu,
         BLOCK_T=block_t,
         BLOCK_N=block_n,
@@ -151,7 +167,9 @@ def _forward(
 ) -> torch.Tensor:
     bias_strides = () if bias is None else bias.stride()
     strides = x.stride(), weight.stride(), bias_strides
-    plan = _plan(x.shape, *strides, weight.shape[-1], x.dtype, silu, tuple(config))
+    width = weight.shape[-1]
+    one_word = (width, weight.itemsize, strides[1], weight.data_ptr() % 8) == (4, 2, (4, 1), 0)
+    plan = _plan(x.shape, *strides, width, one_word, x.dtype, silu, tuple(config))
     plan.check_size(x.device)
     y = _output(x)
     plan(x, weight, bias, y)

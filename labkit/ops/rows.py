@@ -18,7 +18,6 @@ _LARGEST_TILE = 2**16
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-# fmt: off
 @triton.jit
 def rows_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_rows_ptr: tl.tensor,
@@ -27,8 +26,7 @@ def rows_kernel(
     vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
     VECTOR: tl.constexpr, PAD: tl.constexpr, STAGED: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
     first, c, in_row = place(vectors, VECTOR, BLOCK_R, BLOCK_C)
     i = first + tl.arange(0, BLOCK_R)[:, None]
@@ -77,16 +75,16 @@ def _choose(
 def _plan(
     row_shape: tuple[int, ...],
     itemsize: int,
-    dst: tuple[int, tuple[int, ...]],
-    src: tuple[int, tuple[int, ...]],
     count: int,
-    index_strides: tuple[int | None, int],
+    dst_side: tuple[int, tuple[int, ...] | None, int | None],
+    src_side: tuple[int, tuple[int, ...], int],
     pad: int | None,
-    staged: bool,
     config: tuple[int, ...],
+    staged: bool = False,
 ) -> Plan:
-    """`dst` and `src` are each a number of rows and the strides."""
-    (dst_len, dst_strides), (src_len, src_strides) = dst, src
+    """Each side is (rows, strides, the stride of its indices). A gather's `dst` has neither."""
+    (dst_len, dst_strides, dst_step), (src_len, src_strides, src_step) = dst_side, src_side
+    dst_strides = dst_strides or _layout.contiguous_strides((count, *row_shape))
     if itemsize == 16:  # complex128 moves as two words
         row_shape, itemsize = (*row_shape, 2), 8
         dst_strides, src_strides = ((*(2 * s for s in t), 1) for t in (dst_strides, src_strides))
@@ -95,7 +93,7 @@ def _plan(
     block_c = max(block_c, layout.vector)
     programs = cdiv(count, block_r) * cdiv(layout.width, block_c)
     return Plan(
-        "gather_rows" if index_strides[0] is None else "copy_rows",
+        "gather_rows" if dst_step is None else "copy_rows",
         rows_kernel,
         programs,
         Work(12 * programs, 2 * programs * block_r * (block_c + 1)),
@@ -103,7 +101,7 @@ def _plan(
         count=count,
         dst_len=dst_len,
         src_len=src_len,
-        index_strides=(index_strides[0] or 0, index_strides[1]),
+        index_strides=(dst_step or 0, src_step),
         vectors=layout.width // layout.vector,
         sizes=layout.sizes,
         dst_strides=layout.dst_strides,
@@ -117,81 +115,8 @@ def _plan(
     )
 
 
-def _move(
-    dst: torch.Tensor | None,
-    dst_rows: torch.Tensor | None,
-    src: torch.Tensor,
-    src_rows: torch.Tensor,
-    pad: int | None,
-    check: str,
-    config: list[int],
-) -> torch.Tensor:
-    """Copy rows into `dst`, or gather them into a new tensor. `check` is from `_check_mode`."""
-    device, shape = src.device, src.shape
-    dst_len = 0 if dst is None else dst.shape[0]
-
-    def check_on_host() -> None:
-        _checks.row_values(dst_rows, dst_len, src_rows, shape[0], pad)
-
-    on_gpu = src.is_cuda and (src_rows.is_cuda or (dst_rows is not None and dst_rows.is_cuda))
-    sources = _indices.flat_on(device, src_rows)
-    count, targets, flag, failed = sources.shape[0], None, None, None
-
-    def plan(dst_strides: tuple[int, ...], staged: torch.Tensor | None = None) -> Plan:
-        strides = None if targets is None else targets.stride(0), sources.stride(0)
-        source = shape[0], (src if staged is None else staged).stride()
-        row = shape[1:], src.itemsize
-        return _plan(
-            *row, (dst_len, dst_strides), source, count, strides, pad, staged is not None, (*config,)
-        )
-
-    if dst is None or dst_rows is None:
-        launch = plan(_layout.contiguous_strides((count, *shape[1:])))
-    else:
-        targets = _indices.flat_on(device, dst_rows)
-        launch = plan(dst.stride())
-    launch.check_size(device)
-
-    if check != "none" and not on_gpu:
-        check_on_host()
-    elif check != "none":
-        flag = _indices.validate(sources, shape[0], targets, dst_len, pad)
-        failed = _indices.watch(flag, check == "assert", "labkit: a row index is bad or repeated")
-
-    if dst is None:
-        dst = _gathered(src, src_rows)
-        launch(dst, src, None, sources, None)
-    else:
-        assert dst_rows is not None and targets is not None
-        if dst.dtype in _checks.INDEX_DTYPES:  # the indices might be among the rows written
-            sources, targets = (i.clone() if _layout.overlap(dst, i) else i for i in (sources, targets))
-            launch = plan(dst.stride())
-        if _layout.overlap(dst, src) and not _apart(dst, dst_rows, src, src_rows, pad):
-            staged = _move(None, None, src, sources, pad, "none", config)
-            plan(dst.stride(), staged)(dst, staged, targets, sources, flag)
-        else:
-            launch(dst, src, targets, sources, flag)
-    if failed and failed():
-        check_on_host()  # raises, with the details
-    return dst
-
-
-def _apart(
-    dst: torch.Tensor, dst_rows: torch.Tensor, src: torch.Tensor, src_rows: torch.Tensor, pad: int | None
-) -> bool:
-    """Whether the host can see that a copy within one tensor writes no row that it reads."""
-    same = dst.data_ptr() == src.data_ptr() and dst.stride() == src.stride() and len(dst) >= len(src)
-    if not same or dst_rows.is_cuda or src_rows.is_cuda:
-        return False
-    return set(np.intersect1d(dst_rows.numpy(), src_rows.numpy()).tolist()) <= {pad}
-
-
-def _check_mode(check: bool) -> str:
-    return "none" if not check else "assert" if torch.compiler.is_compiling() else "raise"
-
-
 def _gathered(src: torch.Tensor, rows: torch.Tensor, *_: object) -> torch.Tensor:
-    return src.new_empty((*rows.shape, *src.shape[1:]))
+    return src.new_empty(rows.shape + src.shape[1:])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -201,23 +126,33 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _gather_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _sum_rows(grad, *ctx.saved_tensors, ctx.pad, ctx.length), None, None, None, None
+    return _sum_rows(grad, ctx.saved_tensors[0], ctx.pad, ctx.length), None, None, None, None
 
 
 def _sum_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return gather_rows(grad, *ctx.saved_tensors, pad=ctx.pad, check=False), None, None, None
+    grad = grad.resolve_conj().resolve_neg()
+    return gather_rows(grad, ctx.saved_tensors[0], pad=ctx.pad, check=False), None, None, None
+
+
+_sum_rows = operator("sum_rows", fake=rows_backward.output, gradient=(_save, _sum_backward))(
+    rows_backward.sum_rows
+)
 
 
 @operator("gather_rows", fake=_gathered, gradient=(_save, _gather_backward))
 def _gather(
     src: torch.Tensor, rows: torch.Tensor, pad: int | None, check: str, config: list[int]
 ) -> torch.Tensor:
-    return _move(None, None, src, rows, pad, check, config)
-
-
-_sum_rows = operator("sum_rows", fake=rows_backward.output, gradient=(_save, _sum_backward))(
-    rows_backward.sum_rows
-)
+    shape, device = src.shape, src.device
+    sources = _indices.flat_on(device, rows)
+    src_side = shape[0], src.stride(), sources.stride(0)
+    plan = _plan(shape[1:], src.itemsize, rows.numel(), (0, None, None), src_side, pad, (*config,))
+    plan.check_size(device)
+    _, finish = _indices.check(check, pad, (rows, sources, shape[0]))
+    out = _gathered(src, rows)
+    plan(out, src, None, sources, None)
+    finish()
+    return out
 
 
 @operator("copy_rows", fake=lambda *_: None, mutates=["dst"])
@@ -230,13 +165,38 @@ def _copy(
     check: str,
     config: list[int],
 ) -> None:
-    if not dst.is_contiguous() and _layout.overlaps_itself(dst.shape, dst.stride()):
-        raise ValueError(
-            f"dst has shape {tuple(dst.shape)} and strides {dst.stride()}, so its elements can "
-            "share memory; write to dst.clone() instead"
-        )
-    _move(dst, dst_rows, src, src_rows, pad, check, config)
+    _layout.check_writable("dst", dst)
+    shape, device = src.shape, src.device
+    targets, sources = _indices.flat_on(device, dst_rows), _indices.flat_on(device, src_rows)
+    if dst.dtype in _checks.INDEX_DTYPES:  # the indices might be among the rows written
+        targets, sources = (i.clone() if _layout.overlap(dst, i) else i for i in (targets, sources))
+    staged = _layout.overlap(dst, src) and not _apart(dst, dst_rows, src, src_rows, pad)
+    strides = _layout.contiguous_strides(shape) if staged else src.stride()
+    dst_side = dst.shape[0], dst.stride(), targets.stride(0)
+    src_side = shape[0], strides, sources.stride(0)
+    count = sources.shape[0]
+    plan = _plan(shape[1:], src.itemsize, count, dst_side, src_side, pad, (*config,), staged)
+    plan.check_size(device)
+    flag, finish = _indices.check(
+        check, pad, (src_rows, sources, shape[0]), (dst_rows, targets, dst_side[0])
+    )
+    plan(dst, _gather(src, sources, pad, "none", config) if staged else src, targets, sources, flag)
+    finish()
     torch.autograd.graph.increment_version(dst)
+
+
+def _apart(
+    dst: torch.Tensor,
+    dst_rows: torch.Tensor,
+    src: torch.Tensor,
+    src_rows: torch.Tensor,
+    pad: int | None,
+) -> bool:
+    """Whether the host can see that a copy within one tensor writes no row that it reads."""
+    same = dst.data_ptr() == src.data_ptr() and dst.stride() == src.stride()
+    if not same or len(dst) < len(src) or dst_rows.is_cuda or src_rows.is_cuda:
+        return False
+    return set(np.intersect1d(dst_rows.numpy(), src_rows.numpy()).tolist()) <= {pad}
 
 
 def gather_rows(
@@ -258,7 +218,7 @@ def gather_rows(
         config: Any of `BLOCK_R` (rows per program), `BLOCK_C` (columns) and `num_warps`.
     """
     indices = _checks.gather_rows(src, rows, pad)
-    return _gather(src, indices, pad, _check_mode(check), _checks.config(config, _CONFIG_LIMITS))
+    return _gather(src, indices, pad, _indices.mode(check), _checks.config(config, _CONFIG_LIMITS))
 
 
 def copy_rows(
@@ -279,5 +239,6 @@ def copy_rows(
     """
     targets, sources = _checks.copy_rows(dst, dst_rows, src, src_rows, pad)
     _checks.no_gradient("copy_rows", "use dst.index_copy with labkit.gather_rows", dst=dst, src=src)
-    _copy(dst, targets, src, sources, pad, _check_mode(check), _checks.config(config, _CONFIG_LIMITS))
+    blocks = _checks.config(config, _CONFIG_LIMITS)
+    _copy(dst, targets, src, sources, pad, _indices.mode(check), blocks)
     return dst

@@ -18,15 +18,13 @@ _TILE = 1024  # elements per program
 _FEWEST_ROWS = 4
 
 
-# fmt: off
 @triton.jit
 def sum_rows_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, sorted_ptr: tl.tensor, order_ptr: tl.tensor,
     count: tl.tensor, length: tl.tensor,
     vectors: tl.tensor, sizes: tl.tuple, out_strides: tl.tuple, grad_strides: tl.tuple,
     VECTOR: tl.constexpr, PAD: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """`sorted[i]` is the i-th smallest index, and `grad[order[i]]` is the row that it gave."""
     ACC: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
     start, c, in_row = place(vectors, VECTOR, BLOCK_R, BLOCK_C)

@@ -54,11 +54,10 @@ class Compiled:
     @property
     def load_width(self) -> int:
         """Bytes that a thread gets from one global load: the width that carries the most bytes."""
-        loads = re.findall(r"\bld\.(?:\S*\.)?global\S*?(?:\.v(\d))?\.[busf](\d+)\s", self.ptx)
-        copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global[^,]*,[^,]*,\s*(\w+)", self.ptx)
-        widths = Counter(int(count or 1) * int(size) // 8 for count, size in loads)
-        widths.update(int(size, 0) for size in copies)
-        return max(sorted(widths), key=lambda width: width * widths[width], default=0)
+        loads = [text for _, text in self._instructions if _opcode(text) in ("LDG", "LDGSTS")]
+        bits = (re.search(r"LDG\S*?\.[US]?(8|16|64|128|256)\b", text) for text in loads)
+        widths = Counter(int(found[1]) // 8 if found else 4 for found in bits)
+        return max(widths, key=lambda width: (width * widths[width], width), default=0)
 
     def opcodes(self, *, loop: bool = False) -> Counter[str]:
         """Count the machine instructions by name: all of them, or those of the longest loop."""

@@ -11,6 +11,7 @@ from labkit.sim import Compiled, Launch
 from labkit.ui.picture import RED, Picture
 from labkit.ui.text import describe
 
+_ERROR = f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED}; padding: 4px 8px"
 _STYLE = {"description_width": "85px"}
 
 
@@ -101,9 +102,8 @@ class Explorer:
             self.error = describe(error)
         finally:
             self._image.layout.visibility = "hidden" if self.error else "visible"
-            style = f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED}; padding: 4px 8px"
             self._status.value = (
-                f'<pre style="{style}">{html.escape(self.error)}</pre>' if self.error else ""
+                f'<pre style="{_ERROR}">{html.escape(self.error)}</pre>' if self.error else ""
             )
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:

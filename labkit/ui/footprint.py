@@ -98,6 +98,8 @@ def _masked_places(access: Access, layout: Layout) -> Ints:
     shift = np.where(beside, shift, 0)[~on]
     places = layout.place(_unbounded(buffer, offsets[~on] - shift * along))
     places[1] += shift
+    if len(buffer.shape) <= 1 and not layout.folded:  # one line, which the lanes simply continue
+        places = np.array([0 * shift, places[0] * layout.columns + places[1]])
     return places
 
 
@@ -125,13 +127,12 @@ class Footprint:
         self.scale = -(-(self.high - self.low) // _MOST_CELLS)
         shape = -(-(self.high - self.low) // self.scale)
         cells = tuple((places - self.low[:, None]) // self.scale[:, None])
-        self.first = np.full(shape, np.iinfo(np.int64).max)
         self.last = np.full(shape, -1)
-        np.minimum.at(self.first, cells, programs)
         np.maximum.at(self.last, cells, programs)
         # Neighbours that merely share a cell of a shrunken picture share no element.
         keys = np.unique(np.stack([places[0] * layout.columns + places[1], programs]), axis=1)[0]
         twice = np.array(np.divmod(keys[1:][np.diff(keys) == 0], layout.columns))
+        self.complete = np.unique(keys).size == math.prod(layout.shape)
         self.shared = np.zeros(shape, bool)
         self.shared[tuple((twice - self.low[:, None]) // self.scale[:, None])] = True
         self.masked = np.unique(masked, axis=1)
@@ -166,7 +167,9 @@ class Footprint:
             for row, column in np.argwhere((self.last >= 0) & ~self.shared):
                 text: dict[str, Any] = {"size": min(8.5, 46 * cell), "color": INK, "ha": "center"}
                 number = str(self.last[row, column])
-                axes.text(column + self.low[1], row + self.low[0], number, va="center", **text)
+                axes.text(
+                    column + self.low[1], row + self.low[0], number, va="center_baseline", **text
+                )
         outside = (self.masked < 0).any(axis=0) | ((rows, columns) <= self.masked.T).any(axis=1)
         free = self.last[tuple((self.masked - self.low[:, None]) // self.scale[:, None])] < 0
         crosses = self.masked[:, outside | free]
@@ -194,13 +197,13 @@ def touched(
         for kind, verb in _VERBS.items()
         if (accesses := launch.select(name, kind))  # type: ignore[arg-type]
     ]
-    boxes, height = flow([footprint for _, footprint in panels])
+    boxes, height = _flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
     remarks = [] if panels else ["The launch touched no memory."]
     if len(launch.grid) > 1:
-        remarks.append(f"The grid is {launch.grid}; programs are numbered along its axis 0 first.")
+        remarks.append(f"The grid is {launch.grid}, numbered along its axis 0 first.")
     if programs > len(PROGRAM_COLOURS):
-        remarks.append(f"Colours repeat every {len(PROGRAM_COLOURS)} of the {programs:,} programs.")
+        remarks.append(f"There are {programs:,} programs, and the colours repeat after seven.")
     sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
         panel = sheet.panel(left, top, across, down, name)
@@ -211,7 +214,7 @@ def touched(
     return sheet.finish()
 
 
-def flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, float]], float]:
+def _flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, float]], float]:
     """Place panels left to right, then down: (left, top, width, height) each, and the total."""
     boxes, left, top, tallest = [], 0.7, 0.3, 0.0
     for footprint in footprints:
@@ -235,7 +238,8 @@ def _legend(programs: int, footprints: list[Footprint]) -> list[Artist]:
     ]
     if any(footprint.shared.any() for footprint in footprints):
         entries.append(Patch(color=_SHARED, label="several programs"))
-    entries.append(Patch(color=PALE, label="untouched"))
+    if not all(footprint.complete for footprint in footprints):
+        entries.append(Patch(color=PALE, label="untouched"))
     if any(footprint.masked.size for footprint in footprints):
         entries.append(Line2D([], [], ls="", marker="x", color=GREY, label="masked lane"))
     return entries

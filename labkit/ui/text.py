@@ -1,6 +1,7 @@
 """Source listings, tables and expected errors, as notebook output."""
 
 import inspect
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit.bench.report import markdown_table
-from labkit.sim import Compiled, KernelError, Launch
+from labkit.sim import Compiled, KernelError, Launch, Trace
+from labkit.ui.footprint import last_launch
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,7 @@ def source_text(function: Any) -> str:
     """The source of a function or kernel, without the comments that steer the formatter."""
     while hasattr(function, "fn"):
         function = function.fn
-    lines = textwrap.dedent(inspect.getsource(function)).splitlines()
-    return "\n".join(line for line in lines if not line.strip().startswith("# fmt:"))
+    return textwrap.dedent(inspect.getsource(function)).replace("  # fmt: skip", "").rstrip()
 
 
 def source(*functions: Any) -> Markdown:
@@ -40,13 +41,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markdown:
     return Markdown(markdown_table(header, rows))
 
 
-def counts(launches: Launch | Mapping[str, Launch]) -> Markdown:
+def counts(launches: Trace | Launch | Mapping[str, Launch]) -> Markdown:
     """Bytes, 32-byte sectors and atomic conflicts: by argument for one launch, or by launch."""
-    if isinstance(launches, Launch):
-        names = dict.fromkeys(access.argument for access in launches.accesses)
-        rows = {f"`{name}`": launches.counts(name) for name in names} | {"all": launches.counts()}
-    else:
+    if isinstance(launches, Mapping):
         rows = {name: launch.counts() for name, launch in launches.items()}
+    else:
+        launch = last_launch(launches)
+        names = dict.fromkeys(access.argument for access in launch.accesses)
+        rows = {f"`{name}`": launch.counts(name) for name in names} | {"all": launch.counts()}
     header = ["bytes loaded", "bytes stored", "sectors loaded", "sectors stored"]
     if any(row.atomics for row in rows.values()):
         header += ["atomics", "atomic conflicts", "most on one address"]
@@ -68,7 +70,7 @@ def describe(error: BaseException) -> str:
     """An error from the simulator or the compiler, cut down to its line and its reason."""
     if isinstance(error, KernelError) or not hasattr(error, "node"):
         return f"{type(error).__name__}: {error}"
-    # The compiler raises once per nested call: the first has the reader's line, the last the reason.
+    # One error per nested call: the first has the reader's line, and the last has the reason.
     line = ""
     if getattr(error, "src", None) and hasattr(error.node, "lineno"):
         whole = error.src.splitlines()[error.node.lineno - 1]  # type: ignore[attr-defined]
@@ -78,6 +80,7 @@ def describe(error: BaseException) -> str:
     while cause.__cause__:
         cause = cause.__cause__
     reason = getattr(cause, "error_message", None) or f"{type(cause).__name__}: {cause}"
+    reason = re.sub(r" object at 0x[0-9a-f]+", "", reason)
     return f"{type(error).__name__}:{line}\n{reason.removesuffix(': ')}"
 
 

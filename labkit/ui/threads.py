@@ -36,7 +36,7 @@ def threads(compiled: Compiled, shape: tuple[int, int], title: str) -> Picture:
     """Draw which thread's registers hold each element of a small 2-D block that is loaded."""
     owner = owners(compiled, shape)
     cell = min(0.27, (WIDTH - 0.9) / shape[1])
-    note = "Each cell is one element, and its number is the thread that holds it. Read from the compiler's output."
+    note = "Each cell is one element, and its number is the thread that holds it."
     sheet = Sheet(title, cell * shape[0] + 0.95, [note])
     axes = sheet.panel(0.7, 0.1, cell * shape[1], cell * shape[0])
     palette = np.array([to_rgb(colour) for colour in PROGRAM_COLOURS])

@@ -58,6 +58,12 @@ def test_dtypes(device, dtype, activation):
     check(x, weight, bias, activation=activation)
 
 
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_four_16_bit_taps_at_any_alignment(device, offset):
+    weight = torch.randn(offset + 4 * 21, device=device).half()[offset:].view(21, 4)
+    check(torch.randn(9, 21, device=device), weight)
+
+
 def test_weights_may_be_wider_than_the_input(device):
     x = torch.randn(9, 8, device=device).bfloat16()
     check(x, torch.randn(8, 3, device=device), torch.tensor(0.5, device=device).double())

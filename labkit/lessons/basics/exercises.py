@@ -57,13 +57,11 @@ reverse = Exercise(
 )
 
 
-# fmt: off
 @triton.jit
 def row_max_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, columns: tl.tensor, row_stride: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     row = tl.program_id(0)
     top = tl.full([BLOCK], float("-inf"), tl.float32)
     for start in range(0, columns, BLOCK):

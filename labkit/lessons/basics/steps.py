@@ -7,7 +7,6 @@ import triton.language as tl
 from labkit.sim.simulation import run_on
 
 
-# fmt: off
 @triton.jit
 def add_relu_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
@@ -22,11 +21,10 @@ def add_relu_kernel(
 def strided_copy(
     x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, stride: tl.tensor,
     BLOCK: tl.constexpr, MASK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = i < n if MASK else None
     tl.store(out_ptr + i, tl.load(x_ptr + i * stride, mask=mask), mask=mask)
-# fmt: on
 
 
 def add_relu(

@@ -20,7 +20,6 @@ def _each_input_once(launch: Launch, trial: Trial) -> str | None:
     return loaded_at_most(launch, 0, size, f"it has only {size}: load each once, and keep it")
 
 
-# fmt: off
 @triton.jit
 def difference_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor, BLOCK_N: tl.constexpr
@@ -37,7 +36,7 @@ def difference_kernel(
 def subtract_row_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, r: tl.tensor, T: tl.tensor, N: tl.tensor,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     t = tl.arange(0, BLOCK_T)[:, None]
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     mask = (t < T) & (n < N)
@@ -50,9 +49,9 @@ def subtract_row_kernel(
 def moving_max_kernel(
     x_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    ring = ()
+    ring: tl.tuple = ()
     for _ in tl.static_range(K):
         ring += (tl.full([BLOCK_N], float("-inf"), tl.float32),)
     for t in range(T):
@@ -67,7 +66,7 @@ def moving_max_kernel(
 def dilated_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     HALO: tl.constexpr = (K - 1) * D
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     start = tl.program_id(1) * BLOCK_T
@@ -77,7 +76,6 @@ def dilated_kernel(
     for t in range(start, tl.minimum(start + BLOCK_T, T)):
         ring = ll.ring_push(ring, tl.load(x_ptr + t * N + n, mask=n < N))
         tl.store(y_ptr + t * N + n, ll.ring_dot(ring[::D], taps), mask=n < N)
-# fmt: on
 
 
 def _difference_trials(dice: Dice) -> Iterator[Trial]:
@@ -92,8 +90,8 @@ difference = Exercise(
     difference_kernel,
     _difference_trials,
     [
-        "Keep the last row in a variable. Before the loop it is `tl.zeros([BLOCK_N], tl.float32)`.",
-        "In the loop: load `row`, store `row - previous`, then `previous = row`. Mask with `n < N`.",
+        "Keep the last row in a variable. At first it is `tl.zeros([BLOCK_N], tl.float32)`.",
+        "In the loop: load `row`, store `row - previous`, and set `previous = row`. Mask both.",
     ],
     _each_input_once,
 )

@@ -10,12 +10,11 @@ import labkit.language as ll
 from labkit.sim.simulation import run_on
 
 
-# fmt: off
 @triton.jit
 def reload_taps(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     t = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     y = tl.zeros([BLOCK_T, BLOCK_N], tl.float32)
@@ -30,7 +29,7 @@ def reload_taps(
 def where_ring(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     slot = tl.arange(0, K)[:, None]  # so K must be a power of two
     ring = tl.zeros([K, BLOCK_N], tl.float32)
@@ -45,7 +44,7 @@ def where_ring(
 def register_ring(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr = 1,
-) -> None:
+) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     taps = ll.load_rows(w_ptr, 1, 0, K, K)  # a tuple of K scalars
     ring = ll.ring_zeros(K, BLOCK_N, tl.float32)  # a tuple of K rows
@@ -62,7 +61,7 @@ def register_ring(
 def halo_ring(
     x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr = 1,
-) -> None:
+) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     start = tl.program_id(1) * BLOCK_T
     end = tl.minimum(start + BLOCK_T, T)
@@ -75,7 +74,6 @@ def halo_ring(
             t = first + u
             ring = ll.ring_push(ring, rows[u])
             tl.store(y_ptr + t * N + n, ll.ring_dot(ring, taps), mask=(n < N) & (t < end))
-# fmt: on
 
 
 def run(kernel: Any, x: torch.Tensor, w: torch.Tensor, **config: int) -> torch.Tensor:

@@ -44,7 +44,7 @@ def _into_zeros(prepare: Callable[..., Call], long: bool = False) -> Callable[..
 
 
 def _step(name: str, kernel: Any, *sweep: Mapping[str, int]) -> Method:
-    def prepare(*tensors: Tensor, config: Mapping[str, int] = sweep[0]) -> Call:
+    def prepare(*tensors: Tensor, config: Mapping[str, Any] = sweep[0]) -> Call:
         return steps.prepare(kernel, *tensors, **config)
 
     return Method(name, "lesson", _into_zeros(prepare), sweep if len(sweep) > 1 else ())

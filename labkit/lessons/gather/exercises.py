@@ -11,12 +11,11 @@ from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, with_gaps
 from labkit.sim import Compiled
 
 
-# fmt: off
 @triton.jit
 def gather_kernel(
     out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
     width: tl.tensor, src_stride: tl.tensor, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64)
     c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     row = tl.load(rows_ptr + i).to(tl.int64)
@@ -28,7 +27,7 @@ def gather_kernel(
 def padded_kernel(
     out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
     count: tl.tensor, width: tl.tensor, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     i = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     c = tl.arange(0, BLOCK_C)[None, :]
     row = tl.load(rows_ptr + i, mask=i < count, other=-1).to(tl.int64)
@@ -40,7 +39,7 @@ def padded_kernel(
 def wide_kernel(
     out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
     width: tl.tensor, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     width = width // 4 * 4  # the same number, but now the compiler can see the factor of 4
     i = tl.program_id(0).to(tl.int64)
     c = tl.arange(0, BLOCK_C)
@@ -53,7 +52,7 @@ def wide_kernel(
 def append_kernel(
     cache_ptr: tl.tensor, new_ptr: tl.tensor, table_ptr: tl.tensor, lengths_ptr: tl.tensor,
     max_pages: tl.tensor, width: tl.tensor, PAGE: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     sequence = tl.program_id(0)
     c = tl.arange(0, BLOCK_C)
     position = tl.load(lengths_ptr + sequence)
@@ -62,7 +61,6 @@ def append_kernel(
     values = tl.load(new_ptr + sequence * width + c, mask=c < width)
     slot = page * PAGE + position % PAGE
     tl.store(cache_ptr + slot * width + c, values, mask=live & (c < width))
-# fmt: on
 
 
 def _gather_trials(dice: Dice) -> Iterator[Trial]:

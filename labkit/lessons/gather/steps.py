@@ -10,12 +10,11 @@ import triton.language as tl
 from labkit.sim.simulation import run_on
 
 
-# fmt: off
 @triton.jit
 def index_per_element(
     dst_ptr: tl.tensor, dst_index_ptr: tl.tensor, src_ptr: tl.tensor, src_index_ptr: tl.tensor,
     n: tl.tensor, BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     src_index = tl.load(src_index_ptr + i, mask=i < n)
     dst_index = tl.load(dst_index_ptr + i, mask=i < n)
@@ -26,7 +25,7 @@ def index_per_element(
 def index_per_row(
     dst_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_ptr: tl.tensor, src_rows_ptr: tl.tensor,
     count: tl.tensor, width: tl.tensor, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     blocks = tl.cdiv(width, BLOCK_C)  # programs per row
     i = tl.program_id(0) // blocks
     c = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -40,7 +39,7 @@ def index_per_row(
 def tile_of_rows(
     dst_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_ptr: tl.tensor, src_rows_ptr: tl.tensor,
     count: tl.tensor, width: tl.tensor, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     blocks = tl.cdiv(width, BLOCK_C)
     i = tl.program_id(0) // blocks * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]  # a column of rows
     c = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -49,7 +48,6 @@ def tile_of_rows(
     mask = (i < count) & (c < width)
     values = tl.load(src_ptr + src_row * width + c, mask=mask)
     tl.store(dst_ptr + dst_row * width + c, values, mask=mask)
-# fmt: on
 
 
 def element_indices(rows: torch.Tensor, width: int) -> torch.Tensor:

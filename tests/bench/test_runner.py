@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from labkit import bench
+from labkit.bench.runner import error_of
+from labkit.lessons.basics import benchmarks as basics
+from labkit.lessons.conv1d import benchmarks as conv1d
+from labkit.lessons.gather import benchmarks as gather
+
+SMALL = [
+    basics._case("small", 100, "wall"),
+    conv1d.shared_weights(8, 16, 4, "shared"),
+    conv1d.per_channel((2, 8, 16), "per-channel"),
+    *gather.random_rows("rows", 8, 16, 24, torch.float32, None),
+]
+
+
+def test_one_bad_element_is_enough():
+    expected = torch.full((1000,), 4.0)
+    result = expected.clone()
+    assert error_of(result, expected) == 0
+    result[7] = 5
+    assert error_of(result, expected) == 0.25
+    result[7] = torch.nan
+    assert error_of(result, expected) == torch.inf
+    assert error_of(expected[:1], expected) == error_of(expected.half(), expected) == torch.inf
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
+def test_the_methods_of_a_case_agree(case, device):
+    inputs = case.inputs(device)
+    expected = case.expected(*inputs)
+    for method in case.methods:
+        if not method.package and method.name != "torch.compile":
+            assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance, method.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("clock", ["device", "graph", "wall", "enqueue"])
+def test_only_right_answers_are_timed(clock):
+    def missing(x):
+        raise ModuleNotFoundError("No module named 'rival'")
+
+    methods = {
+        "right": lambda x: lambda: x * 2,
+        "writes nothing": lambda x: lambda: torch.empty_like(x),
+        "wasteful": lambda x: lambda: x.clone() * 2,
+        "broken": lambda x: lambda: x[None, 1, 2],
+        "absent": missing,
+    }
+    case = bench.Case(
+        "test",
+        "double",
+        "double",
+        bytes=2**23,
+        inputs=lambda device: (torch.randn(2**20, device=device),),
+        expected=lambda x: x + x,
+        methods=[bench.Method(name, "peer", prepare) for name, prepare in methods.items()],
+        clock=clock,
+    )
+    records = list(bench.measure(case))
+    assert [r.status for r in records] == ["ok", "ok", "wrong", "ok", "failed", "missing"]
+    assert [r.median_us is not None for r in records] == [r.status == "ok" for r in records]
+    assert (records[1].extra_bytes, records[3].extra_bytes) == (0, 2**22)

@@ -1,0 +1,45 @@
+import pytest
+
+from labkit.lessons.basics.explorer import explore_blocks
+from labkit.lessons.conv1d.explorer import explore_ring
+from labkit.lessons.gather.explorer import explore_rows
+
+
+@pytest.mark.parametrize("explore", [explore_blocks, explore_ring, explore_rows])
+def test_every_control_redraws_at_both_ends(explore):
+    explorer = explore()
+    for name, control in explorer.controls.items():
+        start, pictures = control.index, set()
+        for index in (0, len(control.options) - 1):
+            control.index = index
+            assert explorer.error is None or name == "mask", (name, explorer.error)
+            pictures.add(explorer.error or explorer.picture.png)
+        assert len(pictures) == 2, f"{name} changes nothing"
+        control.index = start
+
+
+def test_taking_the_mask_away_shows_the_error_until_the_length_fits():
+    explorer = explore_blocks()
+    explorer.controls["mask"].value = False
+    assert "OutOfBoundsError: program 3 loads x_ptr[100]" in explorer.error
+    explorer.controls["n"].value = 128
+    assert explorer.error is None
+    explorer.controls["block"].value = 128
+    assert "loads of 16 bytes" in explorer.picture.notes[-1]
+
+
+def test_the_ring_spills_where_the_chapter_says():
+    explorer = explore_ring()
+    assert ", 0 bytes spilled" in explorer.picture.notes[-1]
+    with explorer._together():
+        explorer.controls["width"].value = 16
+        explorer.controls["block_n"].value = 512
+    explorer.controls["warps"].value = 1
+    assert ", 0 bytes spilled" not in explorer.picture.notes[-1]
+
+
+def test_row_widths_change_the_loads_as_the_chapter_says():
+    explorer = explore_rows()
+    for width, load in [(13, 4), (16, 16), (20, 16)]:
+        explorer.controls["width"].value = width
+        assert f"loads of {load} bytes" in explorer.picture.notes[-1]

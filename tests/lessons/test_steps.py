@@ -1,0 +1,49 @@
+"""The chapters' step-by-step kernels, on sizes that fit no block."""
+
+import pytest
+import torch
+
+import labkit
+from labkit.lessons.basics import steps as basics
+from labkit.lessons.conv1d import steps as conv1d
+from labkit.lessons.gather import steps as gather
+
+CONV1D = [
+    (conv1d.reload_taps, {"BLOCK_T": 4}),
+    (conv1d.where_ring, {}),
+    (conv1d.register_ring, {"UNROLL": 3}),
+    (conv1d.halo_ring, {"BLOCK_T": 4, "UNROLL": 3}),
+]
+GATHER = [
+    (gather.index_per_element, {"BLOCK": 16}),
+    (gather.index_per_row, {"BLOCK_C": 4}),
+    (gather.tile_of_rows, {"BLOCK_R": 2, "BLOCK_C": 4}),
+]
+
+
+@pytest.mark.parametrize(("kernel", "config"), CONV1D)
+@pytest.mark.parametrize(("shape", "width"), [((11, 13), 4), ((1, 1), 1), ((3, 9), 8)])
+def test_conv1d(device, kernel, config, shape, width):
+    x, w = torch.randn(shape, device=device), torch.randn(width, device=device)
+    y = conv1d.run(kernel, x, w, BLOCK_N=8, **config)
+    torch.testing.assert_close(y, labkit.reference.causal_conv1d(x, w))
+
+
+@pytest.mark.parametrize(("kernel", "config"), GATHER)
+def test_gather(device, kernel, config):
+    dst, src = torch.randn(2, 6, 7, device=device)
+    targets, sources = torch.tensor([[5, 0, 2], [1, 1, 4]], device=device)
+    expected = labkit.reference.copy_rows(dst.clone(), targets, src, sources)
+    assert torch.equal(gather.run(kernel, dst, targets, src, sources, **config), expected)
+
+
+def test_every_step_compiles(arch):
+    x, rows = torch.randn(8, 16), torch.arange(8)
+    with labkit.simulate() as trace:
+        for kernel, config in CONV1D:
+            conv1d.run(kernel, x, torch.randn(4), BLOCK_N=16, **config)
+        for kernel, config in GATHER:
+            gather.run(kernel, x.clone(), rows, x, rows, **config)
+        basics.add_relu(x[0], x[1])
+        basics.strided_copy[(1,)](x, x.clone(), 4, 2, BLOCK=4, MASK=True)
+    assert all(launch.compile(arch).opcodes()["STG"] for launch in trace.launches)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import labkit
+from labkit import cli, ui
+from labkit.ui.explorer import slider
+from labkit.ui.picture import Sheet
+
+
+@triton.jit
+def fill(x_ptr, BLOCK: tl.constexpr):
+    tl.store(x_ptr + tl.arange(0, BLOCK), 1 < 2)
+
+
+def test_a_block_size_that_does_not_compile_shows_its_reason():
+    statuses = []
+
+    def draw(block):
+        labkit.compile(fill, torch.ones(8), block)
+        return Sheet(f"block {block}", 0.1).finish()
+
+    explorer = ui.Explorer(draw, block=slider("BLOCK", [2, 3, 4], 2))
+    explorer._status.observe(lambda change: statuses.append(change.new), "value")
+    explorer.controls["block"].value = 3
+    assert "Working" in statuses[0]
+    assert "power of 2" in statuses[1] and "1 &lt; 2" in statuses[1]
+    assert explorer._image.layout.visibility == "hidden", "the old picture would mislead"
+    explorer.controls["block"].value = 4
+    assert (statuses[-1], explorer.error, explorer.picture.title) == ("", None, "block 4")
+
+
+@pytest.mark.parametrize("chapter", cli.CHAPTERS)
+def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter):
+    cases = [case for case in cli.all_cases().values() if case.chapter == chapter]
+    explorer = ui.BenchmarkExplorer(cases)
+    for case in cases:
+        explorer.controls["case"].value = case.name
+        for method in explorer.controls["swept"].options[-1:]:
+            explorer.controls["swept"].value = method
+        record = next(r for r in explorer.records if r.case == case.name)
+        assert explorer.error is None
+        assert explorer.picture.title.startswith(case.title)
+        assert record.origin in explorer.picture.notes[0]
+    assert explorer._button.disabled != torch.cuda.is_available()
+
+
+@pytest.mark.gpu
+def test_measuring_now_adds_a_run_and_shows_it():
+    explorer = ui.BenchmarkExplorer([cli.all_cases()["basics/small"]])
+    before = explorer.controls["run"].value
+    explorer._button.click()
+    assert explorer.error is None
+    assert explorer.controls["run"].value == explorer.records[-1].run != before
+    assert explorer._progress.value == explorer._progress.max > 3
+    assert torch.cuda.get_device_name() in explorer.picture.notes[0]

@@ -1,0 +1,28 @@
+"""Run notebooks on the CPU and save their outputs, ready to commit: `make notebooks`."""
+
+import os
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(notebook, timeout=300, record_timing=False, store_widget_state=False)
+    client.execute(cwd=path.parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    notebook.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            # A saved widget is dead. Without it, every viewer shows the explorer's picture.
+            output.get("data", {}).pop(WIDGET, None)
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(name, flush=True)
+        refresh(Path(name))
