@@ -72,9 +72,14 @@ def conv1d(
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (T, N) or (B, T, N)")
     channels = x.shape[-1]
     if weight.ndim not in (1, 2) or (weight.ndim == 2 and weight.shape[0] != channels):
+        hint = ""
+        if weight.ndim == 3:
+            hint = ". From an nn.Conv1d, pass conv.weight[:, 0]"
+        elif weight.ndim == 2 and weight.shape[0] == x.shape[-2]:
+            hint = ". Channels come last: if x is (B, N, T), pass x.mT"
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}; for x with {channels} channels "
-            f"it must be (K,) or ({channels}, K)"
+            f"it must be (K,) or ({channels}, K){hint}"
         )
     if not 1 <= weight.shape[-1] <= MAX_WIDTH:
         raise ValueError(f"weight has {weight.shape[-1]} taps; it must have 1 to {MAX_WIDTH}")
@@ -99,12 +104,15 @@ def indices(name: str, value: Indices) -> torch.Tensor:
                 raise TypeError(f"{name} is an array of {value.dtype}; it must hold integers")
             if value.dtype == np.uint64 and value.max(initial=0) >= 2**63:
                 raise IndexError(f"{name} holds {value.max()}, which is out of any range")
-        result = torch.from_numpy(value.astype(np.int64, order="C"))
+            value = value.astype(np.int64, order="C")
+        result = torch.as_tensor(value)
     elif isinstance(value, list | tuple):
         try:
             result = torch.tensor(value, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must hold 64-bit integers only: {error}") from None
+            raise TypeError(
+                f"{name} must hold 64-bit integers, in lists of one length: {error}"
+            ) from None
         if not result.numel():
             result = result.long()
     else:
@@ -126,25 +134,26 @@ def _table(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> 
         raise TypeError(f"{name} is quantized ({value.dtype}); pass {name}.int_repr()")
 
 
-def _pad(pad: int | None) -> None:
-    if pad is not None and (type(pad) is bool or not isinstance(pad, int)):
+def padding(pad: int | None) -> int | None:
+    if pad is None:
+        return None
+    if type(pad) is bool or not isinstance(pad, int | np.integer):
         raise TypeError(f"pad={pad!r} must be an integer or None")
-    if pad is not None and not -(2**63) <= pad < 2**63:
+    if not -(2**63) <= int(pad) < 2**63:
         raise ValueError(f"pad={pad} must fit in 64 bits")
+    return int(pad)
 
 
-def gather_rows(src: torch.Tensor, rows: Indices, pad: int | None) -> torch.Tensor:
+def gather_rows(src: torch.Tensor, rows: Indices) -> torch.Tensor:
     _table("src", src)
-    _pad(pad)
     return indices("rows", rows)
 
 
 def copy_rows(
-    dst: torch.Tensor, dst_rows: Indices, src: torch.Tensor, src_rows: Indices, pad: int | None
+    dst: torch.Tensor, dst_rows: Indices, src: torch.Tensor, src_rows: Indices
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _table("dst", dst)
     _table("src", src, like=dst)
-    _pad(pad)
     if src.dtype != dst.dtype:
         raise TypeError(f"src is {src.dtype} and dst is {dst.dtype}; they must be the same")
     if src.shape[1:] != dst.shape[1:]:

@@ -88,7 +88,7 @@ def _line(record: Record, case: Case) -> str:
     if record.status != "ok":
         return f"  {record.method:24}{record.status}: {record.reason}  {config}".rstrip()
     remark = record.origin if record.role == "ceiling" else config
-    if record.method == "labkit" and not config and case.target and record.ratio:
+    if record.method == case.methods[0].name and not config and case.target and record.ratio:
         remark = f"target {case.target:.2f}×: {'met' if record.ratio <= case.target else 'MISSED'}"
     spread = f"{record.p10_us:.1f} to {record.p90_us:.1f}"
     return f"  {record.method:24}{report.cell(record):>22}  {spread:>20}  {remark}".rstrip()

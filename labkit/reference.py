@@ -39,7 +39,7 @@ def gather_rows(
     config: _checks.Config | None = None,
 ) -> torch.Tensor:
     """The twin of `labkit.gather_rows`."""
-    rows = _checks.gather_rows(src, rows, pad).to(src.device)
+    rows, pad = _checks.gather_rows(src, rows).to(src.device), _checks.padding(pad)
     if check:
         _checks.row_values(None, 0, rows, len(src), pad)
     taken = _usable(rows, len(src), pad)
@@ -61,9 +61,8 @@ def copy_rows(
     config: _checks.Config | None = None,
 ) -> torch.Tensor:
     """The twin of `labkit.copy_rows`."""
-    targets, sources = (
-        i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows, pad)
-    )
+    targets, sources = (i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows))
+    pad = _checks.padding(pad)
     if check:
         _checks.row_values(targets, len(dst), sources, len(src), pad)
     copied = _usable(targets, len(dst), pad) & _usable(sources, len(src), pad)

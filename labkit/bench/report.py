@@ -37,7 +37,9 @@ def cell(record: Record | None) -> str:
     if record is None or record.median_us is None:
         return record.status if record else ""
     time = f"{microseconds(record.median_us)} µs"
-    return time if record.role == "ceiling" or not record.ratio else f"{time} ({record.ratio:.2f}×)"
+    if record.role == "ceiling" or record.clock == "enqueue" or not record.ratio:
+        return time
+    return f"{time} ({record.ratio:.2f}×)"
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -1,5 +1,6 @@
 """Exercises, and the checker that runs a reader's kernel until it finds something wrong."""
 
+import ast
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,9 +33,10 @@ Cause = Literal[
     "compile",
 ]
 
+_HUGE = 1e30  # garbage that, unlike NaN, survives a maximum
 _SCHEDULES: tuple[dict[str, Any], ...] = (
-    {"seed": 0},
-    {"seed": 1, "resident": 1, "shuffle": True},
+    {"seed": 0, "undefined": _HUGE},
+    {"seed": 1, "undefined": torch.nan, "resident": 1, "shuffle": True},
     {"seed": 2, "resident": 3, "shuffle": True},
 )
 _MAX_STEPS = 50_000  # every trial is small, so a kernel that needs more is stuck
@@ -160,7 +162,7 @@ class Exercise:
                 compiled = labkit.compile(function, *trial.arguments)
             except Exception as error:
                 message = "✗ The values are right, but a GPU's compiler refuses the kernel."
-                return Verdict("compile", f"{message}\n{describe(error)}")
+                return Verdict("compile", f"{message}\n{describe(error)}{_advice(error)}")
         if self.compiled_rule and (problem := self.compiled_rule(compiled)):
             return Verdict("rule", f"✗ The values are right, but {problem}")
         return Verdict(
@@ -170,6 +172,8 @@ class Exercise:
         )
 
     def _run(self, kernel: Any, trial: Trial, schedule: dict[str, Any]) -> Verdict | None:
+        for position in trial.expected:
+            trial.arguments[position].nan_to_num_(nan=schedule.get("undefined", torch.nan))
         try:
             with labkit.simulate(**schedule, max_steps=_MAX_STEPS) as trace:
                 kernel[trial.grid](*trial.arguments)
@@ -191,6 +195,17 @@ class Exercise:
         if self.rule and (broken := self.rule(launch, trial)):
             return Verdict("rule", f"The values are right, but {broken}")
         return None
+
+
+def _advice(error: Exception) -> str:
+    """What the compiler's less telling complaints usually mean."""
+    if isinstance(getattr(error, "node", None), ast.Subscript):
+        return "\nA tuple's index must be a constant: loop with tl.static_range, not range."
+    if "Loop-carried" in describe(error):
+        return "\nA variable must keep its shape and type through a loop: start it with tl.full."
+    if "constexpr" in describe(error):
+        return "\nTo keep a result constant, name it like this: `NAME: tl.constexpr = ...`."
+    return ""
 
 
 def _from_error(error: labkit.KernelError, launch: Launch) -> Verdict:
@@ -228,7 +243,10 @@ def _compare(
     picture = marks.wrong_elements(name, actual, expected, wrong, unwritten)
     index = tuple((unwritten if unwritten.any() else wrong).nonzero()[0].tolist())
     if unwritten.any():
-        message = f"No program stores to {name}{list(index)}. Check the store's offsets and mask."
+        advice = "Check the store's offsets and mask."
+        if all(access.kind == "load" for access in launch.accesses):
+            advice = "A kernel returns nothing: it has to call tl.store."
+        message = f"No program stores to {name}{list(index)}. {advice}"
         return Verdict("unwritten", message, picture)
     last = next(
         access
@@ -240,6 +258,11 @@ def _compare(
         f"{expected[index].item():g}. Program {launch.program_id(last.program)} wrote it:"
         f"\n{last.site}"
     )
+    if not actual[index].abs() < _HUGE / 2:
+        message += (
+            "\nThat is garbage, which the checker puts in outputs not yet written, and in the "
+            "masked lanes of a load that has no `other=`."
+        )
     return Verdict("wrong", message, picture)
 
 
@@ -259,6 +282,4 @@ def loaded_at_most(launch: Launch, position: int, elements: int, why: str) -> st
     """A rule: the argument at `position` may have only so many elements loaded from it."""
     name = launch.kernel.arg_names[position]
     loaded = sum(access.offsets.size for access in launch.select(name) if access.kind != "store")
-    return (
-        f"the kernel loads {loaded} elements of {name}, and {why}." if loaded > elements else None
-    )
+    return f"the kernel makes {loaded} loads from {name}, and {why}." if loaded > elements else None

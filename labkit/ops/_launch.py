@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -13,9 +14,16 @@ from labkit.sim.simulation import current_settings, run_on
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Launcher = Callable[[Sequence[Any]], None]  # takes the addresses of the tensors
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 PLANS = 1024  # how many shapes each operation remembers a plan for
+
+
+# While `_shortcut` is learning a call: the launches that it makes on a GPU.
+launches_seen: ContextVar[list[tuple[Launcher, Sequence[Any]]] | None] = ContextVar(
+    "launches_seen", default=None
+)
 
 
 class Work(NamedTuple):
@@ -50,7 +58,7 @@ class Plan:
         self._words = words
         # Explicit, because the default is about to change and Triton 3.9 warns of it.
         self._arguments = {"enable_fp_fusion": True, **arguments}
-        self._launchers: dict[tuple[Any, ...], Callable[[Sequence[Any]], None]] = {}
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """The first tensor decides the device; the others may be None."""
@@ -102,7 +110,10 @@ class Plan:
         else:
             compiled = self._through_triton(tensors)
             tail = [self._arguments[name] for name in self._kernel.arg_names[len(tensors) :]]
-            self._launchers[key] = direct_launcher(compiled, self._programs, device, tail)
+            launcher = direct_launcher(compiled, self._programs, device, tail)
+            self._launchers[key] = launcher
+        if (seen := launches_seen.get()) is not None:
+            seen.append((launcher, tensors))
 
 
 def operator(
@@ -129,7 +140,7 @@ def operator(
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             run: Callable[..., R] = function
             # Tracing a backward pass does not count as compiling, but its tensors are fakes.
-            if torch.compiler.is_compiling() or type(args[0]) not in _PLAIN_TENSORS:
+            if torch.compiler.is_compiling() or type(args[0]) not in PLAIN_TENSORS:
                 run = op
             elif differentiable and _needs_gradient(args):
                 run = differentiable

@@ -54,16 +54,26 @@ def row_layout(
 
 
 @triton.jit
-def place(
-    vectors: tl.tensor, VECTOR: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr
-) -> tl.tuple:
-    """This program's first row, its columns, and which of those exist in a row of `vectors`."""
-    STEP: tl.constexpr = BLOCK_C // VECTOR
-    blocks = (vectors - 1) // STEP + 1
-    row, block = tl.program_id(0) // blocks, (tl.program_id(0) % blocks).to(tl.int64)
-    left = tl.minimum(vectors - block * STEP, STEP).to(tl.int32)  # a 32-bit mask is cheaper
+def place(vectors: tl.tensor, BLOCK_R: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
+    """The first row and the first vector of this program's tile, in rows of `vectors`."""
+    blocks = (vectors - 1) // BLOCK_V + 1
+    pid = tl.program_id(0)
+    return (pid // blocks).to(tl.int64) * BLOCK_R, (pid % blocks).to(tl.int64) * BLOCK_V
+
+
+@triton.jit
+def columns(
+    first: tl.tensor, vectors: tl.tensor, VECTOR: tl.constexpr, BLOCK_C: tl.constexpr,
+    back: tl.tensor = None,
+) -> tl.tuple:  # fmt: skip
+    """A tile's columns, from vector `first` on, and which exist. Rows may start `back` early."""
     lane = tl.arange(0, BLOCK_C)[None, :]
-    return row.to(tl.int64) * BLOCK_R, block * BLOCK_C + lane, lane // VECTOR < left
+    left = tl.minimum(vectors - first, BLOCK_C).to(tl.int32)  # a 32-bit mask is cheaper
+    if back is None:
+        return first * VECTOR + lane, lane // VECTOR < left
+    else:
+        exists = (lane // VECTOR >= tl.where(first > 0, 0, back)) & (lane // VECTOR < left + back)
+        return (first - back) * VECTOR + lane, exists
 
 
 @triton.jit
@@ -108,16 +118,16 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         if not -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes():
             return False
     gap = b.data_ptr() - a.data_ptr()
-    if not -_extent(b) < gap < _extent(a):
+    if not -extent(b) < gap < extent(a):
         return False
     # Modulo one of its strides, a tensor occupies only what its smaller strides span.
     for period in {stride * a.itemsize for stride in a.stride() if stride}:
-        if _extent(a, period) <= gap % period <= period - _extent(b, period):
+        if extent(a, period) <= gap % period <= period - extent(b, period):
             return False
     return True
 
 
-def _extent(tensor: torch.Tensor, period: int = 0) -> int:
+def extent(tensor: torch.Tensor, period: int = 0) -> int:
     """Bytes from the first element to past the last, leaving out multiples of `period`."""
     steps = (stride * tensor.itemsize for stride in tensor.stride())
     axes = zip(tensor.shape, steps, strict=True)

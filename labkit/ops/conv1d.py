@@ -9,9 +9,10 @@ import triton.language as tl
 import labkit.language as ll
 from labkit import _checks
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
+from labkit.ops._shortcut import shortcut
 
 _CONFIG_LIMITS = {"BLOCK_T": 2**20, "BLOCK_N": 4096, "UNROLL": 64, "num_warps": 32}
-_ENOUGH_PROGRAMS = 2048  # to fill a large GPU a few times over
+_ENOUGH_PROGRAMS = 4096  # to fill a large GPU a few times over
 
 
 @triton.jit
@@ -22,33 +23,12 @@ def _silu(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_taps(
-    w_ptr: tl.tensor, n: tl.tensor, live: tl.tensor,
-    STRIDES: tl.constexpr, K: tl.constexpr, HOW: tl.constexpr, ACC: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The K taps of channels `n`. A load per tap would touch a sector for every channel."""
-    if HOW == "shared":
-        taps = ll.load_rows(w_ptr, STRIDES[1], 0, K, K, dtype=ACC)
-    elif HOW == "word":  # four 16-bit taps, as most models have: one word, in the right thread
-        word = tl.load(w_ptr.to(tl.pointer_type(tl.int64)) + n, mask=live)
-        taps = ()
-        for i in tl.static_range(K):
-            bits = (word >> 16 * i).to(tl.int16)
-            taps += (bits.to(w_ptr.dtype.element_ty, bitcast=True).to(ACC),)
-    else:  # one coalesced tile, whose columns reach their threads through shared memory
-        j = tl.arange(0, triton.next_power_of_2(K))[None, :].to(tl.int64)
-        tile = tl.load(w_ptr + n[:, None] * STRIDES[0] + j * STRIDES[1], live[:, None] & (j < K))
-        taps = ll.columns(tile.to(ACC))[:K]
-    return taps
-
-
-@triton.jit
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple,  # (batch, time, channel)
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor,  # (channel, tap), and channel
-    K: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr,
+    K: tl.constexpr, SHARED: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
@@ -68,13 +48,20 @@ def conv1d_kernel(
     # The halo: the K - 1 inputs before this time block, behind one row that the first push drops.
     ring = ll.ring_zeros(1, BLOCK_N, ACC)
     if K > 1:
-        ring += ll.load_rows(x_ptrs, x_strides[1], start - (K - 1), T, K - 1, live, ACC)
+        halo = ll.load_rows(x_ptrs, x_strides[1], start - (K - 1), T, K - 1, live, ACC)
+        ring += halo  # joins the two tuples
     x_ptrs += start * x_strides[1]
 
     bias = None
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
-    taps = _load_taps(w_ptr, n, live, W_STRIDES, K, TAPS, ACC)
+    if SHARED:
+        taps = ll.load_rows(w_ptr, W_STRIDES[1], 0, K, K, dtype=ACC)
+    else:
+        # One coalesced tile, taken apart: a load per tap would touch a sector per channel.
+        j = tl.arange(0, triton.next_power_of_2(K))[None, :]
+        w_ptrs = w_ptr + n[:, None] * W_STRIDES[0] + j.to(tl.int64) * W_STRIDES[1]
+        taps = ll.columns(tl.load(w_ptrs, mask=live[:, None] & (j < K)).to(ACC))[:K]
 
     for t in range(0, steps, UNROLL):
         # All of a trip's loads are issued before any is needed, which keeps the memory busy.
@@ -97,16 +84,19 @@ def _choose(
     # A thread takes 8 bytes of each row, or fewer where the ring and its taps would spill.
     registers = width * (1 if shared else 2) * (2 if dtype == torch.float64 else 1)
     per_thread = min(8 // dtype.itemsize, 4 if registers <= 16 else 2 if registers <= 64 else 1)
-    block_n = block_n or min(32 * (warps or 4) * per_thread, power_of_two(channels))
+    block_n = block_n or min(32 * (warps or 2) * per_thread, power_of_two(channels))
     warps = warps or min(max(block_n // (32 * per_thread), 1), 32)
+    # Short time blocks suit the memory best, but the halo and the taps need some length to pay.
+    if per_thread == 4 and registers <= 8:
+        span, trip = 16, 8
+    else:
+        span, trip = max(16, 16 * cdiv(3 * registers, 32)), 16 if width <= 32 else 8
     if not block_t:
-        # Short time blocks suit the memory best; the halo and the taps need some length to pay.
-        block_t = max(2 * power_of_two(registers), 16 if width <= 4 and per_thread < 4 else 32)
+        block_t = power_of_two(steps) if steps <= 2 * span else span
         columns = batch * cdiv(channels, block_n)
-        while block_t > max(8, width) and columns * cdiv(steps, block_t) < _ENOUGH_PROGRAMS:
+        while block_t >= 2 * max(8, width) and columns * cdiv(steps, block_t) < _ENOUGH_PROGRAMS:
             block_t //= 2
-        block_t = min(block_t, power_of_two(steps))
-    return block_t, block_n, unroll or min(block_t, 16 if width <= 32 else 8), warps
+    return block_t, block_n, unroll or min(block_t, trip), warps
 
 
 @lru_cache(PLANS)
@@ -116,7 +106,6 @@ def _plan(
     w_strides: tuple[int, ...],
     bias_strides: tuple[int, ...],
     width: int,
-    one_word: bool,
     dtype: torch.dtype,
     silu: bool,
     config: tuple[int, ...],
@@ -141,7 +130,7 @@ def _plan(
         W_STRIDES=(0, *w_strides)[-2:],
         bias_stride=(0, *bias_strides)[-1],
         K=width,
-        TAPS="shared" if shared else "word" if one_word else "tile",
+        SHARED=shared,
         SILU=silu,
         BLOCK_T=block_t,
         BLOCK_N=block_n,
@@ -167,15 +156,14 @@ def _forward(
 ) -> torch.Tensor:
     bias_strides = () if bias is None else bias.stride()
     strides = x.stride(), weight.stride(), bias_strides
-    width = weight.shape[-1]
-    one_word = (width, weight.itemsize, strides[1], weight.data_ptr() % 8) == (4, 2, (4, 1), 0)
-    plan = _plan(x.shape, *strides, width, one_word, x.dtype, silu, tuple(config))
+    plan = _plan(x.shape, *strides, weight.shape[-1], x.dtype, silu, tuple(config))
     plan.check_size(x.device)
     y = _output(x)
     plan(x, weight, bias, y)
     return y
 
 
+@shortcut
 def causal_conv1d(
     x: torch.Tensor,
     weight: torch.Tensor,

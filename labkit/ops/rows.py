@@ -11,10 +11,13 @@ import triton.language as tl
 from labkit import _checks
 from labkit.ops import _indices, _layout, rows_backward
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
-from labkit.ops._layout import offsets, place
+from labkit.ops._layout import columns, offsets, place
+from labkit.ops._shortcut import shortcut
+from labkit.sim.trace import SECTOR as SECTOR_BYTES
 
 _CONFIG_LIMITS = {"BLOCK_R": 1024, "BLOCK_C": 16384, "num_warps": 32}
 _LARGEST_TILE = 2**16
+_LONG_ROW = 256  # elements
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -24,12 +27,12 @@ def rows_kernel(
     abort_ptr: tl.tensor,  # if given: a flag, set by an earlier kernel that found a bad index
     count: tl.tensor, dst_len: tl.tensor, src_len: tl.tensor, index_strides: tl.tuple,
     vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
-    VECTOR: tl.constexpr, PAD: tl.constexpr, STAGED: tl.constexpr,
+    VECTOR: tl.constexpr, PAD: tl.constexpr, STAGED: tl.constexpr, SECTOR: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
-    first, c, in_row = place(vectors, VECTOR, BLOCK_R, BLOCK_C)
-    i = first + tl.arange(0, BLOCK_R)[:, None]
+    first_row, first_vector = place(vectors + SECTOR - 1, BLOCK_R, BLOCK_C // VECTOR)
+    i = first_row + tl.arange(0, BLOCK_R)[:, None]
     live = i < count
 
     # One index per row. A bad one is masked off, so it can never reach outside a tensor.
@@ -45,6 +48,10 @@ def rows_kernel(
     if abort_ptr is not None:
         write &= tl.load(abort_ptr) == 0
 
+    back = None
+    if SECTOR > 1:  # odd rows: start each tile at a sector's edge, so that stores fill sectors
+        back = (dst_row * dst_strides[0] % SECTOR).to(tl.int32)
+    c, in_row = columns(first_vector, vectors, VECTOR, BLOCK_C, back)
     src_ptrs = src_ptr + offsets(src_row, c, sizes, src_strides, VECTOR)
     dst_ptrs = dst_ptr + offsets(dst_row, c, sizes, dst_strides, VECTOR)
     tl.store(dst_ptrs, tl.load(src_ptrs, mask=read & in_row, other=0), mask=write & in_row)
@@ -55,9 +62,11 @@ def _choose(
 ) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_R, BLOCK_C, num_warps), by rules drawn from sweeps."""
     block_r, block_c, warps = given
-    # Narrow loads need more of them in flight per thread to keep the memory busy.
-    per_thread = max(2 * layout.vector, min(16, 32 // itemsize))
-    tile = 32 * (warps or 4) * per_thread
+    if layout.vector * itemsize == 16:
+        per_thread, threads = 4 * layout.vector, 32 * (warps or 4)
+    else:  # narrow loads need many in flight, and few rows under way at once keep stores together
+        per_thread, threads = min(32, 64 // itemsize), 32 * (warps or 1)
+    tile = threads * per_thread
     if not block_c:
         block_c = min(power_of_two(layout.width), tile)
         while block_c > tile // 8 and -layout.width % block_c > layout.width // 8:
@@ -91,7 +100,10 @@ def _plan(
     layout = _layout.row_layout(row_shape, dst_strides, src_strides, itemsize)
     block_r, block_c, warps = _choose(count, layout, itemsize, config)
     block_c = max(block_c, layout.vector)
-    programs = cdiv(count, block_r) * cdiv(layout.width, block_c)
+    sector = 1
+    if layout.vector == 1 and layout.dst_strides[1:] == (1,) and layout.width >= _LONG_ROW:
+        sector = SECTOR_BYTES // itemsize
+    programs = cdiv(count, block_r) * cdiv(layout.width + sector - 1, block_c)
     return Plan(
         "gather_rows" if dst_step is None else "copy_rows",
         rows_kernel,
@@ -109,6 +121,7 @@ def _plan(
         VECTOR=layout.vector,
         PAD=-1 if pad is None else pad,
         STAGED=staged,
+        SECTOR=sector,
         BLOCK_R=block_r,
         BLOCK_C=block_c,
         num_warps=warps,
@@ -199,6 +212,7 @@ def _apart(
     return set(np.intersect1d(dst_rows.numpy(), src_rows.numpy()).tolist()) <= {pad}
 
 
+@shortcut
 def gather_rows(
     src: torch.Tensor,
     rows: _checks.Indices,
@@ -217,10 +231,11 @@ def gather_rows(
             the indices are on the GPU. If False, such an index gives zeros.
         config: Any of `BLOCK_R` (rows per program), `BLOCK_C` (columns) and `num_warps`.
     """
-    indices = _checks.gather_rows(src, rows, pad)
+    indices, pad = _checks.gather_rows(src, rows), _checks.padding(pad)
     return _gather(src, indices, pad, _indices.mode(check), _checks.config(config, _CONFIG_LIMITS))
 
 
+@shortcut
 def copy_rows(
     dst: torch.Tensor,
     dst_rows: _checks.Indices,
@@ -237,7 +252,8 @@ def copy_rows(
     With `check`, an index out of range (IndexError) or a repeated destination (ValueError) leaves
     `dst` untouched. Without, the first is skipped and the second gets a mixture of its sources.
     """
-    targets, sources = _checks.copy_rows(dst, dst_rows, src, src_rows, pad)
+    targets, sources = _checks.copy_rows(dst, dst_rows, src, src_rows)
+    pad = _checks.padding(pad)
     _checks.no_gradient("copy_rows", "use dst.index_copy with labkit.gather_rows", dst=dst, src=src)
     blocks = _checks.config(config, _CONFIG_LIMITS)
     _copy(dst, targets, src, sources, pad, _indices.mode(check), blocks)

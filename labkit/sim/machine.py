@@ -25,6 +25,7 @@ Lanes = Mask | slice
 class Settings:
     resident: int
     shuffle: bool
+    undefined: float
     max_steps: int
     max_lanes: int
 

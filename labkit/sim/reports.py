@@ -43,8 +43,10 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
     if 0 <= offset < buffer.nbytes - access.width:
         layout += f" and strides {buffer.strides}, so that address is in a gap between its elements"
         advice = "Multiply each index by the tensor's own stride, and mask each axis by its size."
+    elif offset < 0 and buffer.nbytes >= 2**31 * buffer.itemsize:
+        advice = "A 32-bit offset may have overflowed: convert the index with .to(tl.int64) first."
     elif offset < 0:
-        advice = "Mask the lanes whose index is negative, and use int64 offsets past 2**31."
+        advice = "A negative offset does not count from the end, as in Python. Mask those lanes."
     else:
         advice = "Check the index arithmetic, and switch off lanes past the end with mask=."
     return OutOfBoundsError(

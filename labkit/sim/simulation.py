@@ -26,6 +26,7 @@ def simulate(
     strict: bool = True,
     *,
     shuffle: bool = False,
+    undefined: float = 0.0,
     tensors: Iterable[torch.Tensor] | Mapping[str, torch.Tensor] = (),
     max_steps: int = MAX_STEPS,
     max_lanes: int = MAX_LANES,
@@ -37,6 +38,7 @@ def simulate(
         resident: How many programs run at once, 132 by default.
         strict: Whether a race raises. If not, it is only listed in `trace.findings`.
         shuffle: Start the programs in a random order instead of by id.
+        undefined: What a masked load with no `other` gives. Try NaN: no result should change.
         tensors: Tensors that kernels reach through a table of pointers, with or without names.
         max_steps: The most memory accesses and loop trips of one launch.
         max_lanes: The most elements that one launch may access, masked ones included.
@@ -48,6 +50,8 @@ def simulate(
     resident = RESIDENT if resident is None else resident
     if not isinstance(seed, int):
         raise TypeError(f"seed={seed!r} must be an integer")
+    if not isinstance(undefined, int | float):
+        raise TypeError(f"undefined={undefined!r} must be a number")
     for name, value in (("resident", resident), ("max_steps", max_steps), ("max_lanes", max_lanes)):
         if not isinstance(value, int):
             raise TypeError(f"{name}={value!r} must be an integer")
@@ -60,7 +64,9 @@ def simulate(
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensors= takes torch tensors, but {name} is {type(tensor).__name__}")
-    return _Simulation(seed, strict, tensors, Settings(resident, shuffle, max_steps, max_lanes))
+    return _Simulation(
+        seed, strict, tensors, Settings(resident, shuffle, undefined, max_steps, max_lanes)
+    )
 
 
 class _Simulation(AbstractContextManager[Trace]):

@@ -15,8 +15,8 @@ from labkit.ui.picture import BLUE, GREY, INK, ORANGE, SKY, Picture, Sheet
 _ROLES = {
     "ceiling": (GREY, "the copy ceiling"),
     "labkit": (BLUE, "labkit, untuned"),
-    "lesson": (SKY, "this chapter's steps, at their best block sizes"),
-    "peer": (ORANGE, "peers"),
+    "lesson": (SKY, "this chapter's kernels, at their best block sizes"),
+    "peer": (ORANGE, "PyTorch and others"),
 }
 _CLOCKS = {
     "device": "Device time from a flushed cache",
@@ -34,9 +34,7 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     first = run[0]
     timed = [r for r in best if r.median_us and r.role != "ceiling"]
     winner = min(timed, key=lambda r: r.median_us or 0, default=None)
-    verdict = (
-        f"{winner.method} is fastest, at {winner.ratio:.2f}× the copy" if winner else "no result"
-    )
+    verdict = f"{winner.method} is fastest" if winner else "no result"
     notes = [
         f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
         "from the 10th to the 90th percentile.",

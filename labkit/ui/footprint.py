@@ -120,8 +120,9 @@ class Footprint:
         programs = np.repeat([a.program for a in accesses], [a.offsets.size for a in accesses])
         masked = np.concatenate([_masked_places(a, layout) for a in accesses], axis=1)
         size = np.array([[layout.rows], [layout.columns]])
-        reach = np.maximum(size, [[8], [64]])  # masked lanes further out are not drawn
-        masked = masked[:, ((masked >= -reach) & (masked < size + reach)).all(axis=0)]
+        reach = np.maximum(size, [[8], [128]])  # masked lanes further out are not drawn
+        near = ((masked >= -reach) & (masked < size + reach)).all(axis=0)
+        masked, self.cut = masked[:, near], not near.all()
         self.low = masked.min(axis=1, initial=0)
         self.high = np.maximum(masked.max(axis=1, initial=0) + 1, size[:, 0])
         self.scale = -(-(self.high - self.low) // _MOST_CELLS)
@@ -135,7 +136,9 @@ class Footprint:
         self.complete = np.unique(keys).size == math.prod(layout.shape)
         self.shared = np.zeros(shape, bool)
         self.shared[tuple((twice - self.low[:, None]) // self.scale[:, None])] = True
-        self.masked = np.unique(masked, axis=1)
+        masked = np.unique(masked, axis=1)  # one that falls on a touched element is not marked
+        free = self.last[tuple((masked - self.low[:, None]) // self.scale[:, None])] < 0
+        self.masked = masked[:, free | (self.scale > 1).any()]
 
     def size(self, width: float, height: float) -> tuple[float, float]:
         """Inches across and down, within these limits."""
@@ -170,11 +173,8 @@ class Footprint:
                 axes.text(
                     column + self.low[1], row + self.low[0], number, va="center_baseline", **text
                 )
-        outside = (self.masked < 0).any(axis=0) | ((rows, columns) <= self.masked.T).any(axis=1)
-        free = self.last[tuple((self.masked - self.low[:, None]) // self.scale[:, None])] < 0
-        crosses = self.masked[:, outside | free]
         side = min(5.0, max(40 * cell, 1.0))
-        axes.plot(crosses[1], crosses[0], "x", color=GREY, ms=side, mew=side / 5)
+        axes.plot(self.masked[1], self.masked[0], "x", color=GREY, ms=side, mew=side / 5)
         axes.set(xlim=(left, right), ylim=(bottom, top))
 
 
@@ -199,18 +199,25 @@ def touched(
     ]
     boxes, height = _flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
-    remarks = [] if panels else ["The launch touched no memory."]
+    footprints = [footprint for _, footprint in panels]
+    remarks = [
+        "Colours and numbers are programs, not values." if panels else "No memory was touched."
+    ]
+    if any(footprint.layout.folded for footprint in footprints):
+        remarks.append("A long vector is folded into lines.")
+    if any(footprint.cut for footprint in footprints):
+        remarks.append("Masked lanes far outside are not drawn.")
     if len(launch.grid) > 1:
         remarks.append(f"The grid is {launch.grid}, numbered along its axis 0 first.")
     if programs > len(PROGRAM_COLOURS):
-        remarks.append(f"There are {programs:,} programs, and the colours repeat after seven.")
+        remarks.append(f"The colours repeat over the {programs:,} programs.")
     sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
         panel = sheet.panel(left, top, across, down, name)
         rows, columns = footprint.high - footprint.low
         footprint.draw(panel, min(across / columns, down / rows))
         footprint.layout.label(panel, axes if len(footprint.layout.shape) > 1 else None)
-    sheet.legend(_legend(programs, [footprint for _, footprint in panels]))
+    sheet.legend(_legend(footprints))
     return sheet.finish()
 
 
@@ -227,17 +234,19 @@ def _flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, 
     return boxes, top + tallest + 0.45
 
 
-def _legend(programs: int, footprints: list[Footprint]) -> list[Artist]:
-    shown = programs if programs <= 4 else 2
+def _legend(footprints: list[Footprint]) -> list[Artist]:
+    owners = {
+        int(p) for footprint in footprints for p in np.unique(footprint.last[~footprint.shared])
+    }
+    programs = sorted(owners - {-1})
     entries: list[Artist] = [
-        Patch(
-            color=PROGRAM_COLOURS[p],
-            label=f"program {p}" + ", ..." * (p == shown - 1 < programs - 1),
-        )
-        for p in range(shown)
+        Patch(color=PROGRAM_COLOURS[p % len(PROGRAM_COLOURS)], label=f"program {p}")
+        for p in (programs if len(programs) <= 4 else programs[:2])
     ]
+    if len(programs) > 4:
+        entries[-1].set_label(f"program {programs[1]}, and so on")
     if any(footprint.shared.any() for footprint in footprints):
-        entries.append(Patch(color=_SHARED, label="several programs"))
+        entries.append(Patch(color=_SHARED, label="more than one program"))
     if not all(footprint.complete for footprint in footprints):
         entries.append(Patch(color=PALE, label="untouched"))
     if any(footprint.masked.size for footprint in footprints):

@@ -16,8 +16,18 @@ from matplotlib.figure import Figure
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE, YELLOW = "#56B4E9", "#CC79A7", "#F0E442"
 INK, GREY, PALE = "#222222", "#8a8a8a", "#eeeeee"
-# Lighter, so that black digits show on them. Seven, so a power-of-two grid never lines them up.
-PROGRAM_COLOURS = ("#8ecbf0", "#f3c566", "#66c5ab", "#e0afca", "#f5ee8e", "#eb9e66", "#b5b5e6")
+# Lighter, so that black digits show on them. Nine, so a power-of-two grid never lines them up.
+PROGRAM_COLOURS = (
+    "#8ecbf0",
+    "#f3c566",
+    "#66c5ab",
+    "#e0afca",
+    "#f5ee8e",
+    "#eb9e66",
+    "#b5b5e6",
+    "#b8de8f",
+    "#d2b48c",
+)
 
 WIDTH = 9.0  # inches
 _DPI = 100

@@ -34,6 +34,8 @@ def source_text(function: Any) -> str:
 def source(*functions: Any) -> Markdown:
     """Show the source of functions or kernels, highlighted."""
     listing = "\n\n\n".join(map(source_text, functions))
+    # Of a kernel's annotations only `tl.constexpr` means anything to Triton.
+    listing = re.sub(r": tl\.(tensor|tuple)\b| -> (None|tl\.tensor|tl\.tuple)(?=:)", "", listing)
     return Markdown(f"```python\n{listing}\n```")
 
 
@@ -55,10 +57,14 @@ def counts(launches: Trace | Launch | Mapping[str, Launch]) -> Markdown:
     return table(["", *header], [(name, *row[: len(header)]) for name, row in rows.items()])
 
 
-def instructions(
-    kernels: Mapping[str, Compiled], columns: Mapping[str, str], *, loop: bool = False
-) -> Markdown:
-    """Count machine instructions. `columns` maps each heading to opcodes, such as "LDS STS"."""
+def instructions(kernels: Mapping[str, Compiled], *, loop: bool = False) -> Markdown:
+    """Count the machine instructions that rearrange values: in all, or in the longest loop."""
+    columns = {
+        "selects": "SEL FSEL",
+        "shuffles": "SHFL",
+        "shared-memory accesses": "LDS STS LDSM STSM",
+        "barriers": "BAR",
+    }
     rows = []
     for name, compiled in kernels.items():
         found = compiled.opcodes(loop=loop)

@@ -28,6 +28,10 @@ def timeline(
 
     height = min(max(0.3 * programs, 0.8), 3.6)
     note = "Left to right is the order of events in this schedule. It is not time on a GPU."
+    if arguments:
+        note += f" Only accesses to {', '.join(arguments)} are marked."
+    if any(finding.kind == "race" for finding in launch.findings):
+        note += " Nothing forces the ringed pair into this order, whether or not it did harm here."
     if idle := programs - len(steps):
         note += f" An empty row is a program that never touched memory ({idle:,} of them)."
     sheet = Sheet(title, height + 0.95, [note])
@@ -35,7 +39,7 @@ def timeline(
     axes.hlines(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
     )
-    entries: list[Artist] = []
+    entries: list[Artist] = [Line2D([], [], color=GREY, lw=0.8, label="running")]
     waits = [(p, at - 1, next((s for s in steps[p] if s >= at), end)) for p, at in launch._waits]
     if waits:
         axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
@@ -51,7 +55,7 @@ def timeline(
         axes.plot([a.step for a in pair], [a.program for a in pair], **style)  # type: ignore[arg-type]
     if races:
         entries.append(Line2D([], [], color=RED, marker="o", mfc="none", label="a racing pair"))
-    axes.set(xlim=(-1 - end / 100, end * 1.01 + 0.01), ylim=(max(programs, 1) - 0.4, -0.6))
+    axes.set(xlim=(-0.5 - end / 100, end * 1.01 - 0.49), ylim=(max(programs, 1) - 0.4, -0.6))
     axes.set(xlabel="memory accesses, in order", ylabel="program")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))

@@ -68,4 +68,4 @@ def test_every_method_and_block_size_of_a_case_is_recorded_and_was_right(name):
         assert record.error <= case.tolerance
         assert record.p10_us <= record.median_us <= record.p90_us
         assert record.copy_us == copy.median_us
-        assert record.method != "labkit" or record.extra_bytes == 0
+        assert record.role != "labkit" or "check=True" in record.method or record.extra_bytes == 0

@@ -35,10 +35,19 @@ MISTAKES = [
     ("row_max", 'other=float("-inf")', "other=0", "wrong"),
     ("row_max", "range(0, columns, BLOCK)", "range(0, 1)", "wrong"),
     ("row_max", "out_ptr + row", "out_ptr", "race"),
-    ("total", "tl.atomic_add(total_ptr, ", "tl.store(total_ptr, tl.load(total_ptr) + ", "race"),
-    ("total", "tl.atomic_add(", "tl.store(", "wrong"),
-    ("total", PART, "tl.sum(tl.load(x_ptr + i))", "out of bounds"),
+    ("add_up", "tl.atomic_add(total_ptr, ", "tl.store(total_ptr, tl.load(total_ptr) + ", "race"),
+    ("add_up", "tl.atomic_add(", "tl.store(", "wrong"),
+    ("add_up", PART, "tl.sum(tl.load(x_ptr + i))", "out of bounds"),
     ("difference", "N + n, mask=n < N)", "N + n)", "out of bounds"),
+    ("add_up", ", other=0", "", "wrong"),
+    ("row_max", 'float("-inf")', "-1e9", "wrong"),
+    ("row_max", "tl.max(top)", "tl.maximum(tl.max(top), tl.load(out_ptr + row))", "wrong"),
+    ("moving_max", 'float("-inf")', "-100", "wrong"),
+    ("moving_max", "tl.static_range", "range", "compile"),
+    ("subtract_row", "tl.where(t == r, tile, 0)", "tile * (t == r)", "wrong"),
+    ("padded", ", other=0", "", "wrong"),
+    ("padded", ", other=-1", "", "out of bounds"),
+    ("wide", "out_ptr + i * width", "out_ptr + i * (width + i // 99)", "rule"),
     ("difference", "previous = row", "pass", "wrong"),
     ("difference", "t * N", "t * 16", "out of bounds"),
     ("difference", "range(T)", "range(1, T)", "unsolved"),
@@ -70,17 +79,19 @@ MISTAKES = [
     ("wide", "width // 4 * 4", "width", "rule"),
     ("wide", "width // 4 * 4", "width // 16 * 16", "unwritten"),
     ("wide", "width // 4 * 4", "1000", "out of bounds"),
-    ("append", "position >= 0", "position >= -1", "race"),
+    ("append", "position >= 0", "position >= -1", "wrong"),
     ("append", "slot = page *", "slot = sequence *", "unwritten"),
-    ("append", "live & (c < width)", "live", "out of bounds"),
+    ("append", "live & (c < width)", "live", "wrong"),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_as_shown_passes(name):
     exercise = EXERCISES[name]
-    assert ui.text.source_text(exercise.answer) in exercise.solution().text
-    verdict = exercise.check(ui.edited(exercise.answer, "def ", "def "))
+    shown = exercise.solution().text.removeprefix("```python").removesuffix("```")
+    verdict = exercise.check(
+        ui.edited(exercise.answer, ui.text.source_text(exercise.answer), shown)
+    )
     assert verdict.passed, verdict
 
 

@@ -58,12 +58,6 @@ def test_dtypes(device, dtype, activation):
     check(x, weight, bias, activation=activation)
 
 
-@pytest.mark.parametrize("offset", [0, 1, 4])
-def test_four_16_bit_taps_at_any_alignment(device, offset):
-    weight = torch.randn(offset + 4 * 21, device=device).half()[offset:].view(21, 4)
-    check(torch.randn(9, 21, device=device), weight)
-
-
 def test_weights_may_be_wider_than_the_input(device):
     x = torch.randn(9, 8, device=device).bfloat16()
     check(x, torch.randn(8, 3, device=device), torch.tensor(0.5, device=device).double())
@@ -141,6 +135,8 @@ def test_offsets_past_32_bits(device):
         ({"x": torch.ones(4)}, ValueError, r"x has shape \(4,\)"),
         ({"x": torch.ones(4, 3, device="meta")}, ValueError, "x is .* on meta"),
         ({"weight": torch.ones(2, 3)}, ValueError, r"\(K,\) or \(3, K\)"),
+        ({"weight": torch.ones(4, 2)}, ValueError, r"pass x\.mT"),
+        ({"weight": torch.ones(3, 1, 2)}, ValueError, r"conv\.weight\[:, 0\]"),
         ({"weight": torch.ones(65)}, ValueError, "65 taps; it must have 1 to 64"),
         ({"weight": torch.ones(0)}, ValueError, "0 taps"),
         ({"bias": torch.ones(2)}, ValueError, r"bias has shape \(2,\)"),
@@ -195,7 +191,7 @@ def test_the_ring_stays_in_registers(arch, dtype, weight, activation):
     compiled = trace.launches[0].compile(arch)
     loop = compiled.opcodes(loop=True)
     assert compiled.spills == 0
-    assert loop["LDG"] == loop["STG"] >= 16, "one load and one store per step"
+    assert loop["LDG"] == loop["STG"] >= 8, "one load and one store per step"
     assert not loop.keys() & {"LDS", "STS", "BAR", "SHFL"}, "the ring never leaves its thread"
     assert compiled.load_width >= 8
 

@@ -65,6 +65,17 @@ def test_any_rank_strides_and_block_sizes(device, seed):
     assert torch.equal(storage, expected), "and nothing between the view's elements changed"
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float64])
+@pytest.mark.parametrize(("width", "config"), [(1001, None), (511, {"BLOCK_C": 256, "BLOCK_R": 2})])
+def test_long_odd_rows_at_every_alignment(device, dtype, width, config):
+    src = torch.randint(100, (34, width), device=device).to(dtype)
+    rows = torch.randperm(34, device=device)
+    assert torch.equal(gather_rows(src, rows, config=config), src[rows])
+    dst = copy_rows(torch.full_like(src, -1), rows[:17], src, rows[17:], config=config)
+    assert torch.equal(dst[rows[:17]], src[rows[17:]])
+    assert (dst[rows[17:]] == -1).all()
+
+
 @pytest.mark.parametrize(
     "rows",
     [
@@ -103,7 +114,7 @@ def test_empty_inputs_and_sizes_of_one(device, shape, rows):
 def test_padding_is_never_used_as_an_index(device):
     src = table(device)
     assert gather_rows(src, on(device, 0, -1, 2), pad=-1)[:, 0].tolist() == [1, 0, 3]
-    assert gather_rows(src, on(device, 0, 1), pad=0)[:, 0].tolist() == [0, 2]
+    assert gather_rows(src, on(device, 0, 1), pad=np.int64(0))[:, 0].tolist() == [0, 2]
     dst = copy_rows(
         -table(device), on(device, 0, -1, 2, -1, 0), src, on(device, 3, 3, 3, 0, -1), pad=-1
     )
@@ -255,7 +266,7 @@ def test_torch_compile_sees_one_operation_each(device):
     def model(weight, cache, tokens):
         rows = gather_rows(weight, tokens, pad=-1)
         copy_rows(cache, [2, 0], rows.detach() + 1, range(2))
-        return rows * gather_rows(weight, [0])
+        return rows * gather_rows(weight, [0]) * gather_rows(weight, np.array([1]))
 
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     results = []

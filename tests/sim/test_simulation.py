@@ -87,6 +87,19 @@ def test_a_three_dimensional_grid():
         ids[(4, 3, 2)](y.flatten()[:-1])
 
 
+def test_a_masked_lane_with_no_other_is_undefined():
+    @triton.jit
+    def kernel(x_ptr):
+        i = tl.arange(0, 2)
+        tl.store(x_ptr + i, tl.load(x_ptr + i, mask=i < 1) + tl.load(x_ptr, mask=False, other=0))
+
+    floats, ints = torch.ones(2), torch.ones(2, dtype=torch.int8)
+    with labkit.simulate(undefined=1e30):
+        kernel[(1,)](floats)
+        kernel[(1,)](ints)
+    assert (floats.tolist(), ints.tolist()) == ([1, pytest.approx(1e30)], [1, 127])
+
+
 def test_descriptors():
     @triton.jit
     def double(source, y_ptr):
@@ -133,6 +146,12 @@ def broken(y_ptr, HOW: tl.constexpr):
     if HOW == "condition":  # noqa: SIM102
         if i > 0:
             pass
+    if HOW == "index":
+        y = y[1]
+    if HOW == "pointer":
+        y_ptr[i] = y
+    if HOW == "one pointer":
+        tl.atomic_add(y_ptr, y)
     if HOW == "assert":
         tl.device_assert(i < 3, "too far")
 
@@ -145,6 +164,9 @@ def broken(y_ptr, HOW: tl.constexpr):
         ("bessel", "libdevice's j0, which the simulator cannot run"),
         ("arange", r"power of 2\n.*\n +tl\.arange\(0, 3\)"),
         ("condition", "not a block of 4"),
+        ("index", "a block cannot be indexed"),
+        ("pointer", "a pointer cannot be indexed"),
+        ("one pointer", "4 values need as many pointers"),
         ("assert", "fails an assertion: too far"),
     ],
 )

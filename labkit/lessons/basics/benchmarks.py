@@ -38,9 +38,9 @@ def _case(name: str, n: int, clock: Clock, remark: str = "") -> Case:
 
 
 CASES = [
-    _case("large", 2**26, "device"),
+    _case("large", 2**26, "device", ", device time"),
     _case("large-enqueue", 2**26, "enqueue", ", host clock without synchronising"),
     _case("large-wall", 2**26, "wall", ", host clock with synchronising"),
-    _case("small", 2**12, "device"),
+    _case("small", 2**12, "device", ", device time"),
     _case("small-wall", 2**12, "wall", ", host clock with synchronising"),
 ]

@@ -76,6 +76,8 @@ def _row_max_trials(dice: Dice) -> Iterator[Trial]:
         x = dice.values(rows, columns)
         x[0] = -x[0].abs()  # a row in which a masked lane's 0 would win
         x[-1, -1] += 20 * (rows > 1)  # and one whose largest value comes last
+        if rows > 3:
+            x[1] = torch.finfo().min  # and one that no large negative constant can stand in for
         x = with_gaps(x)
         yield Trial((rows,), (x, poisoned(rows), columns, x.stride(0), block), {1: x.amax(1)})
 
@@ -86,29 +88,32 @@ row_max = Exercise(
     [
         "Row `r` starts at `x_ptr + r * row_stride`, and `row_stride` is not `columns`.",
         "A row can be longer than `BLOCK`: loop with `for start in range(0, columns, BLOCK)`.",
-        'A masked lane must not win the maximum. Load with `other=float("-inf")`.',
+        'Keep a running maximum, from `tl.full([BLOCK], float("-inf"), tl.float32)`. A masked lane '
+        'must not win it, so load with `other=float("-inf")`.',
     ],
 )
 
 
 @triton.jit
-def total_kernel(x_ptr: tl.tensor, total_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+def add_up_kernel(
+    x_ptr: tl.tensor, total_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.atomic_add(total_ptr, tl.sum(tl.load(x_ptr + i, mask=i < n, other=0)))
 
 
-def _total_trials(dice: Dice) -> Iterator[Trial]:
+def _add_up_trials(dice: Dice) -> Iterator[Trial]:
     for n, block in _VECTORS:
         x, start = dice.values(n), dice.values(1)
         expected = start + torch.sum(x)
         yield Trial((triton.cdiv(n, block),), (x, start, n, block), {1: expected})
 
 
-total = Exercise(
-    total_kernel,
-    _total_trials,
+add_up = Exercise(
+    add_up_kernel,
+    _add_up_trials,
     [
-        "`tl.sum` gives this program's part. The trouble is that every program adds to one cell.",
-        "A load and then a store is a race. `tl.atomic_add(total_ptr, part)` does both as one.",
+        "Computing `part` is fine. The race is in the last two lines: others can get between them.",
+        "Replace both of those lines with one call, and do not load the total at all.",
     ],
 )

@@ -12,12 +12,12 @@ from labkit import reference
 from labkit.lessons.exercise import Dice, Exercise, Trial, loaded_at_most, poisoned
 from labkit.sim import Launch
 
-_SHAPES = [(1, 1, 4), (3, 4, 4), (3, 5, 4), (8, 16, 4), (11, 19, 8)]  # (T, N, BLOCK_N)
+_SHAPES = [(1, 2, 4), (3, 4, 4), (3, 5, 4), (8, 16, 4), (11, 19, 8)]  # (T, N, BLOCK_N)
 
 
 def _each_input_once(launch: Launch, trial: Trial) -> str | None:
     size = trial.arguments[0].numel()
-    return loaded_at_most(launch, 0, size, f"it has only {size}: load each once, and keep it")
+    return loaded_at_most(launch, 0, size, f"{size} would do: load each element once, and keep it")
 
 
 @triton.jit
@@ -51,9 +51,7 @@ def moving_max_kernel(
     K: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    ring: tl.tuple = ()
-    for _ in tl.static_range(K):
-        ring += (tl.full([BLOCK_N], float("-inf"), tl.float32),)
+    ring = (tl.full([BLOCK_N], float("-inf"), tl.float32),) * K
     for t in range(T):
         ring = ll.ring_push(ring, tl.load(x_ptr + t * N + n, mask=n < N))
         top = ring[0]
@@ -120,6 +118,8 @@ def _moving_max_trials(dice: Dice) -> Iterator[Trial]:
     for (steps, channels, block), width in zip(_SHAPES, (1, 2, 3, 2, 5), strict=True):
         x = dice.values(steps, channels)
         x[0, 0] = -x[0, 0].abs()  # so that a history of zeros would win
+        if width > 3:
+            x[0, 1] = torch.finfo().min  # and so would any finite one
         expected = F.pad(x, (0, 0, width - 1, 0), value=-torch.inf).unfold(0, width, 1).amax(-1)
         arguments = x, poisoned(steps, channels), steps, channels, width, block
         yield Trial((triton.cdiv(channels, block),), arguments, {1: expected})
@@ -130,9 +130,9 @@ moving_max = Exercise(
     _moving_max_trials,
     [
         "Start from `register_ring`. In place of `ring_dot`, loop over `ring[j]` with "
-        "`tl.static_range`, which makes `j` a constant.",
-        "A ring of zeros is wrong when the first inputs are negative. Start from `ring = ()` and "
-        'add `(tl.full([BLOCK_N], float("-inf"), tl.float32),)` to it `K` times.',
+        "`tl.static_range`, which makes `j` a constant, and combine the rows with `tl.maximum`.",
+        "A ring of zeros is wrong when the first inputs are negative. Start from "
+        '`(tl.full([BLOCK_N], float("-inf"), tl.float32),) * K`.',
     ],
     _each_input_once,
 )

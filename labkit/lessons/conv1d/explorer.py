@@ -111,7 +111,7 @@ def _ring(axes: Axes, run: _Run, t: int, width: int) -> None:
 def explore_ring() -> ui.Explorer:
     return ui.Explorer(
         _draw,
-        t=slider("time t", range(_STEPS), 17),
+        t=slider("time t", range(_STEPS), 15),
         width=slider("width K", [1, 2, 3, 4, 8, 16], 4),
         unroll=slider("UNROLL", [1, 2, 4, 8], 4),
         block_t=slider("BLOCK_T", [8, 16, 32], 16),

@@ -67,7 +67,7 @@ def halo_ring(
     end = tl.minimum(start + BLOCK_T, T)
     taps = ll.load_rows(w_ptr, 1, 0, K, K)
     halo = ll.load_rows(x_ptr + n, N, start - (K - 1), T, K - 1, mask=n < N)
-    ring = ll.ring_zeros(1, BLOCK_N, tl.float32) + halo  # the first push drops the zeros
+    ring = ll.ring_zeros(1, BLOCK_N, tl.float32) + halo  # + joins tuples: 1 + (K - 1) rows
     for first in range(start, end, UNROLL):
         rows = ll.load_rows(x_ptr + n, N, first, end, UNROLL, mask=n < N)  # all loads first
         for u in tl.static_range(UNROLL):

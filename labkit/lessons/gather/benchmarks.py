@@ -72,7 +72,7 @@ def _copy_case(
         inputs=inputs,
         expected=lambda *inputs: _into_zeros(calling(_assign))(*inputs)(),
         methods=[
-            Method("labkit", "labkit", _into_zeros(unchecked), tiles if swept else ()),
+            Method("labkit, check=False", "labkit", _into_zeros(unchecked), tiles if swept else ()),
             Method("labkit, check=True", "labkit", _into_zeros(calling(labkit.copy_rows))),
             _step("index per element", steps.index_per_element, {"BLOCK": 512}),
             _step("index per row", steps.index_per_row, *columns[keep]),
@@ -107,7 +107,12 @@ def random_rows(
         inputs=lambda device: inputs(device)[1:],
         expected=_index,
         methods=[
-            Method("labkit", "labkit", calling(labkit.gather_rows, check=False), _tiles(width)),
+            Method(
+                "labkit, check=False",
+                "labkit",
+                calling(labkit.gather_rows, check=False),
+                _tiles(width),
+            ),
             Method("labkit, check=True", "labkit", calling(labkit.gather_rows)),
             Method("src[rows]", "peer", eager(_index)),
             Method("index_select", "peer", eager(lambda src, rows: src.index_select(0, rows))),

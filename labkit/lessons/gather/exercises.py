@@ -1,5 +1,6 @@
 """Chapter 2's exercises, with their answers."""
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -99,7 +100,8 @@ padded = Exercise(
     padded_kernel,
     _padded_trials,
     [
-        "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`.",
+        "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`; "
+        "load it with `other=-1`, so that the spare lanes count as padding.",
         "The load and the store need different masks: a padded row is not read, but is written.",
         "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
     ],
@@ -113,9 +115,14 @@ def _wide_trials(dice: Dice) -> Iterator[Trial]:
 
 
 def _loads_16_bytes(compiled: Compiled) -> str | None:
-    if compiled.load_width == 16:
-        return None
-    return f"at width=1000 each thread loads {compiled.load_width} bytes at a time, not 16."
+    if compiled.load_width < 16:
+        return (
+            f"at width=1000 each thread loads {compiled.load_width} bytes at a time, not 16. The "
+            "compiler must see a factor of 4 both in the addresses and in the mask's limit."
+        )
+    if re.search(r"\bSTG\.E(?!\S*\.128)", compiled.sass):
+        return "only the loads are 16 bytes wide. The stores need the same factor."
+    return None
 
 
 wide = Exercise(
@@ -125,18 +132,22 @@ wide = Exercise(
         "Triton notes only whether an argument is a multiple of 16, and 1000 is not. But the "
         "compiler does follow factors through arithmetic.",
         "Anything times 4 is a multiple of 4. Can you write `width` as something times 4?",
+        "Do it once, to `width` itself, so that the masks get it too: four lanes can share a load "
+        "only if they are on or off together. (`tl.multiple_of` has no effect on an argument.)",
     ],
     compiled_rule=_loads_16_bytes,
 )
 
 
 def _append_trials(dice: Dice) -> Iterator[Trial]:
-    for batch, most, size, width in [(1, 1, 2, 1), (2, 2, 2, 2), (3, 2, 2, 3), (6, 3, 4, 5)]:
+    for batch, most, size, width in [(1, 1, 2, 2), (2, 2, 2, 2), (3, 2, 2, 3), (6, 3, 4, 5)]:
         pages = batch * most + 1
         cache, new = dice.values(pages, size, width), 10 * dice.values(batch, width)
         table = dice.distinct(pages, batch * most).view(batch, most)
         lengths = dice.below(most * size, batch)
         lengths[0], lengths[2::3] = most * size - 1, -1
+        if batch == 2:  # an empty place, next to no page that is written
+            lengths[0], lengths[1] = 0, -1
         expected = cache.clone()
         for sequence, position in enumerate(lengths.tolist()):
             if position >= 0:

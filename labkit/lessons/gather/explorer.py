@@ -31,7 +31,8 @@ def _draw(width: int, pattern: str, block_r: int, block_c: int, warps: int, arch
         f"Rows of {width} float32: {busy:.0%} of the lanes work, "
         f"and {used:.0%} of the bytes read are wanted"
     )
-    notes = [traffic_note(launch, "src_ptr"), compiler_note(launch.compile(arch))]
+    tile = f"A program's tile has {block_r * block_c} lanes, for its {32 * warps} threads."
+    notes = [traffic_note(launch, "src_ptr"), tile, compiler_note(launch.compile(arch))]
     return ui.touched(launch, "src_ptr", "dst_ptr", title=title, notes=notes)
 
 

@@ -28,6 +28,10 @@ def _pointers(pointers: Any) -> Ints:
 def _lanes(values: Any, pointers: Any) -> Array:
     data: Array = values.data if isinstance(values, TensorHandle) else values
     shape = pointers.data.shape
+    if data.size > pointers.data.size:
+        raise ValueError(
+            f"{data.size} values need as many pointers; reduce them first, as with tl.sum"
+        )
     return (data if data.size == pointers.data.size else np.broadcast_to(data, shape)).ravel()
 
 
@@ -105,10 +109,16 @@ class Builder(Arithmetic):
     def _load(self, pointers: Any, mask: Any, other: Any, order: Order | None) -> Any:
         dtype = pointers.get_element_ty()
         out = np.zeros(pointers.data.shape, numpy_dtype(dtype))
-        if (on := _mask(mask, pointers)) is not None and other is not None:
-            out[...] = other.data
+        if (on := _mask(mask, pointers)) is not None:
+            out[...] = other.data if other is not None else self._undefined(dtype)
         self.machine.load(_pointers(pointers), on, out.reshape(-1), order)
         return TensorHandle(out, dtype)
+
+    def _undefined(self, dtype: Any) -> Array:
+        value = self.machine.settings.undefined
+        if dtype.is_int() and not abs(value) <= dtype.get_int_max_value():
+            return np.array(dtype.get_int_max_value()).astype(numpy_dtype(dtype))
+        return np.array(value).astype(numpy_dtype(dtype))
 
     def _atomic(
         self, op: str, pointers: Any, mask: Mask | None, values: Any, order: Order, compare: Any

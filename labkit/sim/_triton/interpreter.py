@@ -129,6 +129,9 @@ def _patches() -> list[Patch]:
             scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
             scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
+        scope.set_attr(tl.tensor, "__setitem__", syntax.assign_item)
+        scope.set_attr(tl.tensor, "__bool__", lambda self: True)  # Triton's own `if other`
         scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
         scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
         scope.set_attr(JITFunction, "__call__", lambda self, *a, **k: _python(self)(*a, **k))

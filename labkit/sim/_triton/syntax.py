@@ -41,6 +41,31 @@ def truth(value: Any) -> bool:
     return bool(value.handle.data)
 
 
+def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def get_item(block: Any, index: Any) -> Any:
+        for item in index if isinstance(index, tuple | tl.tuple) else (index,):
+            whole_axis = all(getattr(item, end, 0) is None for end in ("start", "stop", "step"))
+            if not whole_axis and getattr(item, "value", item) is not None:
+                raise _not_indexable(block)
+        return original(block, index)
+
+    return get_item
+
+
+def assign_item(block: Any, *_: Any) -> None:
+    raise _not_indexable(block)
+
+
+def _not_indexable(block: Any) -> TypeError:
+    if block.dtype.is_ptr():
+        return TypeError(
+            "a pointer cannot be indexed. Use tl.load(ptr + i) and tl.store(ptr + i, x)"
+        )
+    return TypeError(
+        "a block cannot be indexed, sliced or assigned to. Build a new one with tl.where"
+    )
+
+
 def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     """`and` and `or` stop early only on constants. Run-time values combine lane by lane."""
     blocks = []
