@@ -26,7 +26,7 @@ class BenchmarkExplorer(Explorer):
         self._cases = {case.name: case for case in cases}
         self.records = [r for r in bench.recordings(cases[0].chapter) if r.case in self._cases]
         self._case = choice("case", [(case.title, case.name) for case in cases])
-        self._run, self._swept = choice("measured on", []), choice("block sizes of", [])
+        self._run, self._swept = choice("run", []), choice("sweep", [])
         self._case.layout.width = self._run.layout.width = "600px"
         self._offer()
         self._case.observe(lambda _: self._switch_case(), "value")
