@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import json
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -94,7 +95,7 @@ def _parse(fields: Any) -> Record:
             if field.default is dataclasses.MISSING:
                 raise ValueError(f"it has no {name!r}")
         elif not _fits(fields[name], field.type):
-            raise ValueError(f"{name}={fields[name]!r} has the wrong type")
+            raise ValueError(f"{name}={fields[name]!r} is not a valid value")
     return Record(**{name: value for name, value in fields.items() if name in _FIELDS})
 
 
@@ -104,7 +105,9 @@ def _fits(value: object, annotation: Any) -> bool:
         return isinstance(value, dict) and all(_fits(v, item) for v in value.values())
     if choices := getattr(annotation, "__args__", None):
         return any(_fits(value, choice) for choice in choices)
-    return isinstance(value, int | float if annotation is float else annotation)
+    if annotation is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, annotation)
 
 
 @cache

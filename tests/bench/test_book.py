@@ -35,7 +35,8 @@ def test_a_file_saved_by_another_editor(tmp_path):
         (lambda line: b"[1]", "not a record"),
         (lambda line: line.replace(b'"format": 1', b'"format": 2'), "needs a newer labkit"),
         (lambda line: line.replace(b'"card"', b'"gpu"'), "no 'card'"),
-        (lambda line: line.replace(b'"config": null', b'"config": {"B": "x"}'), "wrong type"),
+        (lambda line: line.replace(b'"config": null', b'"config": {"B": "x"}'), "not a valid"),
+        (lambda line: line.replace(b"129.07", b"NaN"), "nan is not a valid"),
     ],
 )
 def test_a_bad_last_line_is_numbered_and_costs_no_good_record(tmp_path, change, words):
