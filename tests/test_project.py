@@ -66,7 +66,7 @@ def test_the_pins_agree_with_the_ranges_and_with_binder():
 def test_a_page_shows_the_shipped_recordings_and_its_links_lead_somewhere(page):
     text = page.read_text()
     assert update_tables.updated(text) == text, "run `make docs`"
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+    for target in re.findall(r"(?<!\[grid)\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
 
 

@@ -42,13 +42,13 @@ def validate_kernel(
     """
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = i < count
-    src = tl.load(src_rows_ptr + i * index_strides[0], mask=live)
+    src = tl.load(src_rows_ptr + i * index_strides[0], mask=live).to(tl.int64)
     copied = live
     if PAD is not None:
         copied &= src != PAD
     bad = copied & ((src < 0) | (src >= src_len))
     if dst_rows_ptr is not None:
-        dst = tl.load(dst_rows_ptr + i * index_strides[1], mask=live)
+        dst = tl.load(dst_rows_ptr + i * index_strides[1], mask=live).to(tl.int64)
         if PAD is not None:
             live &= dst != PAD
         inside = (dst >= 0) & (dst < dst_len)

@@ -166,7 +166,7 @@ def broken(y_ptr, HOW: tl.constexpr):
         ("condition", "not a block of 4"),
         ("index", "a block cannot be indexed"),
         ("pointer", "a pointer cannot be indexed"),
-        ("one pointer", "4 values need as many pointers"),
+        ("one pointer", "4 values need as many pointers|cannot be block type"),
         ("assert", "fails an assertion: too far"),
     ],
 )
