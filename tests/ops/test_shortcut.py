@@ -28,9 +28,8 @@ def test_a_repeat_is_not_checked_again_and_uses_its_own_tensors(monkeypatch):
         assert torch.equal(gather_rows(src, sources, check=False), src[sources])
         y = causal_conv1d(src.T, weight=weight)
         assert y.stride() == src.T.stride()
-        torch.testing.assert_close(
-            y[:, 0], torch.conv1d(src[:1], weight[None, None], padding=2)[0, :32]
-        )
+        exact = torch.conv1d(src[:1].double(), weight[None, None].double(), padding=2)
+        torch.testing.assert_close(y[:, 0], exact[0, :32].float())
         monkeypatch.setattr(_checks, "tensor", None)
 
 
