@@ -39,9 +39,11 @@ def test_a_first_simulation_leaves_nothing_behind_in_the_compiler():
     script = f"""
 import runpy, torch, labkit
 fill = runpy.run_path({__file__!r})["fill"]
+import triton.language as tl
+before = dict(vars(tl.tensor))
 with labkit.simulate():
     fill[(1,)](torch.zeros(4), 4, 1)
-import triton.language as tl
+assert dict(vars(tl.tensor)) == before
 from triton.compiler.code_generator import CodeGenerator
 assert CodeGenerator.builtin_namespace["print"] is tl.core.device_print
 labkit.compile(fill, torch.zeros(4), 4, 1)

@@ -62,7 +62,7 @@ def _copy_case(
     swept = options.get("clock", "device") == "device"
     tiles = _tiles(width)
     columns = [{"BLOCK_C": tiles[0]["BLOCK_C"], "num_warps": warps} for warps in (4, 2, 1)]
-    keep = slice(None if swept else 1)
+    keep = slice(3 if swept else 1)  # each step varies one thing: its warps, or its rows
     unchecked = calling(labkit.copy_rows, check=False)
     return Case(
         CHAPTER,

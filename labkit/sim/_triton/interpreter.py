@@ -115,6 +115,7 @@ def _patches() -> list[Patch]:
     # Triton imports its code generator on first use, and that keeps the builtins it finds then.
     import_module("triton.compiler.code_generator")
     mangle_type(0)  # imports Gluon, which does the same
+    own = set(vars(tl.tensor))
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         cuda, generic = triton.language.extra.cuda, triton.language.extra.libdevice
@@ -140,6 +141,8 @@ def _patches() -> list[Patch]:
         changed[tl.tensor, "T"] = vars(tl.tensor)["T"]
     finally:
         scope.restore()
+        for name in vars(tl.tensor).keys() - own:  # inherited ones come back as the class's own
+            delattr(tl.tensor, name)
     return [(o, name, vars(o).get(name, _ABSENT), new) for (o, name), new in changed.items()]
 
 
