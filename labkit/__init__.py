@@ -3,6 +3,7 @@
 from labkit import language, reference
 from labkit.ops.conv1d import causal_conv1d
 from labkit.ops.rows import copy_rows, gather_rows
+from labkit.ops.tiles import copy_tiles, transpose
 from labkit.sim import (
     DeadlockError,
     KernelError,
@@ -20,8 +21,10 @@ __all__ = [
     "causal_conv1d",
     "compile",
     "copy_rows",
+    "copy_tiles",
     "gather_rows",
     "language",
     "reference",
     "simulate",
+    "transpose",
 ]

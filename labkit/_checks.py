@@ -9,6 +9,7 @@ import torch
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_WIDTH = 64
+ADDRESSINGS = ("auto", "pointers", "block_ptr", "descriptor")
 
 Config = Mapping[str, int]
 Indices = Sequence[int] | np.ndarray[Any, Any] | torch.Tensor
@@ -154,8 +155,7 @@ def copy_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _table("dst", dst)
     _table("src", src, like=dst)
-    if src.dtype != dst.dtype:
-        raise TypeError(f"src is {src.dtype} and dst is {dst.dtype}; they must be the same")
+    _same_dtype(dst, src)
     if src.shape[1:] != dst.shape[1:]:
         raise ValueError(
             f"src has rows of shape {tuple(src.shape[1:])} and dst of shape "
@@ -168,6 +168,32 @@ def copy_rows(
             "each source row needs one destination"
         )
     return targets, sources
+
+
+def matrix(
+    name: str, value: torch.Tensor, addressing: str, like: torch.Tensor | None = None
+) -> None:
+    tensor(name, value, like)
+    if value.ndim != 2:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; it must have two dimensions")
+    _table(name, value)
+    if addressing not in ADDRESSINGS:
+        raise ValueError(f"addressing={addressing!r} must be one of {ADDRESSINGS}")
+
+
+def copy_tiles(dst: torch.Tensor, src: torch.Tensor, addressing: str) -> None:
+    matrix("dst", dst, addressing)
+    matrix("src", src, addressing, like=dst)
+    _same_dtype(dst, src)
+    if src.shape != dst.shape:
+        raise ValueError(
+            f"src has shape {tuple(src.shape)} and dst {tuple(dst.shape)}; they must be the same"
+        )
+
+
+def _same_dtype(dst: torch.Tensor, src: torch.Tensor) -> None:
+    if src.dtype != dst.dtype:
+        raise TypeError(f"src is {src.dtype} and dst is {dst.dtype}; they must be the same")
 
 
 def row_values(

@@ -70,6 +70,26 @@ def copy_rows(
     return dst
 
 
+def copy_tiles(
+    dst: torch.Tensor,
+    src: torch.Tensor,
+    *,
+    addressing: str = "auto",
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """The twin of `labkit.copy_tiles`. It takes any layout, whatever the addressing."""
+    _checks.copy_tiles(dst, src, addressing)
+    return dst.copy_(src.clone())
+
+
+def transpose(
+    x: torch.Tensor, *, addressing: str = "auto", config: _checks.Config | None = None
+) -> torch.Tensor:
+    """The twin of `labkit.transpose`."""
+    _checks.matrix("x", x, addressing)
+    return x.T.clone(memory_format=torch.contiguous_format)
+
+
 def _usable(rows: torch.Tensor, length: int, pad: int | None) -> torch.Tensor:
     rows = rows.long()
     return (rows >= 0) & (rows < length) & (rows != (-1 if pad is None else pad))

@@ -1,5 +1,16 @@
 """Pieces for use inside your own `@triton.jit` kernels: `import labkit.language as ll`."""
 
+from labkit.language.block_ptr import advance, load, make_block_ptr, store
 from labkit.language.ring import columns, load_rows, ring_dot, ring_push, ring_zeros
 
-__all__ = ["columns", "load_rows", "ring_dot", "ring_push", "ring_zeros"]
+__all__ = [
+    "advance",
+    "columns",
+    "load",
+    "load_rows",
+    "make_block_ptr",
+    "ring_dot",
+    "ring_push",
+    "ring_zeros",
+    "store",
+]

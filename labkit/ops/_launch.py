@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
-import triton
 
 from labkit.sim._triton.compiler import direct_launcher
 from labkit.sim.machine import MAX_LANES, MAX_STEPS
@@ -37,8 +36,8 @@ class Plan:
     """A launch with everything settled but its tensors, which are the kernel's first arguments.
 
     Triton inspects every argument of every launch to find its compiled kernel. An operation
-    caches its plans by shape instead, so a repeated call looks only at the tensors. The kernel
-    sees the first tensors as `words`, if given: integers of the same size, which any GPU can move.
+    caches its plans by shape instead, so a repeated call looks only at the tensors. The first
+    tensors reach Triton through `wrappers`, if given, such as to change their type.
     """
 
     def __init__(
@@ -47,7 +46,7 @@ class Plan:
         kernel: Any,
         programs: int,
         work: Work,
-        words: Sequence[torch.dtype] = (),
+        wrappers: Sequence[Callable[[Any], Any]] = (),
         /,
         **arguments: Any,
     ) -> None:
@@ -55,7 +54,7 @@ class Plan:
         self._kernel = kernel
         self._programs = programs
         self._work = work
-        self._words = words
+        self._wrappers = wrappers
         # Explicit, because the default is about to change and Triton 3.9 warns of it.
         self._arguments = {"enable_fp_fusion": True, **arguments}
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
@@ -91,9 +90,9 @@ class Plan:
             )
 
     def _through_triton(self, tensors: Sequence[torch.Tensor | None]) -> Any:
-        words = map(triton.reinterpret, tensors, self._words)
-        rest = tensors[len(self._words) :]
-        return self._kernel[(self._programs,)](*words, *rest, **self._arguments)
+        wrapped = (wrap(tensor) for wrap, tensor in zip(self._wrappers, tensors, strict=False))
+        rest = tensors[len(self._wrappers) :]
+        return self._kernel[(self._programs,)](*wrapped, *rest, **self._arguments)
 
     def _launch(self, device: int, tensors: Sequence[torch.Tensor | None]) -> None:
         pointers: list[int | None] = []

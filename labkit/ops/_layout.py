@@ -1,14 +1,16 @@
 """How a tensor's rows lie in memory, whatever its rank and strides."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 _WIDEST_LOAD = 16  # bytes
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class RowLayout(NamedTuple):
@@ -90,6 +92,18 @@ def offsets(
         total += rest % sizes[axis] * strides[axis + 1]
         rest //= sizes[axis]
     return (total + rest * strides[1]) * VECTOR + columns % VECTOR
+
+
+def as_words(itemsize: int) -> tuple[Callable[[torch.Tensor], Any], ...]:
+    """Shows a copy's two tensors to its kernel as integers, which any GPU can move unchanged."""
+    return (partial(triton.reinterpret, dtype=WORDS[itemsize]),) * 2
+
+
+def by_columns(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a matrix is stored column by column, so that axis 0 is its fast one."""
+    if 1 in shape:
+        return (shape[0] > 1 and strides[0] == 1) or (shape[1] > 1 and strides[1] > 1)
+    return 0 < strides[0] < strides[1] or (strides[1] == 0 and strides[0] == 1)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

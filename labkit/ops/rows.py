@@ -18,7 +18,6 @@ from labkit.sim.trace import SECTOR as SECTOR_BYTES
 _CONFIG_LIMITS = {"BLOCK_R": 1024, "BLOCK_C": 16384, "num_warps": 32}
 _LARGEST_TILE = 2**16
 _LONG_ROW = 256  # elements
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @triton.jit
@@ -109,7 +108,7 @@ def _plan(
         rows_kernel,
         programs,
         Work(12 * programs, 2 * programs * block_r * (block_c + 1)),
-        (_WORDS[itemsize],) * 2,
+        _layout.as_words(itemsize),
         count=count,
         dst_len=dst_len,
         src_len=src_len,

@@ -1,6 +1,6 @@
 """Figures, tables and widgets for notebooks. Needs the `lab` extra, and knows no chapter."""
 
-from labkit.ui.benchmarks import BenchmarkExplorer, speeds
+from labkit.ui.benchmarks import BenchmarkExplorer, growth, speeds
 from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
@@ -8,6 +8,7 @@ from labkit.ui.sectors import sectors
 from labkit.ui.text import counts, fails, instructions, source, table
 from labkit.ui.threads import threads
 from labkit.ui.timeline import timeline
+from labkit.ui.window import window
 
 __all__ = [
     "BenchmarkExplorer",
@@ -15,6 +16,7 @@ __all__ = [
     "counts",
     "edited",
     "fails",
+    "growth",
     "instructions",
     "sectors",
     "source",
@@ -23,4 +25,5 @@ __all__ = [
     "threads",
     "timeline",
     "touched",
+    "window",
 ]

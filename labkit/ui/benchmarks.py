@@ -1,14 +1,14 @@
 """Recorded and live measurements in a notebook."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
 import torch
 
 from labkit import bench
 from labkit.bench import Case, Record, report, runner
-from labkit.ui.charts import run_chart
+from labkit.ui.charts import growth_chart, run_chart
 from labkit.ui.explorer import Explorer, choice
 from labkit.ui.picture import Picture, Sheet
 from labkit.ui.text import Markdown
@@ -17,6 +17,12 @@ from labkit.ui.text import Markdown
 def speeds(chapter: str, cases: Sequence[str] = (), methods: Sequence[str] = ()) -> Markdown:
     """A table of the shipped recordings: the named cases and methods, or all of a chapter's."""
     return Markdown(report.comparison(bench.recordings(chapter), cases, methods))
+
+
+def growth(chapter: str, cases: Mapping[int, str], label: str, title: str) -> Picture:
+    """A chart of the shipped recordings of one problem, at the sizes that `cases` names."""
+    last = report.latest(bench.recordings(chapter))
+    return growth_chart({size: last[case] for size, case in cases.items()}, label, title)
 
 
 class BenchmarkExplorer(Explorer):

@@ -1,16 +1,18 @@
-"""Charts of one run of one benchmark case."""
+"""Charts of benchmark runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 
 from labkit.bench import Record, report
-from labkit.ui.picture import BLUE, GREY, INK, ORANGE, SKY, Picture, Sheet
+from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, Picture, Sheet
 
 _ROLES = {
     "ceiling": (GREY, "the copy ceiling"),
@@ -53,6 +55,31 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
     entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
     sheet.legend([Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1]), *entries])
+    return sheet.finish()
+
+
+def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -> Picture:
+    """Each method's time against the size, both on logarithmic axes."""
+    times: dict[str, dict[int, float]] = {}
+    for size, run in runs.items():
+        for record in report.best(run):
+            if record.median_us:
+                times.setdefault(record.method, {})[size] = record.median_us
+    first = next(iter(runs.values()))[0]
+    sheet = Sheet(title, 3.9, [f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}."])
+    axes = sheet.panel(0.8, 0.1, 7.6, 2.9)
+    # Methods may tie, so one that could hide another has a hollow marker and a dashed line.
+    styles = [(INK, ":"), (SKY, "s-"), (BLUE, "o-"), (ORANGE, "D--"), (GREEN, "^-")]
+    for (method, points), (colour, style) in zip(times.items(), cycle(styles)):
+        hollow = "none" if "--" in style else colour
+        axes.loglog(*zip(*points.items(), strict=True), style, c=colour, mfc=hollow, label=method)
+    axes.set_xticks(list(runs), [str(size) for size in runs])
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid(axis="y", color=PALE)
+    axes.set(xlabel=label, ylabel="time in µs (logarithmic)")
+    sheet.legend(axes.lines)
     return sheet.finish()
 
 

@@ -45,9 +45,12 @@ def traffic_note(launch: Launch, argument: str | None = None) -> str:
 
 
 def compiler_note(compiled: Compiled) -> str:
+    loads = f"loads of {compiled.load_width} bytes per thread"
+    if compiled.opcodes()["UTMALDG"]:
+        loads = "loads by the TMA unit"
     return (
         f"Compiled for {compiled.arch}: {compiled.registers} registers per thread, "
-        f"{compiled.spills:,} bytes spilled, loads of {compiled.load_width} bytes per thread."
+        f"{compiled.spills:,} bytes spilled, {loads}."
     )
 
 

@@ -9,14 +9,19 @@ from labkit.lessons.basics import exercises as basics
 from labkit.lessons.conv1d import exercises as conv1d
 from labkit.lessons.exercise import Dice, Exercise
 from labkit.lessons.gather import exercises as gather
+from labkit.lessons.tiles import exercises as tiles
 
 EXERCISES = {
     name: value
-    for chapter in (basics, conv1d, gather)
+    for chapter in (basics, conv1d, gather, tiles)
     for name, value in vars(chapter).items()
     if isinstance(value, Exercise)
 }
 PART = "tl.sum(tl.load(x_ptr + i, mask=i < n, other=0))"
+OLD_LOAD = (
+    "ll.make_block_ptr(x_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))"
+    ".load(boundary_check=(0, 1), padding_option='zero')"
+)
 
 # Likely wrong answers, as edits of the right one: (exercise, old, new, cause).
 MISTAKES = [
@@ -82,6 +87,22 @@ MISTAKES = [
     ("append", "position >= 0", "position >= -1", "wrong"),
     ("append", "slot = page *", "slot = sequence *", "unwritten"),
     ("append", "live & (c < width)", "live", "wrong"),
+    ("bordered", ', padding_option="zero"', "", "wrong"),
+    ("bordered", "x, boundary_check=(0, 1)", "x, boundary_check=(0,)", "out of bounds"),
+    ("bordered", "tile, boundary_check=(0, 1)", "tile", "out of bounds"),
+    ("bordered", "m - border, n - border", "m, n", "wrong"),
+    ("bordered", "(x_stride, 1)", "(N, 1)", "out of bounds"),
+    ("bordered", "(rows, columns), (c", "(M, N), (c", "unwritten"),
+    ("row_sums", "x = ll.advance", "ll.advance", "wrong"),
+    ("row_sums", "(0, BLOCK_N))", "(0, 1))", "wrong"),
+    ("row_sums", ', padding_option="zero"', "", "wrong"),
+    ("row_sums", "(m,)", "(0,)", "race"),
+    ("plus_transpose", "(1, M)", "(N, 1)", "wrong"),
+    ("plus_transpose", "(1, M)", "(1, N)", "out of bounds"),
+    ("plus_transpose", "(0) * BLOCK_M", "(0)", "overlap"),
+    ("ported", "x.load([m, n])", "x.load([0, n])", "wrong"),
+    ("ported", ", mask=columns < N", "", "out of bounds"),
+    ("ported", "x.load([m, n])", OLD_LOAD, "rule"),
 ]  # fmt: skip
 
 
@@ -110,6 +131,7 @@ def test_the_solution_is_right_on_a_gpu(name):
         return value.new_empty_strided(value.shape, value.stride(), device="cuda").copy_(value)
 
     *_, trial = EXERCISES[name].trials(Dice(0))
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     arguments = list(map(upload, trial.arguments))
     EXERCISES[name].answer[trial.grid](*arguments)
     for position, expected in trial.expected.items():

@@ -3,16 +3,19 @@ import pytest
 from labkit.lessons.basics.explorer import explore_blocks
 from labkit.lessons.conv1d.explorer import explore_ring
 from labkit.lessons.gather.explorer import explore_rows
+from labkit.lessons.tiles.explorer import explore_tiles, explore_window
 
 
-@pytest.mark.parametrize("explore", [explore_blocks, explore_ring, explore_rows])
+@pytest.mark.parametrize(
+    "explore", [explore_blocks, explore_ring, explore_rows, explore_window, explore_tiles]
+)
 def test_every_control_redraws_at_both_ends(explore):
     explorer = explore()
     for name, control in explorer.controls.items():
         start, pictures = control.index, set()
         for index in (0, len(control.options) - 1):
             control.index = index
-            assert explorer.error is None or name == "mask", (name, explorer.error)
+            assert explorer.error is None or name in ("mask", "checked"), (name, explorer.error)
             pictures.add(explorer.error or explorer.picture.png)
         assert len(pictures) == 2, f"{name} changes nothing"
         control.index = start
@@ -43,3 +46,23 @@ def test_row_widths_change_the_loads_as_the_chapter_says():
     for width, load in [(13, 4), (16, 16), (20, 16)]:
         explorer.controls["width"].value = width
         assert f"loads of {load} bytes" in explorer.picture.notes[-1]
+
+
+def test_a_window_over_an_unchecked_edge_reads_the_next_row_or_fails():
+    explorer = explore_window()
+    assert explorer.picture.title.startswith("8 lanes are over the edge")
+    explorer.controls["checked"].value = (0,)
+    assert explorer.picture.title.startswith("8 lanes are over an unchecked edge")
+    explorer.controls["row"].value = 2
+    assert "OutOfBoundsError" in explorer.error
+
+
+def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
+    explorer = explore_tiles()
+    assert explorer.picture.title.endswith("100% of their sectors, and the stores 100%")
+    explorer.controls["block_m"].value = 2
+    assert explorer.picture.title.endswith("100% of their sectors, and the stores 25%")
+    explorer.controls["addressing"].value = "descriptor"
+    assert "loads by the TMA unit" in explorer.picture.notes[-2]
+    explorer.controls["shape"].value = (31, 45)
+    assert "180 bytes apart" in explorer.error

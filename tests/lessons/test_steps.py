@@ -7,6 +7,7 @@ import labkit
 from labkit.lessons.basics import steps as basics
 from labkit.lessons.conv1d import steps as conv1d
 from labkit.lessons.gather import steps as gather
+from labkit.lessons.tiles import steps as tiles
 
 CONV1D = [
     (conv1d.reload_taps, {"BLOCK_T": 4}),
@@ -18,6 +19,13 @@ GATHER = [
     (gather.index_per_element, {"BLOCK": 16}),
     (gather.index_per_row, {"BLOCK_C": 4}),
     (gather.tile_of_rows, {"BLOCK_R": 2, "BLOCK_C": 4}),
+]
+TILES = [
+    (tiles.block_of_pointers, (8, 16)),
+    (tiles.block_pointer, (8, 16)),
+    (tiles.walk, (19, 13)),
+    (tiles.grid_of_tiles, (19, 37)),
+    (tiles.transposed_tiles, (19, 37)),
 ]
 
 
@@ -37,6 +45,20 @@ def test_gather(device, kernel, config):
     assert torch.equal(gather.run(kernel, dst, targets, src, sources, **config), expected)
 
 
+@pytest.mark.parametrize(("kernel", "shape"), TILES)
+def test_tiles(device, kernel, shape):
+    src = torch.randn(shape, device=device)
+    expected = src.T if kernel is tiles.transposed_tiles else src
+    dst = tiles.run(kernel, src.new_zeros(expected.shape), src, BLOCK_M=8, BLOCK_N=16)
+    assert torch.equal(dst, expected)
+
+
+def test_the_tiled_matmul(device):
+    a, b = (torch.randint(-3, 4, shape, device=device).half() for shape in ((19, 37), (37, 21)))
+    c = tiles.matmul(tiles.matmul_kernel, a, b, BLOCK_M=16, BLOCK_N=16, BLOCK_K=16)
+    assert torch.equal(c.float(), a.float() @ b.float())
+
+
 def test_every_step_compiles(arch):
     x, rows = torch.randn(8, 16), torch.arange(8)
     with labkit.simulate() as trace:
@@ -44,6 +66,9 @@ def test_every_step_compiles(arch):
             conv1d.run(kernel, x, torch.randn(4), BLOCK_N=16, **config)
         for kernel, config in GATHER:
             gather.run(kernel, x.clone(), rows, x, rows, **config)
+        for kernel, _ in TILES:
+            tiles.run(kernel, x.clone(), x, BLOCK_M=8, BLOCK_N=16)
+        tiles.matmul(tiles.matmul_kernel, x, x.T.contiguous(), BLOCK_M=16, BLOCK_N=16, BLOCK_K=16)
         basics.add_relu(x[0], x[1])
         basics.strided_copy[(1,)](x, x.clone(), 4, 2, BLOCK=4, MASK=True)
     assert all(launch.compile(arch).opcodes()["STG"] for launch in trace.launches)

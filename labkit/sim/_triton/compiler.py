@@ -1,6 +1,7 @@
 """Triton's compiler without a driver, and its launcher without the argument inspection."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -40,6 +41,14 @@ def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch
             raise error.with_traceback(None)  # noqa: B904 (its own cause stays)
         finally:
             release()
+
+
+@contextmanager
+def always_compiling() -> Iterator[None]:
+    """Pass over Triton's cache of compiled kernels."""
+    with knobs.compilation.scope():
+        knobs.compilation.always_compile = True
+        yield
 
 
 def cuobjdump() -> str:
