@@ -1,5 +1,7 @@
 """The wording of everything that the simulator reports."""
 
+import re
+
 from labkit.sim.errors import (
     DeadlockError,
     KernelError,
@@ -45,6 +47,8 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
         advice = "Multiply each index by the tensor's own stride, and mask each axis by its size."
     elif offset < 0 and buffer.nbytes >= 2**31 * buffer.itemsize:
         advice = "A 32-bit offset may have overflowed: convert the index with .to(tl.int64) first."
+    elif re.search(r"\bll\.(load|store)\(", access.site.text):
+        advice = "A block pointer checks only the axes in boundary_check=; others need mask=."
     elif offset < 0:
         advice = "A negative offset does not count from the end, as in Python. Mask those lanes."
     else:

@@ -171,7 +171,10 @@ def test_a_mistake_is_named_by_the_compiler_and_by_the_simulator(old, new, words
 
 
 def test_an_unchecked_edge_is_reported_at_the_readers_line():
-    with pytest.raises(labkit.OutOfBoundsError, match=r"ll\.store\(p, ll\.load"), labkit.simulate():
+    with (
+        pytest.raises(labkit.OutOfBoundsError, match=r"ll\.load.*\n.*boundary_check="),
+        labkit.simulate(),
+    ):
         good[(1,)](torch.zeros(3, 4), 4)
 
 

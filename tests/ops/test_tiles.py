@@ -237,8 +237,10 @@ def test_compiles_to_wide_loads_or_to_tma(arch, addressing):
         copy_tiles(x.clone(), x, addressing=addressing)
         transpose(x, addressing=addressing)
     copy, turn = (launch.compile(arch) for launch in trace.launches)
-    assert copy.spills == turn.spills == 0 and turn.shared > 0
+    # No spill is loaded back. (Triton 3.6 puts a driver call's argument on sm_120's stack.)
+    assert copy.opcodes()["LDL"] == turn.opcodes()["LDL"] == 0 < turn.shared
     if addressing != "descriptor":
+        assert copy.spills == turn.spills == 0
         assert (copy.load_width, turn.load_width, copy.shared) == (16, 16, 0)
     tma = addressing == "descriptor" and arch != "sm_80"
     assert ("UTMALDG" in copy.sass, "UTMASTG" in turn.sass) == (tma, tma)
