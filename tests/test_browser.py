@@ -105,9 +105,10 @@ def test_run_all_then_move_a_slider_and_choose_a_benchmark(browser, server, name
     assert all(cell["execution_count"] for cell in code)
 
     explorers = page.locator(".widget-vbox:has(.labkit-picture)")
-    expect(explorers).to_have_count(2, timeout=MINUTES)
+    with_sliders = sum("explore_" in cell["source"] for cell in code)
+    expect(explorers).to_have_count(with_sliders + 1, timeout=MINUTES)
     moves = [
-        lambda box: box.locator(".noUi-handle").first.press("ArrowRight"),
+        *[lambda box: box.locator(".noUi-handle").first.press("ArrowRight")] * with_sliders,
         lambda box: box.locator("select").first.select_option(index=1),
     ]
     for box, move in zip(explorers.all(), moves, strict=True):

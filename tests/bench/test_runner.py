@@ -6,12 +6,16 @@ from labkit.bench.runner import error_of
 from labkit.lessons.basics import benchmarks as basics
 from labkit.lessons.conv1d import benchmarks as conv1d
 from labkit.lessons.gather import benchmarks as gather
+from labkit.lessons.tiles import benchmarks as tiles
+from labkit.lessons.tiles import native
 
 SMALL = [
     basics._case("small", 100, "wall"),
     conv1d.shared_weights(8, 16, 4, "shared"),
     conv1d.per_channel((2, 8, 16), "per-channel"),
     *gather.random_rows("rows", 8, 16, 24, torch.float32, None),
+    tiles.transpose("transpose", (8, 12), torch.float32, None),
+    *(tiles.copy(8), tiles.one_program(32), tiles.library_copy(8), tiles.library_matmul(16)),
 ]
 
 
@@ -26,12 +30,14 @@ def test_one_bad_element_is_enough():
     assert error_of(expected[:1], expected) == error_of(expected.half(), expected) == torch.inf
 
 
+@pytest.mark.filterwarnings("ignore:.*make_block_ptr is deprecated")
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
 def test_the_methods_of_a_case_agree(case, device):
     inputs = case.inputs(device)
     expected = case.expected(*inputs)
     for method in case.methods:
-        if not method.package and method.name != "torch.compile":
+        missing = method.package or (method.name == tiles.THEIRS and not native.AVAILABLE)
+        if not missing and method.name != "torch.compile":
             assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance, method.name
 
 
