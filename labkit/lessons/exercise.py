@@ -243,7 +243,7 @@ def _compare(
     picture = marks.wrong_elements(name, actual, expected, wrong, unwritten)
     index = tuple((unwritten if unwritten.any() else wrong).nonzero()[0].tolist())
     if unwritten.any():
-        advice = "Check the store's offsets and mask."
+        advice = "Check the store's offsets and mask, and which grid axis is which."
         if all(access.kind == "load" for access in launch.accesses):
             advice = "A kernel returns nothing: it has to call tl.store."
         message = f"No program stores to {name}{list(index)}. {advice}"
@@ -261,7 +261,8 @@ def _compare(
     if not actual[index].abs() < _HUGE / 2:
         message += (
             "\nThat is garbage, which the checker puts in outputs not yet written, and in the "
-            "masked lanes of a load that has no `other=`."
+            "masked lanes of a load that has no `other=` (or `padding_option=`, for a block "
+            "pointer)."
         )
     return Verdict("wrong", message, picture)
 

@@ -48,7 +48,7 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
     elif offset < 0 and buffer.nbytes >= 2**31 * buffer.itemsize:
         advice = "A 32-bit offset may have overflowed: convert the index with .to(tl.int64) first."
     elif re.search(r"\bll\.(load|store)\(", access.site.text):
-        advice = "A block pointer checks only the axes in boundary_check=; others need mask=."
+        advice = "With a block pointer, check boundary_check=, shape and strides; else mask=."
     elif offset < 0:
         advice = "A negative offset does not count from the end, as in Python. Mask those lanes."
     else:

@@ -34,9 +34,6 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     best = report.best(run)
     sweep = [r for r in run if r.method == swept and r.config is not None]
     first = run[0]
-    timed = [r for r in best if r.median_us and r.role != "ceiling"]
-    winner = min(timed, key=lambda r: r.median_us or 0, default=None)
-    verdict = f"{winner.method} is fastest" if winner else "no result"
     notes = [
         f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
         "from the 10th to the 90th percentile.",
@@ -45,7 +42,7 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     bars = _BAR * len(best)
     grid = _grid(sweep) if sweep else None
     below = 0.32 * len(grid[0]) + 0.95 if grid else 0
-    sheet = Sheet(f"{first.title}: {verdict}", bars + below + 1.0, notes)
+    sheet = Sheet(f"{first.title}: {_verdict(best)}", bars + below + 1.0, notes)
     _bars(sheet.panel(1.9, 0.1, 6.9, bars), best)
     if grid:
         title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
@@ -56,6 +53,14 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
     sheet.legend([Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1]), *entries])
     return sheet.finish()
+
+
+def _verdict(records: Sequence[Record]) -> str:
+    times = {r.method: r.median_us for r in records if r.median_us and r.role != "ceiling"}
+    leaders = [method for method, us in times.items() if us <= 1.02 * min(times.values())]
+    if len(leaders) > 1:
+        return f"the fastest {len(leaders)} are within 2%"
+    return f"{leaders[0]} is fastest" if leaders else "no result"
 
 
 def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -> Picture:

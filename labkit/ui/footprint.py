@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -89,10 +89,13 @@ def _masked_places(access: Access, layout: Layout) -> Ints:
     if access._block is None or access._on is None or not buffer.nbytes:
         return np.zeros((2, 0), np.int64)
     offsets = np.atleast_2d(access._block // buffer.itemsize)
-    offsets = offsets.reshape(-1, offsets.shape[-1])
     on = access._on.reshape(offsets.shape)
-    anchor = offsets[np.arange(len(on)), on.argmax(axis=1)]  # each row's first live lane
     along = (buffer.strides or (1,))[-1] or 1
+    # In a block that is stored turned over, another axis than the last runs along the rows.
+    axes = [a for a, side in enumerate(on.shape) if side > 1]
+    axis = max((a for a in axes if (np.diff(offsets, axis=a) == along).all()), default=-1)
+    offsets, on = (np.moveaxis(b, axis, -1).reshape(-1, b.shape[axis]) for b in (offsets, on))
+    anchor = offsets[np.arange(len(on)), on.argmax(axis=1)]  # each row's first live lane
     shift = (offsets - anchor[:, None]) // along
     beside = (len(buffer.shape) > 1) & (np.diff(offsets) == along).all(axis=1, keepdims=True)
     shift = np.where(beside, shift, 0)[~on]
@@ -114,10 +117,11 @@ def _unbounded(buffer: Buffer, offsets: Ints) -> Ints:
 class Footprint:
     """The cells of one tensor that some accesses touched, ready to draw."""
 
-    def __init__(self, accesses: list[Access]) -> None:
+    def __init__(self, accesses: list[Access], by: str = "program") -> None:
         self.layout = layout = Layout(accesses[0]._buffer.shape)
         places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
-        programs = np.repeat([a.program for a in accesses], [a.offsets.size for a in accesses])
+        owners = [a.program if by == "program" else i for i, a in enumerate(accesses)]
+        programs = np.repeat(owners, [a.offsets.size for a in accesses])
         masked = np.concatenate([_masked_places(a, layout) for a in accesses], axis=1)
         size = np.array([[layout.rows], [layout.columns]])
         reach = np.maximum(size, [[8], [128]])  # masked lanes further out are not drawn
@@ -184,15 +188,19 @@ def touched(
     title: str = "Which program touched each element",
     axes: tuple[str, str] | None = None,
     notes: Sequence[str] = (),
+    by: Literal["program", "access"] = "program",
 ) -> Picture:
     """Draw the named tensor arguments of a launch, or all of them. A trace means its last launch.
 
     `axes` names the rows and the columns of tensors that have both. `notes` go underneath.
+    `by="access"` numbers a panel's loads or stores in the order that they happened.
     """
+    if by not in ("program", "access"):
+        raise ValueError(f"by={by!r} must be 'program' or 'access'")
     launch = last_launch(run)
     names = arguments or tuple(buffer.name for buffer in launch._buffers)
     panels = [
-        (f"{name}, {verb}", Footprint(accesses))
+        (f"{name}, {verb}", Footprint(accesses, by))
         for name in names
         for kind, verb in _VERBS.items()
         if (accesses := launch.select(name, kind))  # type: ignore[arg-type]
@@ -200,8 +208,9 @@ def touched(
     boxes, height = _flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
     footprints = [footprint for _, footprint in panels]
+    what = "programs" if by == "program" else "accesses, in order"
     remarks = [
-        "Colours and numbers are programs, not values." if panels else "No memory was touched."
+        f"Colours and numbers are {what}, not values." if panels else "No memory was touched."
     ]
     if any(footprint.layout.folded for footprint in footprints):
         remarks.append("A long vector is folded into lines.")
@@ -217,7 +226,7 @@ def touched(
         rows, columns = footprint.high - footprint.low
         footprint.draw(panel, min(across / columns, down / rows))
         footprint.layout.label(panel, axes if len(footprint.layout.shape) > 1 else None)
-    sheet.legend(_legend(footprints))
+    sheet.legend(_legend(footprints, by))
     return sheet.finish()
 
 
@@ -234,19 +243,19 @@ def _flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, 
     return boxes, top + tallest + 0.45
 
 
-def _legend(footprints: list[Footprint]) -> list[Artist]:
+def _legend(footprints: list[Footprint], by: str) -> list[Artist]:
     owners = {
         int(p) for footprint in footprints for p in np.unique(footprint.last[~footprint.shared])
     }
     programs = sorted(owners - {-1})
     entries: list[Artist] = [
-        Patch(color=PROGRAM_COLOURS[p % len(PROGRAM_COLOURS)], label=f"program {p}")
+        Patch(color=PROGRAM_COLOURS[p % len(PROGRAM_COLOURS)], label=f"{by} {p}")
         for p in (programs if len(programs) <= 4 else programs[:2])
     ]
     if len(programs) > 4:
-        entries[-1].set_label(f"program {programs[1]}, and so on")
+        entries[-1].set_label(f"{by} {programs[1]}, and so on")
     if any(footprint.shared.any() for footprint in footprints):
-        entries.append(Patch(color=_SHARED, label="more than one program"))
+        entries.append(Patch(color=_SHARED, label=f"more than one {by}"))
     if not all(footprint.complete for footprint in footprints):
         entries.append(Patch(color=PALE, label="untouched"))
     if any(footprint.masked.size for footprint in footprints):

@@ -63,6 +63,7 @@ def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
     explorer.controls["block_m"].value = 2
     assert explorer.picture.title.endswith("100% of their sectors, and the stores 25%")
     explorer.controls["addressing"].value = "descriptor"
+    assert "widened" in explorer.picture.notes[1]
     assert "loads by the TMA unit" in explorer.picture.notes[-2]
     explorer.controls["shape"].value = (31, 45)
     assert "180 bytes apart" in explorer.error

@@ -1,10 +1,13 @@
+import dataclasses
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 import labkit
-from labkit import cli, ui
+from labkit import bench, cli, ui
+from labkit.ui import charts
 from labkit.ui.explorer import slider
 from labkit.ui.picture import Sheet
 
@@ -44,6 +47,16 @@ def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter):
         assert explorer.picture.title.startswith(case.title)
         assert record.origin in explorer.picture.notes[0]
     assert explorer._button.disabled != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(101, "are within 2%"), (103, "a is fastest")])
+def test_a_tie_is_not_called_a_win(second, verdict):
+    copy = bench.recordings()[0]
+    rivals = [
+        dataclasses.replace(copy, method=method, role="peer", median_us=us)
+        for method, us in (("a", 100), ("b", second))
+    ]
+    assert charts.run_chart([copy, *rivals]).title.endswith(verdict)
 
 
 @pytest.mark.gpu

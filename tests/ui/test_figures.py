@@ -43,6 +43,18 @@ def test_owners_and_masked_lanes_are_laid_out_in_the_tensors_shape(x):
     assert not footprint.shared.any()
 
 
+def test_a_block_that_lies_turned_over_keeps_its_masked_lanes_beside_it():
+    footprint = Footprint(simulate(torch.ones(3, 3), 2, shape=(3, 3, 1, 3)).select("x_ptr", "load"))
+    beside, below = [[r, 3] for r in range(3)], [[3, c] for c in range(4)]
+    assert footprint.masked.T.tolist() == beside + below
+
+
+def test_accesses_can_be_numbered_instead_of_programs():
+    loads = simulate(torch.ones(4, 1), 2).select("x_ptr", "load")
+    in_order = Footprint(sorted(loads, key=lambda load: -load.program), by="access")
+    assert in_order.last[:, 0].tolist() == [1, 1, 0, 0]
+
+
 def test_a_transposed_view_is_drawn_as_the_reader_indexes_it():
     footprint = Footprint(simulate(torch.ones(4, 3).T, 2, step=1).select("x_ptr", "load"))
     assert footprint.shared.tolist() == [[False] * 4, [True] * 4, [False] * 4]

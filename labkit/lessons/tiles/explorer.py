@@ -79,6 +79,8 @@ def _tiles(
     )
     shared = f"Shared memory: {compiled.shared:,} bytes per program."
     notes = [traffic_note(launch), compiler_note(compiled), shared]
+    if min(block_m, block_n) < min(launch.arguments["BLOCK_M"], launch.arguments["BLOCK_N"]):
+        notes.insert(0, "The tile was widened: a descriptor needs rows of at least 16 bytes.")
     return ui.touched(launch, *launch.kernel.arg_names[1::-1], title=title, notes=notes)
 
 
