@@ -92,9 +92,10 @@ def _masked_places(access: Access, layout: Layout) -> Ints:
     on = access._on.reshape(offsets.shape)
     along = (buffer.strides or (1,))[-1] or 1
     # In a block that is stored turned over, another axis than the last runs along the rows.
-    axes = [a for a, side in enumerate(on.shape) if side > 1]
+    axes = [a for a in range(on.ndim) if on.shape[a] > 1]
     axis = max((a for a in axes if (np.diff(offsets, axis=a) == along).all()), default=-1)
-    offsets, on = (np.moveaxis(b, axis, -1).reshape(-1, b.shape[axis]) for b in (offsets, on))
+    offsets = np.moveaxis(offsets, axis, -1).reshape(-1, on.shape[axis])
+    on = np.moveaxis(on, axis, -1).reshape(offsets.shape)
     anchor = offsets[np.arange(len(on)), on.argmax(axis=1)]  # each row's first live lane
     shift = (offsets - anchor[:, None]) // along
     beside = (len(buffer.shape) > 1) & (np.diff(offsets) == along).all(axis=1, keepdims=True)
