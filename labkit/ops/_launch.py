@@ -176,3 +176,8 @@ def cdiv(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def warps_for(elements: int, per_warp: int) -> int:
+    """The warps that share a block at `per_warp` elements each, within what a program can have."""
+    return min(max(elements // per_warp, 1), 32)

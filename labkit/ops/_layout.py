@@ -56,11 +56,11 @@ def row_layout(
 
 
 @triton.jit
-def place(vectors: tl.tensor, BLOCK_R: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
-    """The first row and the first vector of this program's tile, in rows of `vectors`."""
-    blocks = (vectors - 1) // BLOCK_V + 1
+def corner(N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """Where this program's tile starts, in rows of `N`. One grid axis: others stop at 65,535."""
+    across = (N - 1) // BLOCK_N + 1
     pid = tl.program_id(0)
-    return (pid // blocks).to(tl.int64) * BLOCK_R, (pid % blocks).to(tl.int64) * BLOCK_V
+    return (pid // across).to(tl.int64) * BLOCK_M, (pid % across).to(tl.int64) * BLOCK_N
 
 
 @triton.jit

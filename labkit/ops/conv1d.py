@@ -8,7 +8,7 @@ import triton.language as tl
 
 import labkit.language as ll
 from labkit import _checks
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
 from labkit.ops._shortcut import shortcut
 
 _CONFIG_LIMITS = {"BLOCK_T": 2**20, "BLOCK_N": 4096, "UNROLL": 64, "num_warps": 32}
@@ -85,7 +85,7 @@ def _choose(
     registers = width * (1 if shared else 2) * (2 if dtype == torch.float64 else 1)
     per_thread = min(8 // dtype.itemsize, 4 if registers <= 16 else 2 if registers <= 64 else 1)
     block_n = block_n or min(32 * (warps or 2) * per_thread, power_of_two(channels))
-    warps = warps or min(max(block_n // (32 * per_thread), 1), 32)
+    warps = warps or warps_for(block_n, 32 * per_thread)
     # Short time blocks suit the memory best, but the halo and the taps need some length to pay.
     if per_thread == 4 and registers <= 8:
         span, trip = 16, 8

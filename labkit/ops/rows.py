@@ -10,8 +10,8 @@ import triton.language as tl
 
 from labkit import _checks
 from labkit.ops import _indices, _layout, rows_backward
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
-from labkit.ops._layout import columns, offsets, place
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+from labkit.ops._layout import columns, corner, offsets
 from labkit.ops._shortcut import shortcut
 from labkit.sim.trace import SECTOR as SECTOR_BYTES
 
@@ -30,7 +30,7 @@ def rows_kernel(
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
-    first_row, first_vector = place(vectors + SECTOR - 1, BLOCK_R, BLOCK_C // VECTOR)
+    first_row, first_vector = corner(vectors + SECTOR - 1, BLOCK_R, BLOCK_C // VECTOR)
     i = first_row + tl.arange(0, BLOCK_R)[:, None]
     live = i < count
 
@@ -76,7 +76,7 @@ def _choose(
             f"config asks for {block_r} × {block_c} elements per program; "
             f"BLOCK_R * BLOCK_C can be at most {_LARGEST_TILE:,}"
         )
-    return block_r, block_c, warps or min(max(block_r * block_c // (32 * per_thread), 1), 32)
+    return block_r, block_c, warps or warps_for(block_r * block_c, 32 * per_thread)
 
 
 @lru_cache(PLANS)

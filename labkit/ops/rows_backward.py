@@ -12,7 +12,7 @@ import triton.language as tl
 
 from labkit.ops import _indices, _layout
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, power_of_two
-from labkit.ops._layout import columns, offsets, place
+from labkit.ops._layout import columns, corner, offsets
 
 _TILE = 1024  # elements per program
 _FEWEST_ROWS = 4
@@ -27,7 +27,7 @@ def sum_rows_kernel(
 ) -> None:  # fmt: skip
     """`sorted[i]` is the i-th smallest index, and `grad[order[i]]` is the row that it gave."""
     ACC: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
-    start, first = place(vectors, BLOCK_R, BLOCK_C // VECTOR)
+    start, first = corner(vectors, BLOCK_R, BLOCK_C // VECTOR)
     c, in_row = columns(first, vectors, VECTOR, BLOCK_C)
     end = tl.minimum(start + BLOCK_R, count)
     i = start + tl.arange(0, BLOCK_R)[:, None]

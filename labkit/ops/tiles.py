@@ -14,19 +14,12 @@ import triton.language as tl
 import labkit.language as ll
 from labkit import _checks
 from labkit.ops import _descriptors, _layout
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+from labkit.ops._layout import corner
 from labkit.ops._shortcut import shortcut
 
 _CONFIG_LIMITS = {"BLOCK_M": 4096, "BLOCK_N": 4096, "num_warps": 32}
 _LARGEST_TILE = 2**16  # bytes: a tile may have to pass through shared memory
-
-
-@triton.jit
-def corner(N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """Where this program's tile starts. One grid axis, since the others stop at 65,535."""
-    across = (N - 1) // BLOCK_N + 1
-    pid = tl.program_id(0)
-    return (pid // across).to(tl.int64) * BLOCK_M, (pid % across).to(tl.int64) * BLOCK_N
 
 
 @triton.jit
@@ -93,7 +86,7 @@ def _choose(
             f"config asks for tiles of {block_m} × {block_n} elements of {itemsize} bytes; "
             f"a tile can have at most {_LARGEST_TILE:,} bytes"
         )
-    return block_m, block_n, warps or min(max(block_m * block_n // per_warp, 1), 32)
+    return block_m, block_n, warps or warps_for(block_m * block_n, per_warp)
 
 
 @lru_cache(PLANS)
