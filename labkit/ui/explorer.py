@@ -36,11 +36,12 @@ def gpu_choice() -> widgets.Widget:
 
 def traffic_note(launch: Launch, argument: str | None = None) -> str:
     """The first of two lines that every block-size explorer has under its picture."""
-    counts = launch.counts(argument)
+    total = launch.counts()
+    counts = total if argument is None else launch.counts(argument)
     return (
         f"Loaded{f' from {argument}' if argument else ''}: {counts.bytes_loaded:,} bytes in "
-        f"{counts.sectors_loaded:,} sectors of 32 bytes. Stored: {launch.counts().bytes_stored:,} "
-        f"bytes in {launch.counts().sectors_stored:,} sectors."
+        f"{counts.sectors_loaded:,} sectors of 32 bytes. Stored: {total.bytes_stored:,} "
+        f"bytes in {total.sectors_stored:,} sectors."
     )
 
 

@@ -9,9 +9,8 @@ from matplotlib.patches import Patch, Rectangle
 
 from labkit.sim.errors import Index
 from labkit.ui.footprint import Layout
-from labkit.ui.picture import INK, PALE, PROGRAM_COLOURS, RED, WIDTH, YELLOW, Picture, Sheet
+from labkit.ui.picture import INK, PALE, RED, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
 
-_RIGHT, _WRONG = PROGRAM_COLOURS[0], "#f08a4b"
 _MOST_NUMBERS = 200
 
 
@@ -26,8 +25,8 @@ def wrong_elements(
     layout = Layout(tuple(actual.shape))
     image = np.ones((layout.rows * layout.columns, 3))
     kinds = {
-        "right": (_RIGHT, ~wrong),
-        "wrong": (_WRONG, wrong),
+        "right": (RIGHT, ~wrong),
+        "wrong": (WRONG, wrong),
         "never written": (YELLOW, unwritten),
     }
     for colour, where in kinds.values():

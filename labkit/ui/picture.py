@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PURPLE, YELLOW = "#56B4E9", "#CC79A7", "#F0E442"
+SKY, YELLOW = "#56B4E9", "#F0E442"
 INK, GREY, PALE = "#222222", "#8a8a8a", "#eeeeee"
 # Lighter, so that black digits show on them. Nine, so a power-of-two grid never lines them up.
 PROGRAM_COLOURS = (
@@ -28,6 +28,7 @@ PROGRAM_COLOURS = (
     "#b8de8f",
     "#d2b48c",
 )
+RIGHT, WRONG = PROGRAM_COLOURS[0], "#f08a4b"  # for elements that are as they should be, or not
 
 WIDTH = 9.0  # inches
 _DPI = 100

@@ -8,26 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
-from labkit.ui.picture import BLUE, INK, PALE, PROGRAM_COLOURS, WIDTH, YELLOW, Picture, Sheet
+from labkit.ui.picture import BLUE, INK, PALE, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
 
-_INSIDE, _STRAY = PROGRAM_COLOURS[0], "#f08a4b"
 _CELL = 0.3  # inches
 _MARGIN = 3  # cells around the tensor, for the window to hang over
 
 
 def window(
-    x: torch.Tensor,
-    offsets: tuple[int, int],
-    block: torch.Tensor,
-    checked: Sequence[int],
-    notes: Sequence[str] = (),
+    x: torch.Tensor, offsets: tuple[int, int], block: torch.Tensor, checked: Sequence[int]
 ) -> Picture:
     """Draw the small dense matrix `x`, and the `block` that was loaded from it at `offsets`."""
     at = np.indices(block.shape) + np.reshape(offsets, (2, 1, 1))
     outside = (at < 0) | (at >= np.reshape(x.shape, (2, 1, 1)))
     padded = outside[list(checked)].any(axis=0)
     stray = outside.any(axis=0) & ~padded
-    colours = np.where(padded, YELLOW, np.where(stray, _STRAY, _INSIDE))
+    colours = np.where(padded, YELLOW, np.where(stray, WRONG, RIGHT))
 
     title = "The window is inside the tensor"
     if stray.any():
@@ -36,7 +31,7 @@ def window(
         title = f"{padded.sum()} lanes are over the edge: they touch no memory, and are padded"
     across, down = ((size + 2 * _MARGIN) * _CELL for size in x.shape[::-1])
     remark = "Each element holds its own place in memory: row × strides[0] + column × strides[1]."
-    sheet = Sheet(title, down + 1.85, [remark, *notes])
+    sheet = Sheet(title, down + 1.85, [remark])
     _tensor(sheet.panel(0.65, 0.25, across, down, "the tensor, and the window"), x, at, colours)
 
     order = (1, 0) if x.stride(1) == 1 else (0, 1)
@@ -60,7 +55,7 @@ def window(
         marks[0, addresses[lanes]] = colours[lanes]
     strip = sheet.panel(0.2, down + 1.1, WIDTH - 0.4, 0.26, "the same tensor, as it lies in memory")
     _cells(strip, memory, marks, size=7)
-    meaning_of = {_INSIDE: "loaded", YELLOW: "padding", _STRAY: "loaded by mistake"}
+    meaning_of = {RIGHT: "loaded", YELLOW: "padding", WRONG: "loaded by mistake"}
     sheet.legend(Patch(color=colour, label=label) for colour, label in meaning_of.items())
     return sheet.finish()
 

@@ -25,6 +25,7 @@ class _Run(NamedTuple):
     y: torch.Tensor
     launch: Launch
     traffic: str
+    halo: float  # the extra loads, as a share of x
 
 
 @lru_cache(32)
@@ -36,7 +37,9 @@ def _run(width: int, block_t: int, block_n: int, unroll: int, warps: int) -> _Ru
     with labkit.simulate() as trace:
         y = labkit.causal_conv1d(x, weight, config=config)
     torch.testing.assert_close(y, labkit.reference.causal_conv1d(x, weight))
-    return _Run(x, weight, y, trace.launches[0], traffic_note(trace.launches[0], "x_ptr"))
+    (launch,) = trace.launches
+    halo = launch.counts("x_ptr").bytes_loaded / x.nbytes - 1
+    return _Run(x, weight, y, launch, traffic_note(launch, "x_ptr"), halo)
 
 
 def _draw(
@@ -49,14 +52,12 @@ def _draw(
     loaded = {int(a.offsets[0]) // _CHANNELS: a.step < now.step for a in mine}  # row: by now?
 
     compiled = run.launch.compile(arch)
-    halo = run.launch.counts("x_ptr").bytes_loaded / run.x.nbytes - 1
     notes = [run.traffic, compiler_note(compiled)]
     rows = f"x[{t}]" if width == 1 else f"x[{t - width + 1}] to x[{t}]"
     sheet = Sheet(f"At t = {t}, program {now.program} holds {rows} in its ring", 4.75, notes)
 
-    axes = sheet.panel(
-        0.65, 0.3, 4.7, 3.6, f"The input x, one tile per program. Halos add {halo:.0%} to its loads"
-    )
+    heading = f"The input x, one tile per program. Halos add {run.halo:.0%} to its loads"
+    axes = sheet.panel(0.65, 0.3, 4.7, 3.6, heading)
     _tiles(axes, block_t, block_n)
     for row, done in loaded.items():
         colour = BLUE if t - width < row <= t else SKY if done and row > t else "white"
