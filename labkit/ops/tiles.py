@@ -76,11 +76,14 @@ def _choose(
         wide, per_warp = 128, tile // 8
     else:  # rows that start within sectors: a store that part-fills one costs more than a load
         tile, wide, per_warp = 4096, 128, 512
-    block_n = block_n or min(columns, max(wide, tile // rows), max(tile // (block_m or 1), 1))
-    block_m = block_m or min(rows, max(tile // block_n, 1))
-    if tma:
-        narrowest = _descriptors.ALIGNMENT // itemsize
-        block_m, block_n = max(block_m, narrowest if turned else 1), max(block_n, narrowest)
+    # A descriptor's tile spans 16 bytes along each contiguous axis. One side is widened to that
+    # before the other is worked out from it.
+    least_n = _descriptors.ALIGNMENT // itemsize if tma else 1
+    least_m = least_n if turned else 1
+    tall = max(block_m, least_m)
+    block_n = block_n or min(columns, max(wide, tile // rows), tile // tall)
+    block_n = max(block_n, least_n)
+    block_m = max(block_m or min(rows, tile // block_n), least_m)
     if block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(
             f"config asks for tiles of {block_m} × {block_n} elements of {itemsize} bytes; "

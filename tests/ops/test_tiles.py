@@ -71,6 +71,19 @@ def test_descriptors_on_any_view_that_the_hardware_takes(device, seed):
     copy_and_check(dst, src, addressing="descriptor", config=config)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32])
+@pytest.mark.parametrize("config", [None, {"BLOCK_M": 1}])
+def test_a_tile_that_is_widened_for_a_descriptor_still_fits(device, dtype, config):
+    src = torch.randint(100, (8192, 16), device=device).to(dtype)[:, :1].T
+    copy_and_check(src.new_zeros(1, 8192), src, addressing="descriptor", config=config)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32])
+def test_rows_too_short_for_a_descriptor_need_no_config(device, dtype):
+    src = torch.randint(100, (3, 8192), device=device).to(dtype).T
+    copy_and_check(src.new_zeros(8192, 16)[:, :3], src, addressing="descriptor")
+
+
 def test_a_descriptor_never_stores_past_a_view(device):
     dst = torch.zeros(8, 16, device=device)
     copy_tiles(dst[:, :5], torch.ones(8, 16, device=device)[:, :5], addressing="descriptor")
