@@ -1,7 +1,9 @@
 """Tested Triton kernels that run compiled on CUDA tensors and simulated on CPU tensors."""
 
 from labkit import language, reference
+from labkit.ops.bincount import bincount
 from labkit.ops.conv1d import causal_conv1d
+from labkit.ops.diagonals import diagonal_sums
 from labkit.ops.rows import copy_rows, gather_rows
 from labkit.ops.tiles import copy_tiles, transpose
 from labkit.sim import (
@@ -18,10 +20,12 @@ __all__ = [
     "KernelError",
     "OutOfBoundsError",
     "RaceError",
+    "bincount",
     "causal_conv1d",
     "compile",
     "copy_rows",
     "copy_tiles",
+    "diagonal_sums",
     "gather_rows",
     "language",
     "reference",

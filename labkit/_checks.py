@@ -10,6 +10,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_WIDTH = 64
 ADDRESSINGS = ("auto", "pointers", "block_ptr", "descriptor")
+METHODS = ("auto", "global", "replicated", "shared")
 
 Config = Mapping[str, int]
 Indices = Sequence[int] | np.ndarray[Any, Any] | torch.Tensor
@@ -46,7 +47,7 @@ def no_gradient(operation: str, advice: str, **tensors: torch.Tensor | None) -> 
 def config(given: Config | None, limits: Mapping[str, int]) -> list[int]:
     """The values of `given` in the order of `limits`, with 0 for "choose for me".
 
-    Each is from 1 to its limit, and a power of two unless it counts steps of a loop.
+    Each is from 1 to its limit, and a power of two unless it counts programs or loop trips.
     """
     if given is None:
         return [0] * len(limits)
@@ -57,7 +58,7 @@ def config(given: Config | None, limits: Mapping[str, int]) -> list[int]:
             raise ValueError(f"config has the key {key!r}; the keys are {list(limits)}")
         if not isinstance(value, int) or isinstance(value, bool):
             raise TypeError(f"config[{key!r}]={value!r} must be an integer")
-        any_count = key in ("BLOCK_T", "UNROLL")
+        any_count = key in ("BLOCK_T", "UNROLL", "PROGRAMS", "TILES")
         if not 1 <= value <= limits[key] or (value & (value - 1) and not any_count):
             what = "an integer" if any_count else "a power of two"
             raise ValueError(f"config[{key!r}]={value} must be {what} from 1 to {limits[key]}")
@@ -206,15 +207,7 @@ def row_values(
     """Every index must be in range or be `pad`, and no destination may be written twice."""
 
     def used(name: str, rows: torch.Tensor, table: str, length: int) -> torch.Tensor:
-        real = torch.ones_like(rows, dtype=torch.bool) if pad is None else rows != pad
-        if len(bad := (real & ((rows < 0) | (rows >= length))).nonzero()):
-            at, value = bad[0].tolist(), int(rows[tuple(bad[0])])
-            hint = f"; to skip such rows, pass pad={value}" if value < 0 and pad is None else ""
-            raise IndexError(
-                f"{name}{at or ''} is {value}, but {table} has {length} rows, so an index must be "
-                f"at least 0 and below {length}{hint}"
-            )
-        return real
+        return _in_range(name, rows, length, pad, f"{table} has {length} rows", "rows")
 
     copied = used("rows" if dst_rows is None else "src_rows", src_rows.cpu().long(), "src", src_len)
     if dst_rows is not None:
@@ -227,3 +220,63 @@ def row_values(
                 f"dst_rows{first} and dst_rows{second} are both {int(repeated[0])}; "
                 "each destination row may appear only once"
             )
+
+
+def _in_range(
+    name: str, index: torch.Tensor, length: int, pad: int | None, why: str, things: str
+) -> torch.Tensor:
+    """Which of these int64 indices are not `pad`. All of those must be in range."""
+    real = torch.ones_like(index, dtype=torch.bool) if pad is None else index != pad
+    if len(bad := (real & ((index < 0) | (index >= length))).nonzero()):
+        at, value = bad[0].tolist(), int(index[tuple(bad[0])])
+        hint = f"; to skip such {things}, pass pad={value}" if value < 0 and pad is None else ""
+        raise IndexError(
+            f"{name}{at or ''} is {value}, but {why}, so an index must be "
+            f"at least 0 and below {length}{hint}"
+        )
+    return real
+
+
+def bin_values(index: torch.Tensor, bins: int, pad: int | None) -> None:
+    _in_range("index", index.cpu().long(), bins, pad, f"bins={bins}", "values")
+
+
+def bincount(
+    index: Indices, weights: torch.Tensor | None, bins: int, method: str
+) -> tuple[torch.Tensor, int]:
+    flat = indices("index", index)
+    if flat.ndim != 1:
+        raise ValueError(
+            f"index has shape {tuple(flat.shape)}; it must be 1-D, as .flatten() gives"
+        )
+    if weights is not None:
+        floats("weights", weights)
+        if weights.shape != flat.shape:
+            raise ValueError(
+                f"weights has shape {tuple(weights.shape)} and index {tuple(flat.shape)}; "
+                "each index needs one weight"
+            )
+    if type(bins) is bool or not isinstance(bins, int | np.integer):
+        raise TypeError(f"bins={bins!r} must be an integer")
+    if bins < 0:
+        raise ValueError(f"bins={bins} must be at least 0")
+    if method not in METHODS:
+        raise ValueError(f"method={method!r} must be one of {METHODS}")
+    return flat, int(bins) if isinstance(bins, np.integer) else bins
+
+
+def sum_dtype(values: torch.Tensor | None) -> torch.dtype:
+    """What floats are summed in, or with none, what counts are."""
+    return torch.int64 if values is None else torch.promote_types(values.dtype, torch.float32)
+
+
+def diagonal_sums(grad: torch.Tensor) -> None:
+    floats("grad", grad)
+    if grad.ndim not in (2, 3, 4):
+        raise ValueError(
+            f"grad has shape {tuple(grad.shape)}; it must be (M, N), (Z, M, N) or (Z, H, M, N)"
+        )
+
+
+def diagonals_shape(grad: torch.Tensor) -> tuple[int, ...]:
+    return (*grad.shape[1:-2], max(grad.shape[-2] + grad.shape[-1] - 1, 0))

@@ -90,6 +90,41 @@ def transpose(
     return x.T.clone(memory_format=torch.contiguous_format)
 
 
+def bincount(
+    index: _checks.Indices,
+    weights: torch.Tensor | None = None,
+    *,
+    bins: int,
+    method: str = "auto",
+    deterministic: bool = False,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """The twin of `labkit.bincount`. It sums in float64, and rounds once."""
+    (index, bins), pad = _checks.bincount(index, weights, bins, method), _checks.padding(pad)
+    if check:
+        _checks.bin_values(index, bins, pad)
+    values = torch.ones_like(index, dtype=torch.int64) if weights is None else weights.double()
+    index = index.to(values.device)
+    counted = _usable(index, bins, pad)
+    sums = values.new_zeros(bins).index_put_((index[counted],), values[counted], accumulate=True)
+    return sums.to(_checks.sum_dtype(weights))
+
+
+def diagonal_sums(
+    grad: torch.Tensor, *, deterministic: bool = False, config: _checks.Config | None = None
+) -> torch.Tensor:
+    """The twin of `labkit.diagonal_sums`. It sums in float64, and rounds once."""
+    _checks.diagonal_sums(grad)
+    rows, columns = grad.shape[-2:]
+    summed = grad.double() if grad.ndim == 2 else grad.sum(0, dtype=torch.float64)
+    m, n = (torch.arange(size, device=grad.device) for size in (rows, columns))
+    index = (n - m[:, None] + rows - 1).flatten()
+    sums = summed.new_zeros(_checks.diagonals_shape(grad)).index_add_(-1, index, summed.flatten(-2))
+    return sums.to(_checks.sum_dtype(grad))
+
+
 def _usable(rows: torch.Tensor, length: int, pad: int | None) -> torch.Tensor:
     rows = rows.long()
     return (rows >= 0) & (rows < length) & (rows != (-1 if pad is None else pad))

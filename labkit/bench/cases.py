@@ -24,6 +24,8 @@ class Method:
     prepare: Callable[..., Call]
     sweep: Sequence[Mapping[str, int]] = ()
     package: str | None = None  # the optional distribution that it needs
+    tolerance: float | None = None  # in place of the case's, for a method that is known to drift
+    scratch: int = 0  # for labkit: the most bytes that it may take beyond its result
 
 
 @dataclass(frozen=True)

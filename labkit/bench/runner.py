@@ -71,7 +71,7 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         )
         try:
             call = method.prepare(*inputs, **({} if config is None else {"config": config}))
-            record = _checked(record, call, expected, case)
+            record = _checked(record, call, expected, method.tolerance or case.tolerance)
             record = _timed(record, call) if record.status == "ok" else record
         except Exception as error:
             status = "missing" if isinstance(error, ImportError) else "failed"
@@ -91,14 +91,14 @@ def error_of(result: torch.Tensor, expected: torch.Tensor) -> float:
     return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))
 
 
-def _checked(record: Record, call: Call, expected: torch.Tensor, case: Case) -> Record:
+def _checked(record: Record, call: Call, expected: torch.Tensor, tolerance: float) -> Record:
     # Leave the allocator nothing but NaNs, or a method that wrote nothing could be handed the
     # block that still holds the previous method's right answer.
     torch.cuda.empty_cache()
     torch.full((2 * expected.nbytes,), 0xFF, dtype=torch.uint8, device=expected.device)
     error = error_of(call(), expected)
-    if error > case.tolerance:
-        reason = f"error {error:.3g}, where {case.tolerance:.3g} is allowed"
+    if error > tolerance:
+        reason = f"error {error:.3g}, where {tolerance:.3g} is allowed"
         return dataclasses.replace(record, status="wrong", reason=reason)
     torch.cuda.reset_peak_memory_stats()
     result = call()

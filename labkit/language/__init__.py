@@ -1,5 +1,6 @@
 """Pieces for use inside your own `@triton.jit` kernels: `import labkit.language as ll`."""
 
+from labkit.language.bins import shared_bins
 from labkit.language.block_ptr import advance, load, make_block_ptr, store
 from labkit.language.ring import columns, load_rows, ring_dot, ring_push, ring_zeros
 
@@ -12,5 +13,6 @@ __all__ = [
     "ring_dot",
     "ring_push",
     "ring_zeros",
+    "shared_bins",
     "store",
 ]

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from labkit.bench.cases import Call
+
+CUPY = f"cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x"  # it has a package per CUDA
 
 
 def calling(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..., Call]:
@@ -23,3 +27,20 @@ def compiled(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..
         return partial(torch.compile(function, fullgraph=True, dynamic=False), *inputs, **fixed)
 
     return prepare
+
+
+def cuda_kernel(source: Path, name: str, cooperative: bool = False) -> Callable[..., None]:
+    """A CUDA kernel, compiled by CuPy: `kernel(blocks, threads, shared_bytes, *arguments)`.
+
+    It runs on PyTorch's current stream, and takes tensors and 32-bit integers.
+    """
+    import cupy
+
+    kernel = cupy.RawKernel(source.read_text(), name, enable_cooperative_groups=cooperative)
+
+    def launch(blocks: int, threads: int, shared: int, *arguments: Any) -> None:
+        raw = (np.intp(a.data_ptr()) if torch.is_tensor(a) else np.int32(a) for a in arguments)
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+            kernel((blocks,), (threads,), tuple(raw), shared_mem=shared)
+
+    return launch

@@ -129,9 +129,16 @@ def check(
         on_host()
         return None, _nothing
     flag = validate(sources, src_len, targets, dst_len, pad)
+    return flag, watch(flag, mode, on_host, "a row index is out of range, or is repeated")
+
+
+def watch(
+    flag: torch.Tensor, mode: str, on_host: Callable[[], None], problem: str
+) -> Callable[[], None]:
+    """Fail if the GPU sets `flag`: by an assertion there, or when the function returned is called."""
     if mode == "assert" or torch.cuda.is_current_stream_capturing():
-        torch._assert_async(flag == 0, "labkit: a row index is out of range, or is repeated")
-        return flag, _nothing
+        torch._assert_async(flag == 0, f"labkit: {problem}")
+        return _nothing
     copied = flag.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream(flag.device).record_event()
 
@@ -140,7 +147,7 @@ def check(
         if copied.item():
             on_host()  # raises, with the details
 
-    return flag, finish
+    return finish
 
 
 def _nothing() -> None:

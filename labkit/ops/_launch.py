@@ -9,7 +9,7 @@ import torch
 
 from labkit.sim._triton.compiler import direct_launcher
 from labkit.sim.machine import MAX_LANES, MAX_STEPS
-from labkit.sim.simulation import current_settings, run_on
+from labkit.sim.simulation import RESIDENT, current_settings, run_on
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -74,7 +74,7 @@ class Plan:
             with torch.cuda.device(device):
                 self._launch(device, tensors)
 
-    def check_size(self, device: torch.device) -> None:
+    def check_size(self, device: torch.device, times: int = 1) -> None:
         """Refuse, before any output is allocated, a CPU call that would take minutes."""
         if device.type != "cpu":
             return
@@ -82,7 +82,7 @@ class Plan:
         steps, lanes = (
             (settings.max_steps, settings.max_lanes) if settings else (MAX_STEPS, MAX_LANES)
         )
-        if (excess := max(self._work.steps / steps, self._work.lanes / lanes)) > 1:
+        if (excess := times * max(self._work.steps / steps, self._work.lanes / lanes)) > 1:
             raise ValueError(
                 f"labkit.{self._name} runs CPU tensors in the simulator, and this call is about "
                 f"{excess:,.1f} times its limit. Use CUDA tensors, a smaller input, or "
@@ -167,6 +167,14 @@ def _autograd_function(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     apply: Callable[..., Any] = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
     return apply
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """The SMs of a GPU. The simulator stands for an H100."""
+    if device.type == "cpu":
+        return RESIDENT
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def cdiv(a: int, b: int) -> int:

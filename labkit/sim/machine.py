@@ -13,6 +13,7 @@ from labkit.sim.atomics import Array, bits
 from labkit.sim.errors import KernelError, Site
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
 from labkit.sim.scheduler import Reading, Scheduler
+from labkit.sim.shared import SharedMemory
 from labkit.sim.trace import Access, Kind, Launch, Order
 
 MAX_STEPS = 500_000
@@ -39,6 +40,7 @@ class Machine:
         self.launch = launch
         self.settings = settings
         self.space = AddressSpace()
+        self.shared = SharedMemory(self)
         self.site = site
         self._steps = self._lanes = 0
         launch._buffers = self.space.buffers

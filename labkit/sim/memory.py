@@ -30,6 +30,7 @@ class Buffer:
     def __init__(self, name: str, tensor: torch.Tensor, tag: int) -> None:
         self.name = name
         self.tensor = tensor
+        self.on_chip = False  # whether it stands for shared memory
         self.shape = tuple(tensor.shape)
         self.strides = tuple(tensor.stride())
         self.itemsize = tensor.element_size()

@@ -9,6 +9,7 @@ from labkit.sim.errors import (
     Site,
     element,
 )
+from labkit.sim.memory import Buffer
 from labkit.sim.scheduler import Scheduler
 from labkit.sim.trace import Access, Finding, Launch
 
@@ -61,6 +62,19 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
         index=index or None,
         programs=[access.program],
         site=access.site,
+    )
+
+
+def no_such_bin(
+    launch: Launch, program: int, site: Site, bins: Buffer, index: int
+) -> OutOfBoundsError:
+    return OutOfBoundsError(
+        f"{launch._name_programs([program])} adds to bin {index} of its {bins.name}, but they run "
+        f"from 0 to {bins.shape[1] - 1}.\n{site}\nCheck the index, or switch the lane off with mask=.",
+        argument=bins.name,
+        index=(index,),
+        programs=[program],
+        site=site,
     )
 
 
@@ -145,6 +159,7 @@ def conflict(launch: Launch, first: Access, second: Access, address: int, same: 
 def _race_advice(launch: Launch, first: Access, second: Access) -> str:
     # Atomics between the two accesses suggest a hand-over through a flag that fell short.
     between = [a for a in launch.accesses[first.step : second.step + 1] if a.order]
+    between = [a for a in between if not a._buffer.on_chip]
     sent = [a.order for a in between if a.program == first.program and a is not first and a.order]
     seen = [a.order for a in between if a.program == second.program and a is not second and a.order]
     if any(a.order and not a.order.crosses_programs for a in between):

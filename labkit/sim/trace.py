@@ -141,9 +141,11 @@ class Launch:
         ]
 
     def counts(self, argument: str | None = None) -> Counts:
-        """Bytes, sectors and atomic conflicts, of one argument or of all."""
-        loads, atomics = self.select(argument, "load"), self.select(argument, "atomic")
-        stores = self.select(argument, "store") + atomics
+        """Bytes, sectors and atomic conflicts, of one argument or of all global memory."""
+        chosen = [a for a in self.select(argument) if argument or not a._buffer.on_chip]
+        loads = [a for a in chosen if a.kind == "load"]
+        stores = [a for a in chosen if a.kind != "load"]
+        atomics = [a for a in stores if a.kind == "atomic"]
         targets = [a._offsets + a._buffer.address for a in atomics]
         hits = np.unique(np.concatenate(targets or [np.zeros(0, np.int64)]), return_counts=True)[1]
         return Counts(

@@ -64,9 +64,11 @@ def test_every_method_and_block_size_of_a_case_is_recorded_and_was_right(name):
     copy, *run = report.latest(bench.recordings(case.chapter))[case.name]
     assert (copy.role, copy.title, copy.bytes) == ("ceiling", case.title, case.bytes)
     assert [(r.method, r.config) for r in run] == [(m.name, c) for m, c in runner.jobs(case, True)]
-    for record in run:
+    for record, (method, _) in zip(run, runner.jobs(case, True), strict=True):
         assert record.status == "ok"
-        assert record.error <= case.tolerance
+        assert record.error <= (method.tolerance or case.tolerance)
         assert record.p10_us <= record.median_us <= record.p90_us
         assert record.copy_us == copy.median_us
-        assert record.role != "labkit" or "check=True" in record.method or record.extra_bytes == 0
+        if record.role == "labkit":
+            assert method.tolerance is None
+            assert "check=True" in record.method or record.extra_bytes <= method.scratch

@@ -3,6 +3,7 @@ import torch
 
 from labkit import bench
 from labkit.bench.runner import error_of
+from labkit.lessons.atomics import benchmarks as atomics
 from labkit.lessons.basics import benchmarks as basics
 from labkit.lessons.conv1d import benchmarks as conv1d
 from labkit.lessons.gather import benchmarks as gather
@@ -16,6 +17,8 @@ SMALL = [
     *gather.random_rows("rows", 8, 16, 24, torch.float32, None),
     tiles.transpose("transpose", (8, 12), torch.float32, None),
     *(tiles.copy(8), tiles.one_program(32), tiles.library_copy(8), tiles.library_matmul(16)),
+    *(atomics.bincount("bincount", 3000, 16, 8), atomics.diagonals("diagonals", 2, 16)),
+    *(atomics.position_table(2, 128), atomics.orderings(1, 64)),
 ]
 
 

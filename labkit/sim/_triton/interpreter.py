@@ -96,6 +96,9 @@ def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> 
 
 
 def _python(function: Any) -> Callable[..., Any]:
+    function = getattr(function, "cpu_twin", function)
+    if not isinstance(function, JITFunction):
+        return lambda *args: function(*map(tl.core._unwrap_if_constexpr, args))
     if id(function) not in _running:
         # A module may hold its own name for a builtin (`exp = tl.exp`), which patching misses.
         _running[id(function)] = functions.as_python(

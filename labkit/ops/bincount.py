@@ -1,0 +1,255 @@
+"""Add values into bins: with global atomics, into replicas of the bins, or in shared memory."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import labkit.language as ll
+from labkit import _checks
+from labkit.language import bins as shared
+from labkit.ops import _fixed_point, _indices
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, processors
+from labkit.ops.rows import gather_rows
+
+_CONFIG_LIMITS = {"BLOCK": 8192, "PROGRAMS": 2**16, "COPIES": 1024, "num_warps": 32}
+_MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window reads all the input
+_WINDOWS_THAT_PAY = 4
+_REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
+
+
+@triton.jit
+def bincount_kernel(
+    table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
+    flag_ptr: tl.tensor, peaks_ptr: tl.tensor,
+    n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
+    digit: tl.tuple, PAD: tl.constexpr, STAGE: tl.constexpr,
+    WINDOW: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
+    program, programs = tl.program_id(0) // windows, tl.num_programs(0) // windows
+    table_ptr += (program % replicas).to(tl.int64) * bins
+    if WINDOW:  # this program keeps `WINDOW` bins in shared memory, from bin `first` on
+        first = tl.program_id(0) % windows * WINDOW
+        DTYPE: tl.constexpr = tl.int32 if weights_ptr is None else table_ptr.dtype.element_ty
+        local = ll.shared_bins(WINDOW, DTYPE, COPIES)
+
+    lane = tl.arange(0, BLOCK)
+    bad = lane < 0
+    for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
+        left = tl.minimum(n - start, BLOCK).to(tl.int32)
+        live = lane < left
+        if left == BLOCK:  # with no mask, the loads stay wide whatever `n` is
+            index, values = _load(index_ptr, weights_ptr, start + lane, strides, None)
+        else:
+            index, values = _load(index_ptr, weights_ptr, start + lane, strides, live)
+        if PAD is not None:
+            live &= index.to(tl.int64) != PAD
+        inside = (index >= 0) & (index < bins)
+        bad |= live & ~inside
+        live &= inside
+        if STAGE == "peaks":  # the two stages of a deterministic sum
+            values = _fixed_point.peak(values)
+        elif STAGE == "digits":
+            values = _fixed_point.digit(values, tl.load(peaks_ptr + index, live), *digit)
+        if WINDOW:
+            live &= (index >= first) & (index < first + WINDOW)
+            shared.update(local, OP, index - first, values, live)
+        else:
+            _update(table_ptr + index, OP, values, live)
+
+    if WINDOW:
+        PIECE: tl.constexpr = WINDOW if WINDOW < 1024 else 1024
+        for piece in range(0, WINDOW, PIECE):
+            b = piece + tl.arange(0, PIECE)
+            totals = shared.combine(local, OP, b)
+            _update(table_ptr + first + b, OP, totals, totals != 0)
+    if flag_ptr is not None:
+        tl.atomic_or(flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
+
+
+@triton.jit
+def _load(
+    index_ptr: tl.tensor, weights_ptr: tl.tensor, i: tl.tensor, strides: tl.tuple, mask: tl.tensor
+) -> tl.tuple:
+    index = tl.load(index_ptr + i * strides[0], mask)
+    if weights_ptr is None:
+        return index, tl.full([], 1, tl.int32)
+    else:
+        return index, tl.load(weights_ptr + i * strides[1], mask)
+
+
+@triton.jit
+def _update(ptrs: tl.tensor, OP: tl.constexpr, values: tl.tensor, mask: tl.tensor) -> None:
+    if OP == "add":
+        tl.atomic_add(ptrs, values.to(ptrs.dtype.element_ty), mask, sem="relaxed")
+    else:
+        tl.atomic_max(ptrs, values, mask, sem="relaxed")
+
+
+def _choose(n: int, bins: int, itemsize: int, method: str) -> str:
+    """What "auto" stands for. Private bins must be cleared and summed, so they need enough work."""
+    windows = cdiv(bins * itemsize, shared.BUDGET)
+    if method == "shared" and windows > _MOST_WINDOWS:
+        raise ValueError(
+            f"method='shared' takes at most {_MOST_WINDOWS * shared.BUDGET // itemsize:,} bins of "
+            f"{itemsize} bytes, and bins={bins:,}; use method='auto'"
+        )
+    if method != "auto" and bins:
+        return method
+    if not 0 < 16 * bins <= n or 2 * bins > _REPLICA_CELLS:
+        return "global"
+    return "shared" if windows <= _WINDOWS_THAT_PAY else "replicated"
+
+
+@lru_cache(PLANS)
+def _plan(
+    n: int,
+    bins: int,
+    strides: tuple[int, int],
+    itemsize: int,  # of a shared bin
+    method: str,
+    pad: int | None,
+    config: tuple[int, ...],
+    sms: int,
+    stage: str = "sums",
+    digit: tuple[int, ...] = (),
+) -> tuple[Plan, int]:
+    """A launch, and the replicas that its table needs."""
+    block, programs, copies, warps = config
+    method = _choose(n, bins, itemsize, method)
+    block = block or min(max(power_of_two(n), 128), 2048 if method == "shared" else 1024)
+    warps = warps or min(max(block // 128, 1), 16)
+    window, windows, replicas = 0, 1, 1
+    if method == "shared":
+        window = min(power_of_two(bins), shared.BUDGET // itemsize)
+        windows = cdiv(bins, window)
+        copies = min(copies or 32, 32, shared.BUDGET // (window * itemsize))
+        fit = sms * min(64 // warps, 4) // windows
+        programs = programs or min(fit, cdiv(n, max(block, 2 * window * copies)))
+    programs = min(programs or 32 * sms, cdiv(n, block))
+    programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
+    if method == "replicated":
+        replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
+    trips, pieces = cdiv(n, block) * windows, programs * windows * cdiv(window, 1024)
+    work = Work(
+        trips * (8 if stage == "sums" else 16) + pieces * (4 + 3 * copies),
+        4 * trips * block + pieces * min(window, 1024) * (1 + copies),
+    )
+    plan = Plan(
+        "bincount",
+        bincount_kernel,
+        programs * windows,
+        work,
+        n=n,
+        bins=bins,
+        strides=strides,
+        windows=windows,
+        replicas=replicas,
+        digit=digit,
+        PAD=pad,
+        STAGE=stage,
+        WINDOW=window,
+        COPIES=copies if window else 1,
+        BLOCK=block,
+        num_warps=warps,
+    )
+    return plan, replicas
+
+
+def _empty_bins(index: torch.Tensor, weights: torch.Tensor | None, bins: int, *_: Any) -> Any:
+    like = index if weights is None else weights
+    return like.new_empty(bins, dtype=_checks.sum_dtype(weights))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    index, weights, ctx.bins, _, _, ctx.pad, *_ = inputs
+    ctx.dtype = weights.dtype
+    ctx.save_for_backward(index)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    taken = gather_rows(grad.to(ctx.dtype), *ctx.saved_tensors, pad=ctx.pad, check=False)
+    return None, taken, *[None] * 6
+
+
+@operator("bincount", fake=_empty_bins, gradient=(_remember, _backward))
+def _bincount(
+    index: torch.Tensor,
+    weights: torch.Tensor | None,
+    bins: int,
+    method: str,
+    deterministic: bool,
+    pad: int | None,
+    check: str,
+    config: list[int],
+) -> torch.Tensor:
+    device, dtype = (index if weights is None else weights).device, _checks.sum_dtype(weights)
+    flat, n = _indices.flat_on(device, index), index.shape[0]
+    strides = flat.stride(0), 0 if weights is None else weights.stride(0)
+    exact = weights is not None and (deterministic or torch.are_deterministic_algorithms_enabled())
+    itemsize = 8 if exact or dtype == torch.float64 else 4
+    plan_for = partial(
+        _plan, n, bins, strides, itemsize, method, pad, (*config,), processors(device)
+    )
+    bits, places = _fixed_point.digits(n, dtype)
+    plan_for()[0].check_size(device, times=2 * (1 + places) if exact else 1)
+
+    on_host, flag = partial(_checks.bin_values, index, bins, pad), None
+    if check != "none" and index.is_cuda and flat.is_cuda:
+        flag = flat.new_zeros(1, dtype=torch.int32)
+    elif check != "none":
+        on_host()
+
+    def run(dtype: torch.dtype, peaks: torch.Tensor | None = None, *stage: Any) -> torch.Tensor:
+        plan, replicas = plan_for(*stage)
+        table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
+        plan(table, flat, weights, flag, peaks)
+        return table if replicas == 1 else table.amax(0) if "peaks" in stage else table.sum(0)
+
+    if exact:
+        peaks = run(torch.int32, None, "peaks")
+        sums = [run(torch.int64, peaks, "digits", (place, bits)) for place in range(places)]
+        out = _fixed_point.to_float(sums, peaks, bits).to(dtype)
+    else:
+        out = run(dtype)
+    if flag is not None:
+        _indices.watch(flag, check, on_host, "an index of bincount is out of range")()
+    return out
+
+
+def bincount(
+    index: _checks.Indices,
+    weights: torch.Tensor | None = None,
+    *,
+    bins: int,
+    method: str = "auto",
+    deterministic: bool = False,
+    pad: int | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """`out[index[i]] += weights[i]`, or `+= 1`, from zeros. Differentiable in `weights`.
+
+    Args:
+        index: 1-D: a list, range, NumPy array, or int32 or int64 tensor on either device.
+        weights: Floats, one for each index.
+        bins: The length of the result.
+        method: `"global"` atomics, `"replicated"` global bins, `"shared"` bins, or `"auto"`.
+        deterministic: Give the same bits on every run, whatever the order of the values.
+            `torch.use_deterministic_algorithms(True)` does too.
+        pad: An index to skip. Any other negative index is out of range.
+        check: Raise IndexError for an index out of range, which costs one synchronisation if
+            the indices are on the GPU. If False, such an index is skipped.
+        config: Any of `BLOCK` (values per loop trip), `PROGRAMS`, `num_warps`, and `COPIES`: the
+            most replicas, or copies of each shared bin.
+
+    Returns:
+        int64 counts, or sums in float32 (float64 for float64 weights), where `weights` is.
+    """
+    index, bins = _checks.bincount(index, weights, bins, method)
+    pad, blocks = _checks.padding(pad), _checks.config(config, _CONFIG_LIMITS)
+    mode = _indices.mode(check)
+    return _bincount(index, weights, bins, method, bool(deterministic), pad, mode, blocks)

@@ -1,0 +1,167 @@
+"""Sum the diagonals of matrices: the gradient of a relative-position bias.
+
+A tile that moves down and right by its own height keeps every lane on one diagonal. So a program
+sums many tiles in registers, with aligned loads, and needs atomics only once, at its end.
+"""
+
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit import _checks
+from labkit.ops import _layout
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+
+_CONFIG_LIMITS = {"BLOCK_M": 64, "BLOCK_N": 4096, "TILES": 2**20, "num_warps": 32}
+_LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
+_ENOUGH_PROGRAMS = 4096
+_MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
+_SCRATCH_CELLS = 2**22
+
+
+@triton.jit
+def diagonals_kernel(
+    out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, M: tl.tensor, N: tl.tensor,
+    strides: tl.tuple, out_strides: tl.tuple,  # (z, h, m, n), and (share, h)
+    bands: tl.tensor, shares: tl.tensor, tiles: tl.tensor,
+    TURNED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    # A band is BLOCK_N neighbouring diagonals. Several programs share it, at `tiles` tiles each.
+    pid = tl.program_id(0).to(tl.int64)
+    band, share, h = pid % bands, pid // bands % shares, pid // bands // shares
+    steps = (M - 1) // BLOCK_M + 1
+    left = band * (BLOCK_N // BLOCK_M) - (steps - 1)  # its first column at step 0, in BLOCK_Ms
+    low = tl.maximum(1 - left - BLOCK_N // BLOCK_M, 0)  # the steps at which it is in the matrix
+    high = tl.minimum((N - 1) // BLOCK_M + 1 - left, steps)
+    count = tl.minimum(Z * (high - low) - share * tiles, tiles).to(tl.int32)
+    if count <= 0:
+        return
+
+    r, c = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
+    ptrs = grad_ptr + h * strides[1] + r.to(tl.int64) * strides[2] + c.to(tl.int64) * strides[3]
+    z, step = share * tiles // (high - low), low + share * tiles % (high - low)
+    total = tl.zeros([BLOCK_M, BLOCK_N], out_ptr.dtype.element_ty)
+    for _ in range(count):
+        m, n = step * BLOCK_M, (left + step) * BLOCK_M
+        inside = (
+            (r < _clip(M - m, BLOCK_M)) & (c >= _clip(-n, BLOCK_N)) & (c < _clip(N - n, BLOCK_N))
+        )
+        corner = z * strides[0] + m * strides[2] + n * strides[3]
+        total += tl.load(ptrs + corner, mask=inside, other=0).to(total.dtype)
+        z += step + 1 == high
+        step = tl.where(step + 1 == high, low, step + 1)
+
+    # Rotate row r left by r, so that a column holds one diagonal, or two where it wraps round.
+    lined_up = tl.gather(total, (c + r) % BLOCK_N, axis=1)
+    out_ptr += share * out_strides[0] + h * out_strides[1]
+    column = tl.arange(0, BLOCK_N)
+    for wraps in tl.static_range(2):
+        sums = tl.sum(tl.where((c + r) // BLOCK_N == wraps, lined_up, 0), axis=0)
+        d = left * BLOCK_M + column - wraps * BLOCK_N + (M - 1)
+        exists = (d >= 0) & (d - M < N - 1) & (column > wraps * (BLOCK_N - BLOCK_M + 1) - 1)
+        tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
+
+
+@triton.jit
+def _clip(edge: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Where an edge falls in a tile, in 32 bits, which makes for cheaper masks."""
+    return tl.minimum(tl.maximum(edge, 0), SIZE).to(tl.int32)
+
+
+def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> tuple[int, int, int]:
+    """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
+    block_m, block_n, _, warps = given
+    block_m = block_m or min(16, power_of_two(rows), block_n or 16)
+    block_n = block_n or max(min(power_of_two(columns), 4096 // max(block_m, 4)), block_m)
+    if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
+        raise ValueError(
+            f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
+            f"and a tile can have at most {_LARGEST_TILE // itemsize:,} elements"
+        )
+    return block_m, block_n, warps or warps_for(block_m * block_n, 1024)
+
+
+@lru_cache(PLANS)
+def _plan(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    itemsize: int,
+    deterministic: bool,
+    config: tuple[int, ...],
+) -> tuple[Plan, int]:
+    """A launch, and how many rows of partial sums it needs."""
+    batch, heads, rows, columns = shape
+    length = rows + columns - 1
+    if turned := _layout.by_columns(shape[2:], strides[2:]):  # that only reverses the result
+        rows, columns, strides = columns, rows, (*strides[:2], strides[3], strides[2])
+    block_m, block_n, warps = _choose(rows, columns, itemsize, config)
+    steps = cdiv(rows, block_m)
+    bands = cdiv(columns + (steps - 1) * block_m, block_n)
+    longest = batch * min(steps, cdiv(columns + block_n, block_m))
+    total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
+    # With a row for each share, a cell gets two adds at most, and a + b is b + a.
+    most = min(max(_SCRATCH_CELLS // (heads * length), 1), _MOST_SHARES)
+    tiles = config[2] or min(max(total // _ENOUGH_PROGRAMS, 4), 32)
+    tiles = max(tiles, cdiv(longest, most if deterministic else _MOST_SHARES))
+    shares = cdiv(longest, tiles)
+    programs = heads * shares * bands
+    plan = Plan(
+        "diagonal_sums",
+        diagonals_kernel,
+        programs,
+        Work(8 * total + 12 * programs, total * block_m * block_n + 2 * programs * block_n),
+        Z=batch,
+        M=rows,
+        N=columns,
+        strides=strides,
+        out_strides=(heads * length if deterministic else 0, length),
+        bands=bands,
+        shares=shares,
+        tiles=tiles,
+        TURNED=turned,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=warps,
+    )
+    return plan, shares if deterministic else 1
+
+
+def _empty_sums(grad: torch.Tensor, *_: object) -> torch.Tensor:
+    return grad.new_empty(_checks.diagonals_shape(grad), dtype=_checks.sum_dtype(grad))
+
+
+@operator("diagonal_sums", fake=_empty_sums)
+def _diagonal_sums(grad: torch.Tensor, deterministic: bool, config: list[int]) -> torch.Tensor:
+    shape, dtype = _checks.diagonals_shape(grad), _checks.sum_dtype(grad)
+    if not grad.numel():
+        return grad.new_zeros(shape, dtype=dtype)
+    full = grad[None, None] if grad.ndim == 2 else grad[:, None] if grad.ndim == 3 else grad
+    deterministic |= torch.are_deterministic_algorithms_enabled()
+    plan, rows = _plan(full.shape, full.stride(), dtype.itemsize, deterministic, (*config,))
+    plan.check_size(grad.device)
+    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=dtype)
+    plan(out, grad)
+    return out.sum(0) if rows > 1 else out
+
+
+def diagonal_sums(
+    grad: torch.Tensor, *, deterministic: bool = False, config: _checks.Config | None = None
+) -> torch.Tensor:
+    """`out[n - m + M - 1] += grad[..., m, n]`: the gradient of a relative-position bias.
+
+    Args:
+        grad: `(M, N)` or `(Z, M, N)`, which give `(M + N - 1,)`; or `(Z, H, M, N)`, which gives
+            `(H, M + N - 1)`. Any strides.
+        deterministic: Give the same bits on every run, as
+            `torch.use_deterministic_algorithms(True)` does too.
+        config: Any of `BLOCK_M` and `BLOCK_N` (a tile's rows and columns), `TILES` (per program)
+            and `num_warps`.
+
+    Returns:
+        The sums in float32, or float64 if `grad` is.
+    """
+    _checks.diagonal_sums(grad)
+    _checks.no_gradient("diagonal_sums", "use labkit.reference.diagonal_sums", grad=grad)
+    return _diagonal_sums(grad, bool(deterministic), _checks.config(config, _CONFIG_LIMITS))
