@@ -1,9 +1,12 @@
 """Rewrite the measured tables in README.md and docs/ from the shipped recordings: `make docs`.
 
-A table stands between `<!-- headline: CHAPTER [CASE ...] -->` (or `comparison`) and `<!-- end -->`.
+A table stands between `<!-- headline: CHAPTER [CASE ...] -->` and `<!-- end -->`. Its kind may
+also be `comparison`, or `times` for a comparison that leaves the copy out.
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from labkit import bench
@@ -11,14 +14,18 @@ from labkit.bench import report
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-_TABLE = re.compile(r"(<!-- (headline|comparison): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_KINDS: dict[str, Callable[..., str]] = {
+    "headline": report.headline,
+    "comparison": report.comparison,
+    "times": partial(report.comparison, ratios=False),
+}
+_TABLE = re.compile(r"(<!-- (headline|comparison|times): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def updated(page: str) -> str:
     def fill(match: re.Match[str]) -> str:
         chapter, *cases = match[3].split()
-        table = report.headline if match[2] == "headline" else report.comparison
-        return f"{match[1]}{table(bench.recordings(chapter), cases)}\n{match[4]}"
+        return f"{match[1]}{_KINDS[match[2]](bench.recordings(chapter), cases)}\n{match[4]}"
 
     return _TABLE.sub(fill, page)
 

@@ -33,11 +33,11 @@ def microseconds(us: float) -> str:
     return f"{us:,.0f}" if us >= 100 else f"{us:.1f}"
 
 
-def cell(record: Record | None) -> str:
+def cell(record: Record | None, ratio: bool = True) -> str:
     if record is None or record.median_us is None:
         return record.status if record else ""
     time = f"{microseconds(record.median_us)} µs"
-    if record.role == "ceiling" or record.clock == "enqueue" or not record.ratio:
+    if record.role == "ceiling" or record.clock == "enqueue" or not (ratio and record.ratio):
         return time
     return f"{time} ({record.ratio:.2f}×)"
 
@@ -51,9 +51,15 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 def comparison(
-    records: Iterable[Record], cases: Sequence[str] = (), methods: Sequence[str] = ()
+    records: Iterable[Record],
+    cases: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    ratios: bool = True,
 ) -> str:
-    """One row per case and one column per method, over a line that says where it was measured."""
+    """One row per case and one column per method, over a line that says where it was measured.
+
+    Without `ratios` the copy is left out, for cases that memory does not limit.
+    """
     last = latest(records)
     if unknown := [case for case in cases if case not in last]:
         raise ValueError(f"no recording of the case {unknown[0]!r}; there are {list(last)}")
@@ -61,13 +67,13 @@ def comparison(
     names = list(dict.fromkeys(method for row in rows for method in row))
     if unknown := [method for method in methods if method not in names]:
         raise ValueError(f"no recording of the method {unknown[0]!r}; there are {names}")
-    names = list(methods) or names
+    names = list(methods) or names[0 if ratios else 1 :]
     firsts = [next(iter(row.values())) for row in rows]
     body = [
-        [first.title, *(cell(row.get(name)) for name in names)]
+        [first.title, *(cell(row.get(name), ratios) for name in names)]
         for first, row in zip(firsts, rows, strict=True)
     ]
-    return f"{markdown_table(['case', *names], body)}\n\n{_origins(firsts)}"
+    return f"{markdown_table(['case', *names], body)}\n\n{_origins(firsts, ratios)}"
 
 
 def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
@@ -85,6 +91,7 @@ def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
     return f"{table}\n\n{_origins(run[0] for run in chosen)}"
 
 
-def _origins(records: Iterable[Record]) -> str:
+def _origins(records: Iterable[Record], ratios: bool = True) -> str:
     where = "; ".join(dict.fromkeys(record.origin for record in records))
-    return f"Median times, and in brackets the time over that of the copy. Measured on {where}."
+    brackets = ", and in brackets the time over that of the copy" * ratios
+    return f"Median times{brackets}. Measured on {where}."

@@ -63,9 +63,10 @@ def shared_bins(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr =
     With `copies`, each thread of a warp adds to copy `thread % copies`, and a read sums the copies.
     """
     _check_bins(count, dtype, copies)
+    # No annotation here: Triton evaluates the right side of an annotated assignment twice.
     bins = SharedBins(_allocate(count, dtype, copies), count, dtype, copies)
     bins.clear()
-    return bins
+    return bins  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -151,9 +152,10 @@ def _allocate(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr) ->
 
 @triton.constexpr_function
 def _allocate_ptx(size: int, threads: int) -> str:
+    # Triton's own shared memory comes next, and a matmul is wrong unless it starts on a whole KiB.
     # Warp specialisation adds threads and renumbers them, which the election cannot follow.
     return f"""{{
-        .shared .align 16 .b8 labkit_bins[{-(-size // 16) * 16}];
+        .shared .align 1024 .b8 labkit_bins[{-(-size // 1024) * 1024}];
         .reg .pred specialised;
         mov.u32 $0, %ntid.x;
         setp.ne.u32 specialised, $0, {threads};
@@ -222,7 +224,9 @@ def _reduce(
     mask &= index.to(tl.uint64 if index.dtype.primitive_bitwidth == 64 else tl.uint32) < COUNT
     address = base + index.to(tl.int32) * (COPIES * BITS // 8)
     # The braces keep `register`, which numbers the repeats of the middle part, in scope.
-    tl.inline_asm_elementwise(_open_ptx(COPIES, BITS), "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise(
+        _open_ptx(COPIES, BITS), "=r,r", [base], tl.int32, is_pure=False, pack=1
+    )
     tl.inline_asm_elementwise(
         _reduce_ptx(OP, values.dtype), _sized("=r,r,REGISTER,b,r", BITS),
         [address, values, mask, set_bits], tl.int32, is_pure=False, pack=1,
@@ -238,11 +242,13 @@ def _log2(n: int) -> int:
 @triton.constexpr_function
 def _open_ptx(copies: int, bits: int) -> str:
     return f"""{{
-        .reg .b32 register, thread_bits, copy, at;
+        .reg .b32 register, thread_bits, copy, idle, at, amount;
         .reg .pred elected;
         mov.b32 register, 0;
         mov.b32 copy, %tid.x;
         popc.b32 thread_bits, copy;
+        and.b32 idle, copy, 31;
+        mad.lo.u32 idle, idle, 4, $1;
         and.b32 copy, copy, {copies - 1};
         mul.lo.u32 copy, copy, {bits // 8};"""
 
@@ -250,10 +256,16 @@ def _open_ptx(copies: int, bits: int) -> str:
 @triton.constexpr_function
 def _reduce_ptx(op: str, dtype: Any) -> str:
     kind = {"int32": "s32", "fp32": "f32", "int64": "u64", "fp64": "f64"}[dtype.name]
+    action = f"@elected red.relaxed.cta.shared.{op}.{kind} [at], $2;"
+    if kind == "s32":  # one instruction, which a branch would slow: the others add 0 somewhere
+        action = f"""
+        selp.b32 at, at, idle, elected;
+        selp.b32 amount, $2, 0, elected;
+        red.relaxed.cta.shared.{op}.s32 [at], amount;"""
     return f"""
         popc.b32 at, register;
         sub.s32 at, $4, at;
         setp.eq.and.s32 elected, at, thread_bits, $3;
         add.s32 at, $1, copy;
-        @elected red.relaxed.cta.shared.{op}.{kind} [at], $2;
+        {action}
         add.s32 register, register, 1;"""

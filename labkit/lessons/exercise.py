@@ -50,6 +50,12 @@ class Trial:
     grid: tuple[int, ...]
     arguments: Sequence[Any]
     expected: dict[int, torch.Tensor]  # by the position of the argument
+    any_order: bool = False  # whether an output's elements may come in another order
+
+    def wanted(self, position: int, actual: torch.Tensor) -> torch.Tensor:
+        """The right output, in the order of `actual` if any order will do."""
+        expected = self.expected[position]
+        return expected.sort().values[actual.argsort().argsort()] if self.any_order else expected
 
 
 class Dice:
@@ -184,7 +190,8 @@ class Exercise:
             return Verdict("unsolved", "Not solved yet: the kernel touches no memory.")
         for position, (name, now) in enumerate(zip(kernel.arg_names, trial.arguments, strict=True)):
             if position in trial.expected:
-                if (failure := _compare(name, now, trial.expected[position], launch)) is not None:
+                expected = trial.wanted(position, now)
+                if (failure := _compare(name, now, expected, launch)) is not None:
                     return failure
             elif isinstance(now, torch.Tensor) and _written(launch, name, now).any():
                 return Verdict("input changed", f"The kernel writes to {name}, which is an input.")
@@ -216,7 +223,7 @@ def _from_error(error: labkit.KernelError, launch: Launch) -> Verdict:
     }
     cause, problem = kinds.get(type(error), ("error", ""))
     picture = None
-    if problem and error.index and error.argument:
+    if problem and error.index and error.argument and error.argument in launch.arguments:
         tensor = launch.arguments[error.argument]
         if cause == "out of bounds" or tensor.numel() > 1:
             picture = marks.culprit(error.argument, tuple(tensor.shape), error.index, problem)

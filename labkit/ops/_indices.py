@@ -135,7 +135,7 @@ def check(
 def watch(
     flag: torch.Tensor, mode: str, on_host: Callable[[], None], problem: str
 ) -> Callable[[], None]:
-    """Fail if the GPU sets `flag`: by an assertion there, or when the function returned is called."""
+    """Fail if the GPU sets `flag`: by an assertion there, or in the function returned."""
     if mode == "assert" or torch.cuda.is_current_stream_capturing():
         torch._assert_async(flag == 0, f"labkit: {problem}")
         return _nothing

@@ -11,12 +11,20 @@ import labkit.language as ll
 from labkit import _checks
 from labkit.language import bins as shared
 from labkit.ops import _fixed_point, _indices
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, processors
+from labkit.ops._launch import (
+    PLANS,
+    Plan,
+    Work,
+    cdiv,
+    operator,
+    power_of_two,
+    processors,
+    warps_for,
+)
 from labkit.ops.rows import gather_rows
 
 _CONFIG_LIMITS = {"BLOCK": 8192, "PROGRAMS": 2**16, "COPIES": 1024, "num_warps": 32}
 _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window reads all the input
-_WINDOWS_THAT_PAY = 4
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
 
 
@@ -61,11 +69,11 @@ def bincount_kernel(
             _update(table_ptr + index, OP, values, live)
 
     if WINDOW:
-        PIECE: tl.constexpr = WINDOW if WINDOW < 1024 else 1024
+        PIECE: tl.constexpr = WINDOW if WINDOW < BLOCK else BLOCK
         for piece in range(0, WINDOW, PIECE):
             b = piece + tl.arange(0, PIECE)
             totals = shared.combine(local, OP, b)
-            _update(table_ptr + first + b, OP, totals, totals != 0)
+            _update(table_ptr + first + b, OP, totals, first + b < bins)
     if flag_ptr is not None:
         tl.atomic_or(flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
 
@@ -89,7 +97,7 @@ def _update(ptrs: tl.tensor, OP: tl.constexpr, values: tl.tensor, mask: tl.tenso
         tl.atomic_max(ptrs, values, mask, sem="relaxed")
 
 
-def _choose(n: int, bins: int, itemsize: int, method: str) -> str:
+def _choose(n: int, bins: int, itemsize: int, counting: bool, method: str) -> str:
     """What "auto" stands for. Private bins must be cleared and summed, so they need enough work."""
     windows = cdiv(bins * itemsize, shared.BUDGET)
     if method == "shared" and windows > _MOST_WINDOWS:
@@ -99,9 +107,10 @@ def _choose(n: int, bins: int, itemsize: int, method: str) -> str:
         )
     if method != "auto" and bins:
         return method
-    if not 0 < 16 * bins <= n or 2 * bins > _REPLICA_CELLS:
+    if not 0 < 32 * bins <= n or 2 * bins > _REPLICA_CELLS:
         return "global"
-    return "shared" if windows <= _WINDOWS_THAT_PAY else "replicated"
+    # More windows would pay on uniform indices, but skew slows floats down badly in shared memory.
+    return "shared" if windows <= (8 if counting else 2) else "replicated"
 
 
 @lru_cache(PLANS)
@@ -110,6 +119,7 @@ def _plan(
     bins: int,
     strides: tuple[int, int],
     itemsize: int,  # of a shared bin
+    counting: bool,
     method: str,
     pad: int | None,
     config: tuple[int, ...],
@@ -119,24 +129,27 @@ def _plan(
 ) -> tuple[Plan, int]:
     """A launch, and the replicas that its table needs."""
     block, programs, copies, warps = config
-    method = _choose(n, bins, itemsize, method)
-    block = block or min(max(power_of_two(n), 128), 2048 if method == "shared" else 1024)
-    warps = warps or min(max(block // 128, 1), 16)
-    window, windows, replicas = 0, 1, 1
+    method = _choose(n, bins, itemsize, counting, method)
+    window, windows, replicas, per_sm = 0, 1, 1, 32
     if method == "shared":
         window = min(power_of_two(bins), shared.BUDGET // itemsize)
         windows = cdiv(bins, window)
         copies = min(copies or 32, 32, shared.BUDGET // (window * itemsize))
-        fit = sms * min(64 // warps, 4) // windows
-        programs = programs or min(fit, cdiv(n, max(block, 2 * window * copies)))
-    programs = min(programs or 32 * sms, cdiv(n, block))
+        # Few bins: small programs, so that few warps compete. Many: few programs to flush them.
+        usual, per_sm = (1024, 8) if window <= 128 else (2048, 4) if window <= 1024 else (4096, 2)
+        block = block or min(max(power_of_two(n), 128), usual)
+        # Shared memory is taken from the L1 cache, which the loads in flight need half of.
+        per_sm = min(per_sm, 4 * shared.BUDGET // (window * copies * itemsize))
+    block = block or min(max(power_of_two(n), 128), 1024)
+    warps = warps or warps_for(block, 128)
+    programs = min(programs or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
     if method == "replicated":
         replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
-    trips, pieces = cdiv(n, block) * windows, programs * windows * cdiv(window, 1024)
+    trips, pieces = cdiv(n, block) * windows, programs * windows * cdiv(window, block)
     work = Work(
         trips * (8 if stage == "sums" else 16) + pieces * (4 + 3 * copies),
-        4 * trips * block + pieces * min(window, 1024) * (1 + copies),
+        4 * trips * block + pieces * min(window, block) * (1 + copies),
     )
     plan = Plan(
         "bincount",
@@ -192,7 +205,16 @@ def _bincount(
     exact = weights is not None and (deterministic or torch.are_deterministic_algorithms_enabled())
     itemsize = 8 if exact or dtype == torch.float64 else 4
     plan_for = partial(
-        _plan, n, bins, strides, itemsize, method, pad, (*config,), processors(device)
+        _plan,
+        n,
+        bins,
+        strides,
+        itemsize,
+        weights is None,
+        method,
+        pad,
+        (*config,),
+        processors(device),
     )
     bits, places = _fixed_point.digits(n, dtype)
     plan_for()[0].check_size(device, times=2 * (1 + places) if exact else 1)

@@ -29,8 +29,9 @@ def diagonals_kernel(
     TURNED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     # A band is BLOCK_N neighbouring diagonals. Several programs share it, at `tiles` tiles each.
-    pid = tl.program_id(0).to(tl.int64)
+    pid = tl.program_id(0)
     band, share, h = pid % bands, pid // bands % shares, pid // bands // shares
+    band, share, h = band.to(tl.int64), share.to(tl.int64), h.to(tl.int64)
     steps = (M - 1) // BLOCK_M + 1
     left = band * (BLOCK_N // BLOCK_M) - (steps - 1)  # its first column at step 0, in BLOCK_Ms
     low = tl.maximum(1 - left - BLOCK_N // BLOCK_M, 0)  # the steps at which it is in the matrix
@@ -73,14 +74,14 @@ def _clip(edge: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n, _, warps = given
-    block_m = block_m or min(16, power_of_two(rows), block_n or 16)
-    block_n = block_n or max(min(power_of_two(columns), 4096 // max(block_m, 4)), block_m)
+    block_m = block_m or min(32, power_of_two(rows), block_n or 32)
+    block_n = block_n or max(min(power_of_two(columns), 64 if block_m > 1 else 1024), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(
             f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
             f"and a tile can have at most {_LARGEST_TILE // itemsize:,} elements"
         )
-    return block_m, block_n, warps or warps_for(block_m * block_n, 1024)
+    return block_m, block_n, warps or warps_for(block_m * block_n, 512)
 
 
 @lru_cache(PLANS)
@@ -103,7 +104,7 @@ def _plan(
     total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
     # With a row for each share, a cell gets two adds at most, and a + b is b + a.
     most = min(max(_SCRATCH_CELLS // (heads * length), 1), _MOST_SHARES)
-    tiles = config[2] or min(max(total // _ENOUGH_PROGRAMS, 4), 32)
+    tiles = config[2] or (8 if total > _ENOUGH_PROGRAMS else 2)
     tiles = max(tiles, cdiv(longest, most if deterministic else _MOST_SHARES))
     shares = cdiv(longest, tiles)
     programs = heads * shares * bands

@@ -70,7 +70,7 @@ def no_such_bin(
 ) -> OutOfBoundsError:
     return OutOfBoundsError(
         f"{launch._name_programs([program])} adds to bin {index} of its {bins.name}, but they run "
-        f"from 0 to {bins.shape[1] - 1}.\n{site}\nCheck the index, or switch the lane off with mask=.",
+        f"from 0 to {bins.shape[1] - 1}.\n{site}\nCheck the index, or mask the lane off.",
         argument=bins.name,
         index=(index,),
         programs=[program],

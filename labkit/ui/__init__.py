@@ -1,6 +1,7 @@
 """Figures, tables and widgets for notebooks. Needs the `lab` extra, and knows no chapter."""
 
-from labkit.ui.benchmarks import BenchmarkExplorer, growth, speeds
+from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
+from labkit.ui.contention import contention
 from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
@@ -13,8 +14,10 @@ from labkit.ui.window import window
 __all__ = [
     "BenchmarkExplorer",
     "Explorer",
+    "contention",
     "counts",
     "edited",
+    "errors",
     "fails",
     "growth",
     "instructions",

@@ -14,9 +14,21 @@ from labkit.ui.picture import Picture, Sheet
 from labkit.ui.text import Markdown
 
 
-def speeds(chapter: str, cases: Sequence[str] = (), methods: Sequence[str] = ()) -> Markdown:
+def speeds(
+    chapter: str, cases: Sequence[str] = (), methods: Sequence[str] = (), *, ratios: bool = True
+) -> Markdown:
     """A table of the shipped recordings: the named cases and methods, or all of a chapter's."""
-    return Markdown(report.comparison(bench.recordings(chapter), cases, methods))
+    return Markdown(report.comparison(bench.recordings(chapter), cases, methods, ratios))
+
+
+def errors(chapter: str, case: str, methods: Sequence[str]) -> Markdown:
+    """How far some methods were from the right answer, in a shipped recording."""
+    run = {r.method: r for r in report.best(report.latest(bench.recordings(chapter))[case])}
+    rows = [(name, report.cell(run[name]), f"{run[name].error:.1e}") for name in methods]
+    first = run[methods[0]]
+    table = report.markdown_table([first.title, "time", "relative error"], rows)
+    note = "The largest error of a bin, over the largest sum."
+    return Markdown(f"{table}\n\n{note} Measured on {first.origin}.")
 
 
 def growth(chapter: str, cases: Mapping[int, str], label: str, title: str) -> Picture:

@@ -236,4 +236,5 @@ def test_compiles_to_one_shared_atomic_for_each_lane_of_a_thread(arch):
     assert compiled.ptx.count("red.relaxed.cta.shared.add") == 4
     assert compiled.opcodes()["ATOMS"] >= 4 and compiled.load_width == 16
     assert compiled.shared >= 24 * 32 * 4
-    labkit.compile(beside_a_matmul, x, x.half(), 160, arch=arch)
+    beside = labkit.compile(beside_a_matmul, x, x.half(), 160, arch=arch)
+    assert beside.ptx.count(".align 1024 .b8 labkit_bins[1024]") == 3

@@ -5,6 +5,7 @@ import triton.language as tl
 
 import labkit
 from labkit import ui
+from labkit.lessons.atomics import exercises as atomics
 from labkit.lessons.basics import exercises as basics
 from labkit.lessons.conv1d import exercises as conv1d
 from labkit.lessons.exercise import Dice, Exercise
@@ -13,7 +14,7 @@ from labkit.lessons.tiles import exercises as tiles
 
 EXERCISES = {
     name: value
-    for chapter in (basics, conv1d, gather, tiles)
+    for chapter in (basics, conv1d, gather, tiles, atomics)
     for name, value in vars(chapter).items()
     if isinstance(value, Exercise)
 }
@@ -103,6 +104,20 @@ MISTAKES = [
     ("ported", "x.load([m, n])", "x.load([0, n])", "wrong"),
     ("ported", ", mask=columns < N", "", "out of bounds"),
     ("ported", "x.load([m, n])", OLD_LOAD, "rule"),
+    ("histogram", "(i < n) & (x >= 0)", "(x >= 0)", "wrong"),
+    ("histogram", " & (x >= 0)", "", "out of bounds"),
+    ("histogram", "x < bins", "x <= bins", "out of bounds"),
+    ("histogram", '"relaxed"', '"relaxed", scope="cta"', "race"),
+    ("on_chip", ", mask=b < BINS", "", "out of bounds"),
+    ("on_chip", "tl.num_programs(0) * BLOCK", "BLOCK", "wrong"),
+    ("on_chip", "bins.add(", "tl.atomic_add(sums_ptr + ", "rule"),
+    ("positives", " - 1, x", ", x", "out of bounds"),
+    ("positives", ", other=0", "", "out of bounds"),
+    ("positives", "first + ", "", "race"),
+    ("positives", "tl.sum(keep), sem", "tl.sum(keep), mask=n > 2, sem", "unwritten"),
+    ("runs", " & (lane < BLOCK - 1)", "", "wrong"),
+    ("runs", "index != following", "i < n", "rule"),
+    ("runs", " & (following >= 0)", "", "out of bounds"),
 ]  # fmt: skip
 
 
@@ -134,8 +149,9 @@ def test_the_solution_is_right_on_a_gpu(name):
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     arguments = list(map(upload, trial.arguments))
     EXERCISES[name].answer[trial.grid](*arguments)
-    for position, expected in trial.expected.items():
-        torch.testing.assert_close(arguments[position].cpu(), expected)
+    for position in trial.expected:
+        actual = arguments[position].cpu()
+        torch.testing.assert_close(actual, trial.wanted(position, actual))
 
 
 @pytest.mark.parametrize(("name", "old", "new", "cause"), MISTAKES)
@@ -150,7 +166,7 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
 @pytest.mark.parametrize("name", EXERCISES)
 def test_storing_the_first_examples_answer_does_not_pass(name):
     exercise = EXERCISES[name]
-    ((position, expected),) = next(exercise.trials(Dice(0))).expected.items()
+    (position, expected), *_ = next(exercise.trials(Dice(0))).expected.items()
     header = ui.text.source_text(exercise.answer).partition("-> None:")[0]
     output = exercise.answer.arg_names[position]
     stores = [f"tl.store({output} + {i}, {v})" for i, v in enumerate(expected.flatten().tolist())]

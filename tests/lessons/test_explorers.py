@@ -1,5 +1,6 @@
 import pytest
 
+from labkit.lessons.atomics.explorer import explore_bins
 from labkit.lessons.basics.explorer import explore_blocks
 from labkit.lessons.conv1d.explorer import explore_ring
 from labkit.lessons.gather.explorer import explore_rows
@@ -7,7 +8,8 @@ from labkit.lessons.tiles.explorer import explore_tiles, explore_window
 
 
 @pytest.mark.parametrize(
-    "explore", [explore_blocks, explore_ring, explore_rows, explore_window, explore_tiles]
+    "explore",
+    [explore_blocks, explore_ring, explore_rows, explore_window, explore_tiles, explore_bins],
 )
 def test_every_control_redraws_at_both_ends(explore):
     explorer = explore()
@@ -67,3 +69,13 @@ def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
     assert "loads by the TMA unit" in explorer.picture.notes[-2]
     explorer.controls["shape"].value = (31, 45)
     assert "180 bytes apart" in explorer.error
+
+
+def test_copies_end_a_warps_queues_and_bins_can_outnumber_the_values():
+    explorer = explore_bins()
+    assert explorer.picture.title.endswith("take 1,024 global atomics")
+    explorer.controls["method"].value = "shared, up to 32 copies"
+    assert "that fit: 32." in explorer.picture.notes[1]
+    explorer.controls["bins"].value = 4096
+    assert "that fit: 2." in explorer.picture.notes[1]
+    assert explorer.picture.title.endswith("take 32,768 global atomics")

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import labkit
+from labkit.lessons.atomics import gluon
+from labkit.lessons.atomics import steps as atomics
 from labkit.lessons.basics import steps as basics
 from labkit.lessons.conv1d import steps as conv1d
 from labkit.lessons.gather import steps as gather
@@ -72,3 +74,14 @@ def test_every_step_compiles(arch):
         basics.add_relu(x[0], x[1])
         basics.strided_copy[(1,)](x, x.clone(), 4, 2, BLOCK=4, MASK=True)
     assert all(launch.compile(arch).opcodes()["STG"] for launch in trace.launches)
+
+
+def test_the_gluon_kernel_compiles_to_shared_atomics_and_is_right(device):
+    if not gluon.AVAILABLE:
+        pytest.skip("needs Triton 3.8")
+    index, values = atomics.skewed(5000, 128, 8, device), torch.ones(5000, device=device)
+    compiled = labkit.compile(gluon.gluon_atomics, values, index, values, 5000, 128, 512)
+    assert "ATOMS.CAST" in compiled.sass
+    if device.type == "cuda":
+        sums = atomics.run(gluon.gluon_atomics, index, values, 128, programs=3, BLOCK=512)
+        assert torch.equal(sums, torch.bincount(index, values, 128))

@@ -6,6 +6,7 @@ import triton.language as tl
 
 import labkit
 from labkit import ui
+from labkit.ui.contention import global_queues, warp_queues
 from labkit.ui.footprint import Footprint
 from labkit.ui.threads import owners
 
@@ -113,3 +114,17 @@ def test_fails_lets_only_the_expected_error_through(capsys):
         pass
     with pytest.raises(ValueError, match="is not in the source"):
         ui.edited(tiles, "nowhere", "")
+
+
+def test_queues_are_counted_by_bin_and_by_warp():
+    index = torch.tensor([0] * 40 + [1] * 24 + [2, 3] * 32)
+    with labkit.simulate() as trace:
+        for method, copies in [("global", 1), ("replicated", 2), ("shared", 1), ("shared", 8)]:
+            labkit.bincount(index, bins=4, method=method, config={"BLOCK": 32, "COPIES": copies})
+    plain, replicated, shared, copied = trace.launches
+    assert global_queues(plain, "table_ptr").tolist() == [40, 24, 32, 32]
+    assert global_queues(replicated, "table_ptr").tolist() == [32, 24, 16, 16]
+    assert global_queues(shared, "table_ptr").tolist() == [4] * 4
+    assert [sorted(warp_queues(run)) for run in (plain, shared, copied)] == [
+        [], [16, 16, 24, 32], [3, 4, 4, 4],
+    ]  # fmt: skip

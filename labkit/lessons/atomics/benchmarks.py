@@ -42,9 +42,11 @@ def _cuda_bincount(index: Tensor, values: Tensor, bins: int) -> Call:
 
 
 def bincount(name: str, n: int, bins: int, power: int, target: float | None = None) -> Case:
+    per_sm = 8 if bins <= 128 else 2
+
     def step(label: str, kernel: Any, **config: int) -> Method:
         def prepare(index: Tensor, values: Tensor) -> Call:
-            programs = 4 * processors(index.device) if "COPIES" in config else None
+            programs = per_sm * processors(index.device) if "COPIES" in config else None
             return partial(steps.run, kernel, index, values, bins, programs, **config)
 
         return Method(label, "lesson", prepare, tolerance=_DRIFT)
@@ -54,7 +56,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         return Method(label, "labkit", prepare, sweep, scratch=scratch)
 
     on_chip, replicas = bins <= 4096, min(256, max(2**21 // bins, 2))
-    tiles = [{"BLOCK": b, "COPIES": c} for c in (1, 4, 32) for b in (512, 2048, 8192)]
+    tiles = [{"BLOCK": b, "COPIES": c} for c in (1, 4, 32) for b in (256, 1024, 4096)]
     scratch = 0 if on_chip else _SCRATCH
     methods = [
         ours("labkit", *(tiles if bins <= 256 else ()), scratch=scratch),
@@ -63,7 +65,9 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         step("global atomics", steps.global_atomics, BLOCK=1024),
         step("replicated bins", steps.replicated_bins, BLOCK=1024, REPLICAS=replicas),
     ]
-    shared = partial(step, kernel=steps.shared_atomics, BLOCK=2048, num_warps=16)
+    shared = partial(
+        step, kernel=steps.shared_atomics, BLOCK=8192 // per_sm, num_warps=64 // per_sm
+    )
     methods += [shared("shared bins", COPIES=1)] * on_chip
     methods += [shared("a copy per lane", COPIES=32)] * (bins <= 256)
     methods += [
@@ -169,7 +173,7 @@ def diagonals(name: str, batch: int, side: int, target: float | None = None) -> 
         tile = {"BLOCK_M": min(side, 8), "BLOCK_N": min(side, 256)}
         return Method(label, "lesson", calling(partial(steps.diagonals, kernel), **tile))
 
-    sweep = [{"BLOCK_M": m, "BLOCK_N": n} for m in (1, 4, 16) for n in (64, 256, 512)]
+    sweep = [{"BLOCK_M": m, "BLOCK_N": n} for m in (1, 8, 32) for n in (32, 64, 128)]
     exactly = calling(labkit.diagonal_sums, deterministic=True)
     return Case(
         CHAPTER,
