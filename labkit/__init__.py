@@ -3,7 +3,9 @@
 from labkit import language, reference
 from labkit.ops.bincount import bincount
 from labkit.ops.conv1d import causal_conv1d
+from labkit.ops.cumsum import cumsum
 from labkit.ops.diagonals import diagonal_sums
+from labkit.ops.resident import launch_resident, resident_programs
 from labkit.ops.rows import copy_rows, gather_rows
 from labkit.ops.tiles import copy_tiles, transpose
 from labkit.sim import (
@@ -25,10 +27,13 @@ __all__ = [
     "compile",
     "copy_rows",
     "copy_tiles",
+    "cumsum",
     "diagonal_sums",
     "gather_rows",
     "language",
+    "launch_resident",
     "reference",
+    "resident_programs",
     "simulate",
     "transpose",
 ]

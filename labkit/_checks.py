@@ -8,6 +8,19 @@ import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+_SUMMABLE = (
+    *FLOATS,
+    *INDEX_DTYPES,
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.complex64,
+    torch.complex128,
+)
 MAX_WIDTH = 64
 ADDRESSINGS = ("auto", "pointers", "block_ptr", "descriptor")
 METHODS = ("auto", "global", "replicated", "shared")
@@ -33,6 +46,7 @@ def floats(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> 
     tensor(name, value, like)
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} is {value.dtype}; use float32, float16, bfloat16 or float64")
+    _plain(name, value)
 
 
 def no_gradient(operation: str, advice: str, **tensors: torch.Tensor | None) -> None:
@@ -130,6 +144,10 @@ def _table(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> 
     tensor(name, value, like)
     if value.ndim == 0:
         raise ValueError(f"{name} is 0-D, so it has no rows; it needs at least one dimension")
+    _plain(name, value)
+
+
+def _plain(name: str, value: torch.Tensor) -> None:
     if not torch.compiler.is_compiling() and (value.is_conj() or value.is_neg()):
         raise ValueError(f"{name} is a lazy view; pass {name}.resolve_conj().resolve_neg()")
     if value.is_quantized:
@@ -280,3 +298,10 @@ def diagonal_sums(grad: torch.Tensor) -> None:
 
 def diagonals_shape(grad: torch.Tensor) -> tuple[int, ...]:
     return (*grad.shape[1:-2], max(grad.shape[-2] + grad.shape[-1] - 1, 0))
+
+
+def cumsum(x: torch.Tensor) -> None:
+    tensor("x", x)
+    if x.dtype not in _SUMMABLE:
+        raise TypeError(f"x is {x.dtype}; use bool, an integer, or a float of 16 bits or more")
+    _plain("x", x)

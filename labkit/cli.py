@@ -11,7 +11,7 @@ import torch
 from labkit import bench
 from labkit.bench import Case, Record, report
 
-CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics")
+CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics", "barriers")
 
 
 def all_cases() -> dict[str, Case]:

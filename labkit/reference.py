@@ -125,6 +125,14 @@ def diagonal_sums(
     return sums.to(_checks.sum_dtype(grad))
 
 
+def cumsum(x: torch.Tensor, *, config: _checks.Config | None = None) -> torch.Tensor:
+    """The twin of `labkit.cumsum`. It sums floats in float64, and rounds once."""
+    _checks.cumsum(x)
+    if x.is_floating_point() or x.is_complex():
+        return x.cumsum(-1, dtype=torch.promote_types(x.dtype, torch.float64)).to(x.dtype)
+    return x.cumsum(-1)
+
+
 def _usable(rows: torch.Tensor, length: int, pad: int | None) -> torch.Tensor:
     rows = rows.long()
     return (rows >= 0) & (rows < length) & (rows != (-1 if pad is None else pad))

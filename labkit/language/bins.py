@@ -36,7 +36,7 @@ class SharedBins:
         self.copies = tl.constexpr(copies)
 
     @triton.jit
-    def add(self, index: tl.tensor, values: tl.tensor = 1, mask: tl.tensor = True) -> None:
+    def add(self, index: tl.tensor, values: tl.tensor = 1, mask: tl.tensor = None) -> None:
         """`bins[index] += values` in the lanes that `mask` leaves on. The three broadcast."""
         update(self, "add", index, values, mask)
 
@@ -73,11 +73,8 @@ def shared_bins(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr =
 def update(
     bins: SharedBins, OP: tl.constexpr, index: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> None:
-    index, values, mask = (
-        tl.core.to_tensor(index),
-        tl.core.to_tensor(values),
-        tl.core.to_tensor(mask),
-    )
+    index, mask = tl.core.to_tensor(index), tl.core.to_tensor(True if mask is None else mask)
+    values *= tl.full([], 1, bins.element)  # makes a constant a tensor, at the bins' precision
     _check_lanes(index.dtype, values.dtype, mask.dtype, bins.element)
     index, values = tl.broadcast(index, values.to(bins.element))
     index, mask = tl.broadcast(index, mask)
@@ -90,6 +87,7 @@ def combine(bins: SharedBins, OP: tl.constexpr, index: tl.tensor) -> tl.tensor:
     which = tl.arange(0, triton.next_power_of_2(bins.count)) if index is None else index
     which = tl.core.to_tensor(which)
     tl.static_assert(which.dtype.is_int(), "the index of shared bins must be an integer")
+    which = which.to(tl.int64 if which.dtype.primitive_bitwidth == 64 else tl.int32)
     exists = (which >= 0) & (which < bins.count)
     which = which.to(tl.int32)
     tl.debug_barrier()
@@ -223,15 +221,17 @@ def _reduce(
     # A bad index would land in someone else's shared memory, so it is skipped.
     mask &= index.to(tl.uint64 if index.dtype.primitive_bitwidth == 64 else tl.uint32) < COUNT
     address = base + index.to(tl.int32) * (COPIES * BITS // 8)
-    # The braces keep `register`, which numbers the repeats of the middle part, in scope.
+    # The repeats of the add number themselves, by counting up in a register that they all get as
+    # an input. If the compiler ever gave each a copy instead, the last line would stop the kernel.
+    register = tl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
     tl.inline_asm_elementwise(
-        _open_ptx(COPIES, BITS), "=r,r", [base], tl.int32, is_pure=False, pack=1
-    )
-    tl.inline_asm_elementwise(
-        _reduce_ptx(OP, values.dtype), _sized("=r,r,REGISTER,b,r", BITS),
-        [address, values, mask, set_bits], tl.int32, is_pure=False, pack=1,
+        _reduce_ptx(OP, values.dtype, COPIES), _sized("=r,r,REGISTER,b,r,r,r", BITS),
+        [address, values, mask, set_bits, register, base], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
-    tl.inline_asm_elementwise("}", "=r", [], tl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred lost; setp.eq.u32 lost, $1, 0; @lost trap; }",
+        "=r,r", [register], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.constexpr_function
@@ -240,32 +240,25 @@ def _log2(n: int) -> int:
 
 
 @triton.constexpr_function
-def _open_ptx(copies: int, bits: int) -> str:
-    return f"""{{
-        .reg .b32 register, thread_bits, copy, idle, at, amount;
-        .reg .pred elected;
-        mov.b32 register, 0;
-        mov.b32 copy, %tid.x;
-        popc.b32 thread_bits, copy;
-        and.b32 idle, copy, 31;
-        mad.lo.u32 idle, idle, 4, $1;
-        and.b32 copy, copy, {copies - 1};
-        mul.lo.u32 copy, copy, {bits // 8};"""
-
-
-@triton.constexpr_function
-def _reduce_ptx(op: str, dtype: Any) -> str:
+def _reduce_ptx(op: str, dtype: Any, copies: int) -> str:
     kind = {"int32": "s32", "fp32": "f32", "int64": "u64", "fp64": "f64"}[dtype.name]
     action = f"@elected red.relaxed.cta.shared.{op}.{kind} [at], $2;"
     if kind == "s32":  # one instruction, which a branch would slow: the others add 0 somewhere
-        action = f"""
-        selp.b32 at, at, idle, elected;
-        selp.b32 amount, $2, 0, elected;
-        red.relaxed.cta.shared.{op}.s32 [at], amount;"""
-    return f"""
-        popc.b32 at, register;
+        action = f"""and.b32 spare, thread, 31;
+        mad.lo.u32 spare, spare, 4, $6;
+        selp.b32 at, at, spare, elected;
+        selp.b32 spare, $2, 0, elected;
+        red.relaxed.cta.shared.{op}.s32 [at], spare;"""
+    return f"""{{
+        .reg .b32 thread, at, spare;
+        .reg .pred elected;
+        mov.b32 thread, %tid.x;
+        popc.b32 at, $5;
         sub.s32 at, $4, at;
-        setp.eq.and.s32 elected, at, thread_bits, $3;
-        add.s32 at, $1, copy;
+        popc.b32 spare, thread;
+        setp.eq.and.s32 elected, at, spare, $3;
+        and.b32 at, thread, {copies - 1};
+        mad.lo.u32 at, at, {dtype.primitive_bitwidth // 8}, $1;
         {action}
-        add.s32 register, register, 1;"""
+        add.s32 $5, $5, 1;
+    }}"""

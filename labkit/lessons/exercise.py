@@ -1,6 +1,7 @@
 """Exercises, and the checker that runs a reader's kernel until it finds something wrong."""
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -51,6 +52,8 @@ class Trial:
     arguments: Sequence[Any]
     expected: dict[int, torch.Tensor]  # by the position of the argument
     any_order: bool = False  # whether an output's elements may come in another order
+    scratch: tuple[int, ...] = ()  # the positions of arguments that may end up holding anything
+    together: bool = False  # whether all the programs are resident at once
 
     def wanted(self, position: int, actual: torch.Tensor) -> torch.Tensor:
         """The right output, in the order of `actual` if any order will do."""
@@ -180,6 +183,8 @@ class Exercise:
     def _run(self, kernel: Any, trial: Trial, schedule: dict[str, Any]) -> Verdict | None:
         for position in trial.expected:
             trial.arguments[position].nan_to_num_(nan=schedule.get("undefined", torch.nan))
+        if trial.together:
+            schedule = schedule | {"resident": math.prod(trial.grid)}
         try:
             with labkit.simulate(**schedule, max_steps=_MAX_STEPS) as trace:
                 kernel[trial.grid](*trial.arguments)
@@ -193,6 +198,8 @@ class Exercise:
                 expected = trial.wanted(position, now)
                 if (failure := _compare(name, now, expected, launch)) is not None:
                     return failure
+            elif position in trial.scratch:
+                continue
             elif isinstance(now, torch.Tensor) and _written(launch, name, now).any():
                 return Verdict("input changed", f"The kernel writes to {name}, which is an input.")
         if launch.findings:

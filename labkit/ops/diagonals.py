@@ -74,7 +74,7 @@ def _clip(edge: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n, _, warps = given
-    block_m = block_m or min(32, power_of_two(rows), block_n or 32)
+    block_m = block_m or min(32, power_of_two(rows), block_n or 32, 4096 // (block_n or 1))
     block_n = block_n or max(min(power_of_two(columns), 64 if block_m > 1 else 1024), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(

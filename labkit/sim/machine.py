@@ -68,6 +68,13 @@ class Machine:
             problem = f"is still going after {limit:,} memory accesses and loop trips"
             raise reports.too_large(self.launch, problem, "max_steps", limit, self.site())
 
+    def timed_out(self) -> bool:
+        """For a loop that can give up, once a trip: whether nothing else is left to happen."""
+        program = self.scheduler.current
+        late, program.timed_out = program.timed_out, False
+        program.time_checks += 1
+        return late
+
     def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None:
         """Fill the unmasked lanes of `out`."""
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
@@ -188,12 +195,13 @@ class Loop:
         if self._program.readings is None:
             self._program.readings = []
         self._readings = self._program.readings
-        self._trips = self._mark = self._changes = 0
+        self._trips = self._mark = self._changes = self._time_checks = 0
         self._state: object = None
 
     def trip(self, state: object, has_timeout: bool = False) -> bool:
         """Call before each test of the loop's condition. False when a timeout has run out."""
         machine, program = self._machine, self._program
+        asked = program.time_checks > self._time_checks  # the last trip called `timed_out`
         machine.step()
         if self._trips > (limit := machine.settings.max_steps // 10):
             raise machine.fault(
@@ -205,9 +213,10 @@ class Loop:
             if not readings:
                 raise machine.fault("is in an endless loop: nothing in it changes its condition")
             if not any(reading.outdated() for reading in readings):
-                program.has_timeout, program.timed_out = has_timeout, False
+                program.has_timeout, program.timed_out = has_timeout or asked, False
                 machine.launch._waits.append((program.id, len(machine.launch.accesses)))
                 machine.scheduler.park(readings)
         self._trips += 1
+        self._time_checks = program.time_checks
         self._state, self._mark, self._changes = state, len(self._readings), program.changes
-        return not (has_timeout and self._trips > 1 and program.timed_out)
+        return not (has_timeout and machine.timed_out())

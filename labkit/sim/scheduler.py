@@ -32,6 +32,7 @@ class Program:
     changes: int = 0  # how many of its writes changed memory, from then on too
     has_timeout: bool = False
     timed_out: bool = False
+    time_checks: int = 0  # how often it has asked whether it has
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from labkit.sim.machine import Machine
 
 NAME = "shared bins"
+_MOST_KIB = 48
 _DTYPES = {"int32": torch.int32, "fp32": torch.float32, "int64": torch.int64, "fp64": torch.float64}
 
 
@@ -27,11 +28,18 @@ class SharedMemory:
         self._machine = machine
         self._sets: dict[tuple[int, tuple[int, ...], str], Buffer] = {}
         self._made: Counter[int] = Counter()  # how many sets each program has
+        self._kib: Counter[int] = Counter()
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
         """A pointer to new bins for the running program: `(count,)` or `(count, copies)`."""
         machine, program = self._machine, self._machine.scheduler.current.id
         self._made[program] += 1
+        self._kib[program] += -(-math.prod(shape) * _DTYPES[dtype].itemsize // 1024)
+        if self._kib[program] > _MOST_KIB:
+            raise machine.fault(
+                f"has made {self._kib[program]} KiB of shared bins, and {_MOST_KIB} is the most. "
+                "Make them outside any loop, and clear() them to start again."
+            )
         if (key := (self._made[program], shape, dtype)) not in self._sets:
             name = f"{NAME} {len(self._sets) + 1}" if self._sets else NAME
             table = torch.empty((math.prod(machine.launch.grid), *shape), dtype=_DTYPES[dtype])

@@ -89,7 +89,7 @@ class _Simulation(AbstractContextManager[Trace]):
     def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp | None:
         if grid is None:
             return WarmedUp(kernel, arguments)
-        launch = Launch(kernel, _checked_grid(kernel, grid), arguments)
+        launch = Launch(kernel, checked_grid(kernel, grid), arguments)
         machine = Machine(launch, self.settings, self._rng, current_site)
         for name, tensor in self._tensors.items():
             machine.space.add(name, tensor)
@@ -118,7 +118,7 @@ def run_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
     return nullcontext() if tensor.is_cuda or current_settings() else simulate()
 
 
-def _checked_grid(kernel: Any, grid: Any) -> tuple[int, ...]:
+def checked_grid(kernel: Any, grid: Any) -> tuple[int, ...]:
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= len(_GRID_LIMITS):
         raise TypeError(f"grid={grid!r} must be a tuple of one to three integers, such as (4,)")
     for axis, (size, limit) in enumerate(zip(grid, _GRID_LIMITS, strict=False)):

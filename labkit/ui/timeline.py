@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from matplotlib.artist import Artist
 from matplotlib.lines import Line2D
@@ -15,7 +16,10 @@ _MARKS = {"load": ("o", BLUE), "store": ("s", ORANGE), "atomic": ("D", GREEN)}
 
 
 def timeline(
-    run: Launch | Trace, *arguments: str, title: str = "The programs take turns at memory"
+    run: Launch | Trace,
+    *arguments: str,
+    title: str = "The programs take turns at memory",
+    notes: Sequence[str] = (),
 ) -> Picture:
     """One row per program, marking its accesses to the named tensor arguments, or to all."""
     launch = last_launch(run)
@@ -34,7 +38,7 @@ def timeline(
         note += " Nothing forces the ringed pair into this order, whether or not it did harm here."
     if idle := programs - len(steps):
         note += f" An empty row is a program that never touched memory ({idle:,} of them)."
-    sheet = Sheet(title, height + 0.95, [note])
+    sheet = Sheet(title, height + 0.95, [note, *notes])
     axes = sheet.panel(0.85, 0.1, WIDTH - 1.05, height)
     axes.hlines(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8

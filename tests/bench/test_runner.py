@@ -4,6 +4,7 @@ import torch
 from labkit import bench
 from labkit.bench.runner import error_of
 from labkit.lessons.atomics import benchmarks as atomics
+from labkit.lessons.barriers import benchmarks as barriers
 from labkit.lessons.basics import benchmarks as basics
 from labkit.lessons.conv1d import benchmarks as conv1d
 from labkit.lessons.gather import benchmarks as gather
@@ -19,6 +20,7 @@ SMALL = [
     *(tiles.copy(8), tiles.one_program(32), tiles.library_copy(8), tiles.library_matmul(16)),
     *(atomics.bincount("bincount", 3000, 16, 8), atomics.diagonals("diagonals", 2, 16)),
     *(atomics.position_table(2, 128), atomics.orderings(1, 64)),
+    *(barriers.scan("scan", (512,)), barriers.stencil(32, 1, count=5, programs=3)),
 ]
 
 
@@ -40,6 +42,7 @@ def test_the_methods_of_a_case_agree(case, device):
     expected = case.expected(*inputs)
     for method in case.methods:
         missing = method.package or (method.name == tiles.THEIRS and not native.AVAILABLE)
+        missing = missing or (method.name == barriers.GRAPH and device.type == "cpu")
         if not missing and method.name != "torch.compile":
             assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance, method.name
 

@@ -159,6 +159,46 @@ def test_three_sets_beside_a_matmul_and_a_reduction(device):
 
 
 @triton.jit
+def in_branches(out_ptr, x_ptr, n):
+    """The compiler merges what the two arms have in common, inline PTX included."""
+    bins, i = ll.shared_bins(BINS, tl.int32), tl.arange(0, 512)
+    for k in range(n):
+        if tl.load(x_ptr + k) > 0:
+            bins.add(i % 8, k)
+            bins.add(20)
+        else:
+            bins.add(i // 32, k)
+            bins.add(21, mask=None)
+    flush(out_ptr, bins)
+
+
+def test_adds_in_both_arms_of_a_branch(device):
+    x = torch.tensor([1, -1, -1, 1, -1], device=device)
+    assert launch(in_branches, torch.int32, x, 5) == [416] * 8 + [224] * 8 + [0] * 4 + [2, 3, 0, 0]
+    # The assembler can drop the check on the count of repeats only if they do share a register.
+    assert labkit.compile(in_branches, x.int(), x, 5).opcodes()["BPT"] == 1
+
+
+@triton.jit
+def by_bytes(out_ptr, index_ptr):
+    bins, index = ll.shared_bins(256, tl.float64), tl.load(index_ptr + tl.arange(0, 2))
+    bins.add(index, 0.1)
+    tl.store(out_ptr + tl.arange(0, 2), bins.read(index))
+
+
+def test_narrow_indices_and_wide_constants(device):
+    index = torch.tensor([255, 3], dtype=torch.uint8, device=device)
+    assert launch(by_bytes, torch.float64, index, size=2) == [0.1, 0.1]
+    assert not labkit.compile(by_bytes, index.double(), index).spills
+
+
+def test_sets_that_are_too_large_together():
+    kernel = ui.edited(beside_a_matmul, "BINS, tl.int32", "8192, tl.int32")
+    with pytest.raises(labkit.KernelError, match="65 KiB of shared bins"):
+        launch(kernel, torch.float32, torch.zeros(64, 32).half(), 32, size=72)
+
+
+@triton.jit
 def read_and_clear(out_ptr, index_ptr):
     bins = ll.shared_bins(3, tl.int32, 2)
     for trip in range(2):

@@ -6,6 +6,7 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.atomics import exercises as atomics
+from labkit.lessons.barriers import exercises as barriers
 from labkit.lessons.basics import exercises as basics
 from labkit.lessons.conv1d import exercises as conv1d
 from labkit.lessons.exercise import Dice, Exercise
@@ -14,7 +15,7 @@ from labkit.lessons.tiles import exercises as tiles
 
 EXERCISES = {
     name: value
-    for chapter in (basics, conv1d, gather, tiles, atomics)
+    for chapter in (basics, conv1d, gather, tiles, atomics, barriers)
     for name, value in vars(chapter).items()
     if isinstance(value, Exercise)
 }
@@ -118,6 +119,18 @@ MISTAKES = [
     ("runs", " & (lane < BLOCK - 1)", "", "wrong"),
     ("runs", "index != following", "i < n", "rule"),
     ("runs", " & (following >= 0)", "", "out of bounds"),
+    ("champion", ", update=1", "", "race"),
+    ("champion", "    ll.signal(lock_ptr, 0)", "", "wrong"),
+    ("champion", "    ll.signal(lock_ptr, 0)", "        ll.signal(lock_ptr, 0)", "deadlock"),
+    ("champion", "update=1", "update=1, acquire=False", "race"),
+    ("below_top", "ll.grid_barrier(barrier_ptr)", "tl.debug_barrier()", "race"),
+    ("below_top", 'other=float("-inf")', "other=0", "wrong"),
+    ("pipe", "ll.wait(flags_ptr, 0)", "pass", "race"),
+    ("pipe", "ll.signal(flags_ptr, 0)", "ll.signal(flags_ptr, 0, release=False)", "race"),
+    ("pipe", "ll.signal(flags_ptr, 1)", "ll.signal(flags_ptr + 1, 1)", "deadlock"),
+    ("last_out", "ll.wait(count_ptr, programs, update=0)", "ll.signal(count_ptr, 0)", "race"),
+    ("last_out", "== programs - 1", "== 0", "deadlock"),
+    ("last_out", ", update=0", "", "wrong"),
 ]  # fmt: skip
 
 
@@ -159,7 +172,7 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
     verdict = EXERCISES[name].check(ui.edited(EXERCISES[name].answer, old, new))
     assert verdict.cause == cause, verdict
     assert not verdict
-    if cause in ("wrong", "unwritten", "out of bounds", "race", "overlap"):
+    if cause in ("wrong", "unwritten", "out of bounds", "race", "overlap", "deadlock"):
         assert verdict.picture.png.startswith(b"\x89PNG")
 
 
@@ -172,7 +185,8 @@ def test_storing_the_first_examples_answer_does_not_pass(name):
     stores = [f"tl.store({output} + {i}, {v})" for i, v in enumerate(expected.flatten().tolist())]
     body = "\n        ".join(["-> None:\n    if tl.program_id(0) == 0:", *stores])
     cheat = ui.edited(exercise.answer, ui.text.source_text(exercise.answer), header + body)
-    assert exercise.check(cheat).cause in ("wrong", "unwritten")
+    causes = ("rule",) if name == "pipe" else ("wrong", "unwritten")  # there, program 1 must store
+    assert exercise.check(cheat).cause in causes
 
 
 def test_a_failure_shows_the_smallest_input_and_the_line():

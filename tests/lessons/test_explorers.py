@@ -1,6 +1,7 @@
 import pytest
 
 from labkit.lessons.atomics.explorer import explore_bins
+from labkit.lessons.barriers.explorer import explore_waits
 from labkit.lessons.basics.explorer import explore_blocks
 from labkit.lessons.conv1d.explorer import explore_ring
 from labkit.lessons.gather.explorer import explore_rows
@@ -9,7 +10,15 @@ from labkit.lessons.tiles.explorer import explore_tiles, explore_window
 
 @pytest.mark.parametrize(
     "explore",
-    [explore_blocks, explore_ring, explore_rows, explore_window, explore_tiles, explore_bins],
+    [
+        explore_blocks,
+        explore_ring,
+        explore_rows,
+        explore_window,
+        explore_tiles,
+        explore_bins,
+        explore_waits,
+    ],
 )
 def test_every_control_redraws_at_both_ends(explore):
     explorer = explore()
@@ -79,3 +88,16 @@ def test_copies_end_a_warps_queues_and_bins_can_outnumber_the_values():
     explorer.controls["bins"].value = 4096
     assert "that fit: 2." in explorer.picture.notes[1]
     assert explorer.picture.title.endswith("take 32,768 global atomics")
+
+
+def test_who_deadlocks_and_who_races_is_as_the_chapter_says():
+    explorer = explore_waits()
+    assert explorer.picture.title == "All 64 cells are right, and there is no race"
+    explorer.controls["programs"].value = 7
+    assert explorer.picture.title.startswith("Deadlock: 6 waiting")
+    explorer.controls["wait"].value = "the neighbours"
+    assert explorer.picture.title == "All 112 cells are right, and there is no race"
+    explorer.controls["resident"].value = 2
+    assert explorer.picture.title.startswith("Deadlock: 2 waiting")
+    explorer.controls["wait"].value = "nobody"
+    assert explorer.picture.title.endswith("there is a race")

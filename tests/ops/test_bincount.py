@@ -156,6 +156,7 @@ def test_the_gradient_is_a_gather(device):
         ({"weights": torch.ones(3).int()}, TypeError, "weights is torch.int32"),
         ({"weights": torch.ones(2)}, ValueError, "each index needs one weight"),
         ({"weights": [1.0, 2.0, 3.0]}, TypeError, "weights must be a torch.Tensor"),
+        ({"weights": torch.ones(3).cfloat().conj().imag}, ValueError, "lazy view"),
         ({"bins": 3.0}, TypeError, "bins=3.0"),
         ({"bins": -1}, ValueError, "bins=-1"),
         ({"method": "local"}, ValueError, "method='local' must be one of .*'shared'"),
@@ -201,6 +202,16 @@ def test_compiles_to_wide_loads_for_any_length(arch, method):
     plain, *exact = (launch.compile(arch) for launch in trace.launches)
     assert "LDG.E.128" in plain.sass
     assert {compiled.spills for compiled in (plain, *exact)} == {0}
+
+
+@pytest.mark.parametrize(("dtype", "bins"), [(torch.float32, 8192), (torch.float64, 4096)])
+def test_the_largest_config_leaves_room_for_tritons_own_shared_memory(dtype, bins):
+    config = {"BLOCK": 8192, "num_warps": 32}
+    with labkit.simulate() as trace:
+        bincount(
+            [0] * 8192, torch.ones(8192, dtype=dtype), bins=bins, method="shared", config=config
+        )
+    assert trace.launches[0].compile().shared <= 48 * 1024
 
 
 @pytest.mark.gpu

@@ -56,6 +56,10 @@ def test_empty_inputs_and_sizes_of_one(device, shape):
     check(whole(*shape, device=device))
 
 
+def test_a_wide_tile_is_made_flat_enough(device):
+    check(whole(64, 600, device=device), config={"BLOCK_N": 512})
+
+
 def test_a_nan_stays_on_its_diagonal(device):
     grad = torch.ones(20, 20, device=device)
     grad[3, 5] = torch.nan

@@ -71,7 +71,7 @@ class Builder(Arithmetic):
         self, pointers: Any, mask: Any, other: Any, *hints: Any, **named: Any
     ) -> Any:
         volatile = hints[-1] if hints else named["is_volatile"]
-        return self._load(pointers, mask, other, Order() if volatile else None)
+        return self.load(pointers, mask, other, Order() if volatile else None)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         self.machine.store(
@@ -79,7 +79,7 @@ class Builder(Arithmetic):
         )
 
     def create_atomic_load(self, pointers: Any, mask: Any, sem: Any, scope: Any) -> Any:
-        return self._load(pointers, mask, None, _order(sem, scope))
+        return self.load(pointers, mask, None, _order(sem, scope))
 
     def create_atomic_store(self, pointers: Any, values: Any, mask: Any, *order: Any) -> None:
         lanes = _lanes(values, pointers)
@@ -102,11 +102,11 @@ class Builder(Arithmetic):
         loop = Loop(self.machine, same)
         done = np.zeros(pointers.data.shape, bool)
         while not done.all() and loop.trip(done.sum().item(), isinstance(timeout, TensorHandle)):
-            seen = self._load(pointers, ~done, None, _order(*order))
+            seen = self.load(pointers, ~done, None, _order(*order))
             done = done | (seen.data == expected.data)
         return TensorHandle(done, tl.int1)
 
-    def _load(self, pointers: Any, mask: Any, other: Any, order: Order | None) -> Any:
+    def load(self, pointers: Any, mask: Any, other: Any, order: Order | None) -> Any:
         dtype = pointers.get_element_ty()
         out = np.zeros(pointers.data.shape, numpy_dtype(dtype))
         if (on := _mask(mask, pointers)) is not None:

@@ -1,5 +1,6 @@
 """Triton's compiler without a driver, and its launcher without the argument inspection."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -68,6 +69,21 @@ def check_options(function: Any, arguments: dict[str, Any]) -> None:
     warps = arguments.get("num_warps", 4)
     if warps not in (1, 2, 4, 8, 16, 32):
         raise ValueError(f"num_warps={warps!r} must be a power of two from 1 to 32")
+
+
+def programs_per_sm(compiled: Any) -> int:
+    """How many programs of a compiled kernel the driver would keep on one SM of the current GPU."""
+    compiled._init_handles()
+    count, metadata = ctypes.c_int(), compiled.metadata
+    error = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        ctypes.byref(count),
+        ctypes.c_void_p(compiled.function),
+        32 * metadata.num_warps,
+        ctypes.c_size_t(metadata.shared),
+    )
+    if error:
+        raise RuntimeError(f"the CUDA driver cannot say how many programs fit (error {error})")
+    return count.value
 
 
 def direct_launcher(

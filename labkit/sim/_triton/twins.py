@@ -8,6 +8,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from labkit.sim._triton.syntax import scalar
 from labkit.sim.machine import Machine
+from labkit.sim.trace import Order
 
 
 def simulated_by(twin: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -29,6 +30,13 @@ def machine() -> Machine:
 def pointer(address: int, dtype: Any) -> Any:
     """For a twin: one of the machine's addresses, as a kernel's pointer to `dtype`."""
     return scalar(address, tl.pointer_type(dtype))
+
+
+def ordered_load(pointers: Any, mask: Any, sem: str, scope: str) -> Any:
+    """For a twin: an atomic load, which Triton has only from 3.9."""
+    loaded = interpreter_builder.load(pointers.handle, mask.handle, None, Order(sem, scope))
+    dtype = pointers.dtype.element_ty
+    return tl.tensor(loaded, tl.block_type(dtype, pointers.type.shape) if pointers.shape else dtype)
 
 
 @tl.core.builtin

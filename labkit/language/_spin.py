@@ -1,0 +1,118 @@
+"""The inline PTX that waiting needs, each piece after its CPU twin.
+
+A single flag is watched by thread 0 alone, so the threads of a program can hold different answers.
+They meet in `anyone`, and only its result may steer a loop that has a barrier in it.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from labkit.sim._triton import twins
+from labkit.sim._triton.twins import launch_option, simulated_by
+
+TIMEOUT = tl.constexpr(20.0)  # seconds
+
+
+def _watch_twin(flags: Any, low: Any, span: Any, pending: Any, sem: str, scope: str) -> Any:
+    seen = twins.ordered_load(flags, pending, sem, scope).to(tl.uint32)
+    return pending & (seen - low > span)
+
+
+@simulated_by(_watch_twin)
+@triton.jit
+def watch(
+    flags: tl.tensor, low: tl.tensor, span: tl.tensor, pending: tl.tensor,
+    SEM: tl.constexpr, SCOPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Look at the `pending` flags. Gives those that are not yet from `low` to `low + span`.
+
+    It only loads. Polling by an atomic could undo a write by the host, if the bus has no atomics.
+    """
+    PTX: tl.constexpr = _watch_ptx(len(flags.shape) == 0, SEM, SCOPE)
+    arguments = [flags, low, span, pending.to(tl.int32)]
+    return tl.inline_asm_elementwise(PTX, "=r,l,r,r,r", arguments, tl.int32, False, 1) != 0
+
+
+@triton.constexpr_function
+def _watch_ptx(single: bool, sem: str, scope: str) -> str:
+    return f"""{{
+        .reg .pred waiting, again;
+        .reg .b32 seen, tries;
+        mov.b32 tries, {"%tid.x" if single else 0};
+        setp.eq.u32 waiting, tries, 0;
+        setp.ne.and.u32 waiting, $4, 0, waiting;
+        @!waiting bra DONE;
+    LOOK:
+        ld.{sem}.{scope}.global.b32 seen, [$1];
+        sub.u32 seen, seen, $2;
+        setp.gt.u32 waiting, seen, $3;
+        add.u32 tries, tries, 1;
+        setp.lt.and.u32 again, tries, {64 if single else 1}, waiting;
+        @again bra LOOK;
+    DONE:
+        selp.b32 $0, 1, 0, waiting;
+    }}"""
+
+
+@triton.jit
+def _arrive_twin(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(counter, amount.to(counter.dtype.element_ty), sem="release").to(tl.uint32)
+
+
+@simulated_by(_arrive_twin)
+@triton.jit
+def arrive(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """A releasing add whose old value only thread 0 gets: telling the others would take time."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .pred first;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 first, $0, 0;
+        @first atom.release.gpu.global.add.u32 $0, [$1], $2;
+        }""",
+        "=&r,l,r", [counter, amount], tl.uint32, False, 1,
+    )  # fmt: skip
+
+
+@simulated_by(lambda condition: condition)
+@triton.jit
+def anyone(condition: tl.tensor) -> tl.tensor:
+    """A barrier for the program's threads, which tells all whether it is true in any of them."""
+    tl.static_assert(launch_option("num_ctas") == 1, "waiting needs num_ctas=1")
+    PTX: tl.constexpr = _anyone_ptx(32 * launch_option("num_warps"))
+    return tl.inline_asm_elementwise(PTX, "=r,r", [condition.to(tl.int32)], tl.int32, False, 1) != 0
+
+
+@triton.constexpr_function
+def _anyone_ptx(threads: int) -> str:
+    return f"""{{
+        .reg .pred any;
+        setp.ne.u32 any, $1, 0;
+        bar.red.or.pred any, 0, {threads}, any;
+        selp.b32 $0, 1, 0, any;
+    }}"""
+
+
+def _overdue_twin(deadline: Any, timeout: Any, status: Any) -> tuple[Any, Any]:
+    """Simulated time runs out when nothing else can happen. With no status, it is a deadlock."""
+    return deadline, tl.full([], status is not None and twins.machine().timed_out(), tl.int1)
+
+
+@simulated_by(_overdue_twin)
+@triton.jit
+def overdue(deadline: tl.tensor, timeout: tl.tensor, status: tl.tensor) -> tl.tuple:
+    """Call after each failed look, first with a `deadline` of 0. Gives it back, and if it is past.
+
+    With no `status` cell, a wait that is overdue stops the kernel here. With one that holds a
+    failure already, the wait is overdue at once, so a kernel pays for one timeout and not for many.
+    """
+    now = tl.extra.cuda.globaltimer()
+    deadline = tl.where(deadline == 0, now + tl.cast(timeout * 1e9, tl.int64), deadline)
+    if status is None:
+        tl.inline_asm_elementwise("@$1 trap;", "=r,b", [now > deadline], tl.int32, False, 1)
+        late = tl.full([], False, tl.int1)
+    else:
+        late = anyone((now > deadline) | (tl.load(status, volatile=True) != 0))
+    return deadline, late

@@ -1,0 +1,200 @@
+"""A running sum in one pass: each tile publishes its total, and looks back at those before it.
+
+The totals form a tree. A tile adds up the earlier tiles of its group, then the earlier groups, and
+so on; the last tile of a group publishes the group's total. No sum waits for a chain of others,
+and each is always made of the same parts, so the result is the same on every run.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit import _checks
+from labkit.language import _spin
+from labkit.ops import _layout
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+
+_CONFIG_LIMITS = {"BLOCK": 16384, "num_warps": 32}
+
+
+@triton.jit
+def cumsum_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, scratch_ptr: tl.tensor,
+    rows: tl.tensor, length: tl.tensor, tiles: tl.tensor, slots: tl.tensor,  # the last two per row
+    sizes: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,  # along a row, then between rows
+    REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # Tiles are handed out in the order that programs start, so none waits for one that has not.
+    ticket = tl.atomic_add(scratch_ptr, 1, sem="relaxed") if LEVELS else tl.program_id(0)
+    row, tile = ticket.to(tl.int32) // tiles, ticket.to(tl.int32) % tiles
+    start = (tiles - 1 - tile if REVERSE else tile).to(tl.int64) * BLOCK
+    r = row.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    c = tl.arange(0, BLOCK)[None, :]
+    x_ptrs = x_ptr + _layout.offsets(start + c, r, sizes, x_strides, 1)
+    out_ptrs = out_ptr + _layout.offsets(start + c, r, sizes, out_strides, 1)
+    if LEVELS:
+        scratch_ptr += 1 + row.to(tl.int64) * slots
+    left = tl.minimum(length - start, BLOCK).to(tl.int32)
+    if LEVELS and left == BLOCK:  # with no mask, the loads stay wide whatever the length is
+        _scan(out_ptrs, x_ptrs, None, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+    else:
+        mask = (r < rows) & (c < left)
+        _scan(out_ptrs, x_ptrs, mask, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+
+
+@triton.jit
+def _scan(
+    out_ptrs: tl.tensor, x_ptrs: tl.tensor, mask: tl.tensor,
+    slots_ptr: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
+    REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    OUT: tl.constexpr = out_ptrs.dtype.element_ty
+    ACC: tl.constexpr = OUT if OUT.primitive_bitwidth == 64 else tl.float32
+    x = (tl.load(x_ptrs) if mask is None else tl.load(x_ptrs, mask, other=0)).to(ACC)
+    before = look_back(slots_ptr, tl.sum(x), tile, tiles, LEVELS, GROUP) if LEVELS else 0
+    tl.store(out_ptrs, before + tl.cumsum(x, 1, REVERSE), mask)
+
+
+@triton.jit
+def look_back(
+    slots_ptr: tl.tensor, total: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
+    LEVELS: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Publish this tile's `total`, and return the sum of the tiles before it."""
+    WORDS: tl.constexpr = total.dtype.primitive_bitwidth // 32
+    lane = tl.arange(0, GROUP)
+    before, last = tl.zeros_like(total), tl.full([], True, tl.int1)
+    for _ in tl.static_range(LEVELS):  # at each level, `tile` counts groups of the one below
+        _publish(slots_ptr + tile * WORDS, total, last)
+        place = tile % GROUP
+        earlier = tl.sum(_collect(slots_ptr + (tile - place + lane) * WORDS, lane < place, total))
+        before += earlier
+        total += earlier
+        last &= place == GROUP - 1  # only then is `total` that of the whole group
+        slots_ptr += tiles * WORDS
+        tile, tiles = tile // GROUP, tl.cdiv(tiles, GROUP)
+    return before
+
+
+@triton.jit
+def _publish(slot: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
+    """Each 32 bits go in a 64-bit word beside a 1. Flag and data are one: no release needed."""
+    WIDE: tl.constexpr = total.dtype.primitive_bitwidth == 64
+    bits = total.to(tl.int64 if WIDE else tl.int32, bitcast=True).to(tl.int64)
+    for word in tl.static_range(1 + WIDE):
+        tl.atomic_xchg(slot + word, (bits >> 32 * word << 32) | 1, mask, sem="relaxed")
+
+
+@triton.jit
+def _collect(slots: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Wait for published totals. There is a lane for each thread, so no two can disagree."""
+    low = _words(slots, mask)
+    if like.dtype.primitive_bitwidth == 64:
+        return (low.to(tl.int64) | _words(slots + 1, mask).to(tl.int64) << 32).to(
+            like.dtype, bitcast=True
+        )
+    else:
+        return low.to(like.dtype, bitcast=True)
+
+
+@triton.jit
+def _words(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    words, deadline = tl.load(slots, mask, other=1, volatile=True), tl.zeros([], tl.int64)
+    while _spin.anyone(tl.max((words == 0).to(tl.int32)) != 0):
+        words = tl.load(slots, words == 0, other=words, volatile=True)
+        deadline, _ = _spin.overdue(deadline, _spin.TIMEOUT, None)
+    return (words >> 32).to(tl.uint32)
+
+
+@lru_cache(PLANS)
+def _plan(
+    shape: tuple[int, ...],
+    out_strides: tuple[int, ...],
+    x_strides: tuple[int, ...],
+    words: int,
+    reverse: bool,
+    config: tuple[int, ...],
+) -> tuple[Plan, int]:
+    """A launch, and the words of scratch that it needs."""
+    rows, length = math.prod(shape[:-1]), shape[-1]
+    # To `row_layout`, the scanned axis is the one that is indexed, and the others are flattened.
+    turned = [(strides[-1], *strides[:-1]) for strides in (out_strides, x_strides)]
+    layout = _layout.row_layout(shape[:-1], turned[0], turned[1], itemsize=16)
+    block, warps = config
+    block = block or min(power_of_two(length), 8192 // words)
+    tiles = cdiv(length, block)
+    block_r = min(power_of_two(rows), max(2048 // block, 1)) if tiles == 1 else 1
+    warps = warps or (4 if tiles > 1 else warps_for(block_r * block, 512))
+    counts = [tiles]
+    while counts[-1] > 1:
+        counts.append(cdiv(counts[-1], 32 * warps))
+    levels, slots = len(counts) - 1, words * sum(counts[:-1])
+    programs = cdiv(rows, block_r) * tiles
+    plan = Plan(
+        "cumsum",
+        cumsum_kernel,
+        programs,
+        Work(
+            programs * (10 + 60 * levels * words),
+            programs * (2 * block_r * block + 640 * warps * levels * words),
+        ),
+        rows=rows,
+        length=length,
+        tiles=tiles,
+        slots=slots,
+        sizes=layout.sizes,
+        out_strides=layout.dst_strides if rows > 1 else (out_strides[-1], 0),
+        x_strides=layout.src_strides if rows > 1 else (x_strides[-1], 0),
+        REVERSE=reverse,
+        LEVELS=levels,
+        GROUP=32 * warps,
+        BLOCK_R=block_r,
+        BLOCK=block,
+        num_warps=warps,
+    )
+    return plan, levels and 1 + rows * slots
+
+
+def _empty_sums(x: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if x.is_floating_point() else torch.int64)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, ctx.reverse, ctx.config = inputs
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _cumsum(grad.resolve_neg(), not ctx.reverse, ctx.config), None, None
+
+
+@operator("cumsum", fake=_empty_sums, gradient=(_remember, _backward))
+def _cumsum(x: torch.Tensor, reverse: bool, config: list[int]) -> torch.Tensor:
+    if not x.numel():
+        return _empty_sums(x)
+    shape, words = x.shape or (1,), 1 if x.is_floating_point() and x.itemsize < 8 else 2
+    strides = _layout.contiguous_strides(shape), x.stride() or (1,)
+    plan, scratch = _plan(shape, *strides, words, reverse, (*config,))
+    plan.check_size(x.device)
+    out = _empty_sums(x)
+    plan(out, x, x.new_zeros(scratch, dtype=torch.int64) if scratch else None)
+    return out
+
+
+def cumsum(x: torch.Tensor, *, config: _checks.Config | None = None) -> torch.Tensor:
+    """`torch.cumsum(x, -1)` in one pass, with the same bits on every run. Differentiable.
+
+    Args:
+        x: Any shape and strides. Floats keep their dtype, and are summed in float32 or wider.
+            Integers and bools give int64.
+        config: Any of `BLOCK` (elements per tile) and `num_warps`.
+    """
+    _checks.cumsum(x)
+    blocks = _checks.config(config, _CONFIG_LIMITS)
+    if x.is_complex():
+        return torch.complex(_cumsum(x.real, False, blocks), _cumsum(x.imag, False, blocks))
+    return _cumsum(x, False, blocks)
