@@ -40,3 +40,4 @@ class Case:
     tolerance: float = 0.0  # for the largest error, over the largest expected value
     target: float | None = None  # for labkit's time over the copy's
     clock: Clock = "device"
+    memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out

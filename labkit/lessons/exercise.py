@@ -232,10 +232,11 @@ def _from_error(error: labkit.KernelError, launch: Launch) -> Verdict:
     picture = None
     if problem and error.index and error.argument and error.argument in launch.arguments:
         tensor = launch.arguments[error.argument]
-        if cause == "out of bounds" or tensor.numel() > 1:
+        if cause == "out of bounds" or tensor.numel() > 2:
             picture = marks.culprit(error.argument, tuple(tensor.shape), error.index, problem)
-        else:  # a single cell makes a poor picture; who touched it when makes a better one
-            picture = timeline(launch, error.argument, title=f"{error.argument}[0] is {problem}")
+        else:  # a cell or two make a poor picture; who touched them when makes a better one
+            title = f"{error.argument}{list(error.index)} is {problem}"
+            picture = timeline(launch, error.argument, title=title)
     return Verdict(cause, describe(error), picture)
 
 

@@ -25,50 +25,43 @@ _SCRATCH_CELLS = 2**22
 def diagonals_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, M: tl.tensor, N: tl.tensor,
     strides: tl.tuple, out_strides: tl.tuple,  # (z, h, m, n), and (share, h)
-    bands: tl.tensor, shares: tl.tensor, tiles: tl.tensor,
+    bands: tl.tensor, shares: tl.tensor, walks: tl.tensor, walk: tl.tensor, depth: tl.tensor,
     TURNED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A band is BLOCK_N neighbouring diagonals. Several programs share it, at `tiles` tiles each.
+    # A band is BLOCK_N neighbouring diagonals. A share of it is `walk` steps in `depth` matrices.
     pid = tl.program_id(0)
     band, share, h = pid % bands, pid // bands % shares, pid // bands // shares
-    band, share, h = band.to(tl.int64), share.to(tl.int64), h.to(tl.int64)
     steps = (M - 1) // BLOCK_M + 1
-    left = band * (BLOCK_N // BLOCK_M) - (steps - 1)  # its first column at step 0, in BLOCK_Ms
+    left = band.to(tl.int64) * (BLOCK_N // BLOCK_M) - (steps - 1)  # its column at step 0, in steps
     low = tl.maximum(1 - left - BLOCK_N // BLOCK_M, 0)  # the steps at which it is in the matrix
     high = tl.minimum((N - 1) // BLOCK_M + 1 - left, steps)
-    count = tl.minimum(Z * (high - low) - share * tiles, tiles).to(tl.int32)
-    if count <= 0:
+    # Neighbouring programs take the same rows, so that together they read long runs of memory.
+    skipped = (low // walk).to(tl.int32)
+    first = (skipped + (share + walks - skipped % walks) % walks).to(tl.int64) * walk
+    low, high = tl.maximum(low, first), tl.minimum(high, first + walk)
+    if low >= high:
         return
 
     r, c = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    ptrs = grad_ptr + h * strides[1] + r.to(tl.int64) * strides[2] + c.to(tl.int64) * strides[3]
-    z, step = share * tiles // (high - low), low + share * tiles % (high - low)
+    z = (share // walks).to(tl.int64) * depth
+    grad_ptr += z * strides[0] + h.to(tl.int64) * strides[1]
     total = tl.zeros([BLOCK_M, BLOCK_N], out_ptr.dtype.element_ty)
-    for _ in range(count):
-        m, n = step * BLOCK_M, (left + step) * BLOCK_M
-        inside = (
-            (r < _clip(M - m, BLOCK_M)) & (c >= _clip(-n, BLOCK_N)) & (c < _clip(N - n, BLOCK_N))
-        )
-        corner = z * strides[0] + m * strides[2] + n * strides[3]
-        total += tl.load(ptrs + corner, mask=inside, other=0).to(total.dtype)
-        z += step + 1 == high
-        step = tl.where(step + 1 == high, low, step + 1)
+    for step in range(low, high):
+        m, n = step * BLOCK_M + r, (left + step) * BLOCK_M + c
+        ptrs, inside = grad_ptr + m * strides[2] + n * strides[3], (m < M) & (n >= 0) & (n < N)
+        for _ in range(tl.minimum(Z - z, depth).to(tl.int32)):
+            total += tl.load(ptrs, mask=inside, other=0).to(total.dtype)
+            ptrs += strides[0]
 
     # Rotate row r left by r, so that a column holds one diagonal, or two where it wraps round.
     lined_up = tl.gather(total, (c + r) % BLOCK_N, axis=1)
-    out_ptr += share * out_strides[0] + h * out_strides[1]
+    out_ptr += share.to(tl.int64) * out_strides[0] + h.to(tl.int64) * out_strides[1]
     column = tl.arange(0, BLOCK_N)
     for wraps in tl.static_range(2):
         sums = tl.sum(tl.where((c + r) // BLOCK_N == wraps, lined_up, 0), axis=0)
         d = left * BLOCK_M + column - wraps * BLOCK_N + (M - 1)
         exists = (d >= 0) & (d - M < N - 1) & (column > wraps * (BLOCK_N - BLOCK_M + 1) - 1)
         tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
-
-
-@triton.jit
-def _clip(edge: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Where an edge falls in a tile, in 32 bits, which makes for cheaper masks."""
-    return tl.minimum(tl.maximum(edge, 0), SIZE).to(tl.int32)
 
 
 def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> tuple[int, int, int]:
@@ -100,13 +93,18 @@ def _plan(
     block_m, block_n, warps = _choose(rows, columns, itemsize, config)
     steps = cdiv(rows, block_m)
     bands = cdiv(columns + (steps - 1) * block_m, block_n)
-    longest = batch * min(steps, cdiv(columns + block_n, block_m))
+    longest = min(steps, cdiv(columns + block_n, block_m))  # the most steps of a band
     total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
     # With a row for each share, a cell gets two adds at most, and a + b is b + a.
-    most = min(max(_SCRATCH_CELLS // (heads * length), 1), _MOST_SHARES)
+    most = min(max(_SCRATCH_CELLS // (heads * length), 2), _MOST_SHARES)
     tiles = config[2] or (8 if total > _ENOUGH_PROGRAMS else 2)
-    tiles = max(tiles, cdiv(longest, most if deterministic else _MOST_SHARES))
-    shares = cdiv(longest, tiles)
+    while True:
+        depth = min(tiles, batch)
+        walk = tiles // depth
+        walks = min(cdiv(longest - 1, walk) + 1, cdiv(steps, walk))
+        if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
+            break
+        tiles *= 2
     programs = heads * shares * bands
     plan = Plan(
         "diagonal_sums",
@@ -120,7 +118,9 @@ def _plan(
         out_strides=(heads * length if deterministic else 0, length),
         bands=bands,
         shares=shares,
-        tiles=tiles,
+        walks=walks,
+        walk=walk,
+        depth=depth,
         TURNED=turned,
         BLOCK_M=block_m,
         BLOCK_N=block_n,

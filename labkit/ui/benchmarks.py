@@ -102,5 +102,5 @@ class BenchmarkExplorer(Explorer):
     def _chart(self, case: str, swept: str | None, run: str | None) -> Picture:
         for records in self._runs(case):
             if records[0].run == run:
-                return run_chart(records, swept)
+                return run_chart(records, swept, self._cases[case].memory_bound)
         return Sheet(f"{self._cases[case].title}: not measured yet", 0.1).finish()

@@ -29,9 +29,9 @@ _CLOCKS = {
 _BAR = 0.27  # inches
 
 
-def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
+def run_chart(run: Sequence[Record], swept: str | None = None, ceiling: bool = True) -> Picture:
     """Every method against the copy and, below, one method at each of its block sizes."""
-    best = report.best(run)
+    best = [r for r in report.best(run) if ceiling or r.role != "ceiling"] or list(run)
     sweep = [r for r in run if r.method == swept and r.config is not None]
     first = run[0]
     notes = [
@@ -43,7 +43,7 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
     grid = _grid(sweep) if sweep else None
     below = 0.32 * len(grid[0]) + 0.95 if grid else 0
     sheet = Sheet(f"{first.title}: {_verdict(best)}", bars + below + 1.0, notes)
-    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best)
+    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best, ceiling)
     if grid:
         title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
         _heat(
@@ -51,7 +51,8 @@ def run_chart(run: Sequence[Record], swept: str | None = None) -> Picture:
         )
     roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
     entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
-    sheet.legend([Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1]), *entries])
+    line = Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1])
+    sheet.legend([line, *entries] if ceiling else entries)
     return sheet.finish()
 
 
@@ -88,15 +89,15 @@ def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -
     return sheet.finish()
 
 
-def _bars(axes: Axes, records: Sequence[Record]) -> None:
+def _bars(axes: Axes, records: Sequence[Record], ceiling: bool) -> None:
     times = [r.median_us or 0 for r in records]
-    copy = records[0].copy_us or 1
+    copy = (records[0].copy_us if ceiling else min(filter(None, times), default=0)) or 1
     # One very slow peer must not flatten the differences that matter.
-    limit = min(max(times), max(5 * copy, 1.5 * float(np.median(times))))
+    limit = min(max(*times, copy), max(5 * copy, 1.5 * float(np.median(times))))
     colours = [_ROLES.get(r.role, _ROLES["peer"])[0] for r in records]
     axes.barh(range(len(records)), np.minimum(times, limit), 0.7, color=colours)
     for y, record in enumerate(records):
-        label = report.cell(record)
+        label = report.cell(record, ceiling)
         if record.median_us and record.median_us > limit:
             axes.plot(limit * 0.985, y, ">", color="white", ms=6)
             label += ", off the scale"
@@ -104,10 +105,11 @@ def _bars(axes: Axes, records: Sequence[Record]) -> None:
             axes.hlines(y, record.p10_us or 0, min(record.p90_us or 0, limit), color=INK, lw=1.5)
         end = min(max(times[y], record.p90_us or 0, copy), limit)
         axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK)
-    axes.axvline(copy, color=INK, ls=":", lw=1)
+    if ceiling:
+        axes.axvline(copy, color=INK, ls=":", lw=1)
     axes.set_yticks(range(len(records)), [r.method for r in records], size=9, parse_math=False)
     axes.set(xlim=(0, limit * 1.55), ylim=(len(records) - 0.5, -0.5))
-    axes.set_xlabel("time in µs (shorter is better), and time over that of the copy")
+    axes.set_xlabel("time in µs (shorter is better)" + ", and time over that of the copy" * ceiling)
 
 
 def _grid(sweep: Sequence[Record]) -> tuple[list[tuple[int, ...]], list[int], list[str], str]:

@@ -8,11 +8,23 @@ from matplotlib.artist import Artist
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from labkit.sim import Launch, Trace
+from labkit.sim import Access, Launch, Trace
 from labkit.ui.footprint import last_launch
 from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, RED, WIDTH, Picture, Sheet
 
-_MARKS = {"load": ("o", BLUE), "store": ("s", ORANGE), "atomic": ("D", GREEN)}
+_LOOK = "look at a flag"
+_MARKS = {  # the marker, its outline and its filling
+    "load": ("o", BLUE, BLUE),
+    "store": ("s", ORANGE, ORANGE),
+    "atomic": ("D", GREEN, GREEN),
+    _LOOK: ("D", GREEN, "white"),
+}
+
+
+def _kind(access: Access) -> str:
+    """An atomic load, or a compare-and-swap that failed, only looks."""
+    failed = access._swapped is not None and not access._swapped.any()
+    return _LOOK if failed or (access.kind == "load" and access.order) else access.kind
 
 
 def timeline(
@@ -49,10 +61,10 @@ def timeline(
         axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
         entries.append(Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)), label="waiting"))
     size = min(max(min(500 / max(end, 1), 55 * height / max(programs, 1)), 2.0), 8.0)
-    for kind, (marker, colour) in _MARKS.items():
-        if points := [(a.step, a.program) for a in shown if a.kind == kind]:
-            axes.plot(*zip(*points, strict=True), marker, color=colour, ms=size, mew=0)
-            entries.append(Line2D([], [], ls="", marker=marker, color=colour, label=kind))
+    for kind, (marker, edge, face) in _MARKS.items():
+        if points := [(a.step, a.program) for a in shown if _kind(a) == kind]:
+            axes.plot(*zip(*points, strict=True), marker, mec=edge, mfc=face, ms=0.9 * size)
+            entries.append(Line2D([], [], ls="", marker=marker, mec=edge, mfc=face, label=kind))
     races = [finding.accesses for finding in launch.findings if finding.kind != "same-value"]
     for pair in races:
         style = {"color": RED, "marker": "o", "ms": size + 6, "mfc": "none", "mew": 1.5}

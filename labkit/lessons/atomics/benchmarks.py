@@ -109,6 +109,7 @@ def _table_case(name: str, heads: int, side: int, remark: str, methods: list[Met
         inputs=lambda device: (heads, side, device),
         expected=steps.expected_tables,
         methods=methods,
+        memory_bound=False,
     )
 
 

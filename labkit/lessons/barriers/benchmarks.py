@@ -66,6 +66,7 @@ def stencil(block: int, warps: int, count: int = 1000, programs: int | None = No
             Method(GRAPH, "peer", partial(_replayed, count=count, **config)),
             Method("grid.sync()", "peer", partial(_cooperative, count=count, **config), (), CUPY),
         ],
+        memory_bound=False,
     )
 
 
