@@ -3,6 +3,7 @@
 from labkit import language, reference
 from labkit.ops.bincount import bincount
 from labkit.ops.conv1d import causal_conv1d
+from labkit.ops.conv1d_step import causal_conv1d_step
 from labkit.ops.cumsum import cumsum
 from labkit.ops.diagonals import diagonal_sums
 from labkit.ops.resident import launch_resident, resident_programs
@@ -24,6 +25,7 @@ __all__ = [
     "RaceError",
     "bincount",
     "causal_conv1d",
+    "causal_conv1d_step",
     "compile",
     "copy_rows",
     "copy_tiles",

@@ -79,7 +79,7 @@ def config(given: Config | None, limits: Mapping[str, int]) -> list[int]:
     return [given.get(key, 0) for key in limits]
 
 
-def conv1d(
+def _filter(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str | None
 ) -> None:
     floats("x", x)
@@ -105,6 +105,116 @@ def conv1d(
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be () or ({channels},)")
     if activation not in (None, "silu"):
         raise ValueError(f"activation={activation!r} must be None or 'silu'")
+
+
+def conv1d(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    state: torch.Tensor | None,
+    cu_seqlens: Indices | None,
+) -> torch.Tensor | None:
+    """Returns `cu_seqlens` as a tensor."""
+    _filter(x, weight, bias, activation)
+    offsets = None if cu_seqlens is None else indices("cu_seqlens", cu_seqlens)
+    if offsets is not None and x.ndim != 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; with cu_seqlens it must be (T, N)")
+    if offsets is not None and (offsets.ndim != 1 or offsets.shape[0] < 1 + (x.shape[0] > 0)):
+        raise ValueError(
+            f"cu_seqlens has shape {tuple(offsets.shape)}; it must be 1-D: 0, and then the end of "
+            "each sequence"
+        )
+    if state is not None:
+        floats("state", state, like=x)
+        if state.shape != (wanted := state_shape(x, weight, offsets)):
+            raise ValueError(
+                f"state has shape {tuple(state.shape)}; it must be {wanted}, with the K - 1 "
+                "inputs before each sequence"
+            )
+    return offsets
+
+
+def sequences_shape(x: torch.Tensor, cu_seqlens: torch.Tensor | None) -> tuple[int, int, int]:
+    """How many sequences `x` holds, and its last two sizes."""
+    count = x.shape[0] if x.ndim == 3 else 1 if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return count, x.shape[-2], x.shape[-1]
+
+
+def state_shape(
+    x: torch.Tensor, weight: torch.Tensor, cu_seqlens: torch.Tensor | None
+) -> tuple[int, ...]:
+    shape = sequences_shape(x, cu_seqlens)[0], weight.shape[-1] - 1, x.shape[-1]
+    return shape[1:] if x.ndim == 2 and cu_seqlens is None else shape
+
+
+def state_dtype(x: torch.Tensor, state: torch.Tensor | None) -> torch.dtype:
+    return x.dtype if state is None else torch.promote_types(x.dtype, state.dtype)
+
+
+def sequence_values(cu_seqlens: torch.Tensor, steps: int) -> None:
+    offsets = cu_seqlens.cpu().long()
+    if offsets[0] != 0 or offsets[-1] != steps:
+        raise ValueError(
+            f"cu_seqlens runs from {int(offsets[0])} to {int(offsets[-1])}; it must run from 0 to "
+            f"{steps}, the length of x"
+        )
+    if len(falls := (offsets[1:] < offsets[:-1]).nonzero()):
+        i = int(falls[0])
+        raise ValueError(
+            f"cu_seqlens[{i}] is {int(offsets[i])} and the next is {int(offsets[i + 1])}; these "
+            "are offsets, so they must never fall"
+        )
+
+
+def conv1d_step(
+    x: torch.Tensor,
+    ring: torch.Tensor,
+    pos: Indices,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    slots: Indices | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns `pos` and `slots` as tensors."""
+    floats("x", x)
+    if x.ndim != 3:
+        raise ValueError(f"x has shape {tuple(x.shape)}; it must be (B, T, N), as x[:, None] is")
+    _filter(x, weight, bias, activation)
+    floats("ring", ring, like=x)
+    batch, kept, channels = x.shape[0], weight.shape[-1] - 1, x.shape[2]
+    if ring.ndim != 3 or ring.shape[1] < kept or ring.shape[2] != channels:
+        raise ValueError(
+            f"ring has shape {tuple(ring.shape)}; it must be (S, L, {channels}), with a length L "
+            f"of at least K - 1 = {kept}"
+        )
+    if state_dtype(x, ring) != ring.dtype:
+        raise TypeError(f"ring is {ring.dtype}, which cannot hold x exactly; use {x.dtype}")
+    if slots is None and ring.shape[0] < batch:
+        raise ValueError(
+            f"ring has {ring.shape[0]} slots and x has {batch} sequences; each needs a slot"
+        )
+    given = indices("pos", pos), None if slots is None else indices("slots", slots)
+    for name, value in zip(("pos", "slots"), given, strict=True):
+        if value is not None and value.shape != (batch,):
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)}; it must be ({batch},), like x's batch"
+            )
+    return given
+
+
+def position_values(pos: torch.Tensor, slots: torch.Tensor | None) -> None:
+    """A skipped row may have any position."""
+    if (negative := pos.cpu() < 0).any() and slots is not None:
+        negative &= slots.cpu() != -1
+    if len(bad := negative.nonzero()):
+        raise ValueError(f"pos[{int(bad[0])}] is {int(pos[bad[0]])}; a position must be at least 0")
+
+
+def slot_values(slots: torch.Tensor, count: int) -> None:
+    slots = slots.cpu().long()
+    used = _in_range("slots", slots, count, -1, f"ring has {count} slots", "rows")
+    _distinct("slots", slots, used, "slot")
 
 
 def indices(name: str, value: Indices) -> torch.Tensor:
@@ -231,13 +341,17 @@ def row_values(
     if dst_rows is not None:
         dst_rows = dst_rows.cpu().long()
         copied &= used("dst_rows", dst_rows, "dst", dst_len)
-        values, counts = dst_rows[copied].unique(return_counts=True)
-        if len(repeated := values[counts > 1]):
-            first, second = ((dst_rows == repeated[0]) & copied).nonzero()[:2].tolist()
-            raise ValueError(
-                f"dst_rows{first} and dst_rows{second} are both {int(repeated[0])}; "
-                "each destination row may appear only once"
-            )
+        _distinct("dst_rows", dst_rows, copied, "destination row")
+
+
+def _distinct(name: str, index: torch.Tensor, used: torch.Tensor, thing: str) -> None:
+    values, counts = index[used].unique(return_counts=True)
+    if len(repeated := values[counts > 1]):
+        first, second = ((index == repeated[0]) & used).nonzero()[:2].tolist()
+        raise ValueError(
+            f"{name}{first} and {name}{second} are both {int(repeated[0])}; "
+            f"each {thing} may appear only once"
+        )
 
 
 def _in_range(

@@ -3,6 +3,9 @@
 `config` is accepted and ignored, so one can stand in for the other.
 """
 
+import itertools
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -15,19 +18,71 @@ def causal_conv1d(
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
+    state: torch.Tensor | None = None,
+    cu_seqlens: _checks.Indices | None = None,
+    return_state: bool = False,
+    check: bool = True,
     config: _checks.Config | None = None,
-) -> torch.Tensor:
+) -> Any:
     """The twin of `labkit.causal_conv1d`: a sum of shifted copies of `x`."""
-    _checks.conv1d(x, weight, bias, activation)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    steps, width = x.shape[-2], weight.shape[-1]
-    padded = F.pad(x.to(wide), (0, 0, width - 1, 0))
-    y = padded[..., :steps, :] * weight[..., 0].to(wide)
-    for j in range(1, width):
-        y = y + padded[..., j : j + steps, :] * weight[..., j].to(wide)
+    offsets = _checks.conv1d(x, weight, bias, activation, state, cu_seqlens)
+    wide, width = _checks.sum_dtype(x), weight.shape[-1]
+    kept = _checks.state_dtype(x, state)
+    inputs, taps = x.to(torch.promote_types(wide, kept)), weight.to(wide)
+
+    def convolve(inputs: torch.Tensor, before: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        steps = inputs.shape[-2]
+        if before is None:
+            padded = F.pad(inputs, (0, 0, width - 1, 0))
+        else:
+            padded = torch.cat([before.to(inputs.dtype), inputs], -2)
+        y = padded[..., :steps, :].to(wide) * taps[..., 0]
+        for j in range(1, width):
+            y = y + padded[..., j : j + steps, :].to(wide) * taps[..., j]
+        return y, padded[..., steps:, :]
+
+    if offsets is None:
+        y, last = convolve(inputs, state)
+    else:
+        _checks.sequence_values(offsets, len(x))
+        ends = enumerate(itertools.pairwise(offsets.tolist()))
+        each = [convolve(inputs[a:b], None if state is None else state[s]) for s, (a, b) in ends]
+        y = torch.cat([inputs[:0].to(wide), *(part for part, _ in each)])
+        last = torch.cat([inputs.new_empty(0, width - 1, x.shape[1]), *(s[None] for _, s in each)])
     if bias is not None:
         y = y + bias.to(wide)
-    return (F.silu(y) if activation == "silu" else y).to(x.dtype)
+    y = (F.silu(y) if activation == "silu" else y).to(x.dtype)
+    return (y, last.to(kept, copy=True)) if return_state else y
+
+
+def causal_conv1d_step(
+    x: torch.Tensor,
+    ring: torch.Tensor,
+    pos: _checks.Indices,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    slots: _checks.Indices | None = None,
+    check: bool = True,
+    config: _checks.Config | None = None,
+) -> torch.Tensor:
+    """The twin of `labkit.causal_conv1d_step`."""
+    pos, slots = _checks.conv1d_step(x, ring, pos, weight, bias, activation, slots)
+    slots = torch.arange(len(x)) if slots is None else slots
+    if check:
+        _checks.position_values(pos, slots)
+        _checks.slot_values(slots, len(ring))
+    pos, slots = pos.to(x.device), slots.to(x.device)
+    active, length, steps = _usable(slots, len(ring), None) & (pos >= 0), ring.shape[1], x.shape[1]
+    pos, slots = pos[active, None].long(), slots[active, None]
+    before = pos + torch.arange(1 - weight.shape[-1], 0, device=x.device)
+    state = torch.where(before[..., None] >= 0, ring[slots, before % max(length, 1)], 0)
+    y = x.new_zeros(x.shape)
+    y[active] = causal_conv1d(x[active], weight, bias, activation=activation, state=state)
+    last = torch.arange(max(steps - length, 0), steps, device=x.device)
+    ring[slots, (pos + last) % max(length, 1)] = x[active][:, last].to(ring.dtype)
+    return y
 
 
 def gather_rows(

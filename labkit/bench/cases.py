@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-Call = Callable[[], torch.Tensor]
+Result = torch.Tensor | tuple[torch.Tensor, ...]
+Call = Callable[[], Result]
 Clock = Literal["device", "graph", "wall", "enqueue"]
 Role = Literal["ceiling", "labkit", "lesson", "peer"]
 
@@ -35,7 +36,7 @@ class Case:
     title: str
     bytes: int  # the least that any method must read and write
     inputs: Callable[[torch.device], tuple[Any, ...]] = field(repr=False)
-    expected: Callable[..., torch.Tensor] = field(repr=False)
+    expected: Callable[..., Result] = field(repr=False)
     methods: Sequence[Method] = field(repr=False)
     tolerance: float = 0.0  # for the largest error, over the largest expected value
     target: float | None = None  # for labkit's time over the copy's

@@ -13,7 +13,7 @@ import triton
 
 from labkit.bench import timing
 from labkit.bench.book import Record
-from labkit.bench.cases import Call, Case, Method
+from labkit.bench.cases import Call, Case, Method, Result
 
 COPY = "plain copy"
 
@@ -80,8 +80,13 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         yield record
 
 
-def error_of(result: torch.Tensor, expected: torch.Tensor) -> float:
+def error_of(result: Result, expected: Result) -> float:
     """The largest error over the largest expected value. Infinite for NaN or a wrong shape."""
+    if isinstance(expected, tuple):
+        matching = isinstance(result, tuple) and len(result) == len(expected)
+        return max(map(error_of, result, expected)) if matching else float("inf")
+    if not isinstance(result, torch.Tensor):
+        return float("inf")
     if result.shape != expected.shape or result.dtype != expected.dtype:
         return float("inf")
     if torch.equal(result, expected):
@@ -91,11 +96,12 @@ def error_of(result: torch.Tensor, expected: torch.Tensor) -> float:
     return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))
 
 
-def _checked(record: Record, call: Call, expected: torch.Tensor, tolerance: float) -> Record:
+def _checked(record: Record, call: Call, expected: Result, tolerance: float) -> Record:
     # Leave the allocator nothing but NaNs, or a method that wrote nothing could be handed the
     # block that still holds the previous method's right answer.
     torch.cuda.empty_cache()
-    torch.full((2 * expected.nbytes,), 0xFF, dtype=torch.uint8, device=expected.device)
+    size = sum(part.nbytes for part in expected) if isinstance(expected, tuple) else expected.nbytes
+    torch.full((2 * size,), 0xFF, dtype=torch.uint8, device="cuda")
     error = error_of(call(), expected)
     if error > tolerance:
         reason = f"error {error:.3g}, where {tolerance:.3g} is allowed"

@@ -109,7 +109,8 @@ def overdue(deadline: tl.tensor, timeout: tl.tensor, status: tl.tensor) -> tl.tu
     failure already, the wait is overdue at once, so a kernel pays for one timeout and not for many.
     """
     now = tl.extra.cuda.globaltimer()
-    deadline = tl.where(deadline == 0, now + tl.cast(timeout * 1e9, tl.int64), deadline)
+    nanoseconds = tl.minimum(tl.cast(timeout, tl.float32), 1e9) * 1e9  # 30 years at most
+    deadline = tl.where(deadline == 0, now + nanoseconds.to(tl.int64), deadline)
     if status is None:
         tl.inline_asm_elementwise("@$1 trap;", "=r,b", [now > deadline], tl.int32, False, 1)
         late = tl.full([], False, tl.int1)

@@ -24,7 +24,7 @@ def signal(
     program did before. With `wait_for`, each flag is set only once it holds that value; `timeout`
     and `status` are then as for `wait`.
     """
-    _check(flags, scope, status)
+    _check(flags, scope, timeout, status)
     tl.static_assert(not add or wait_for is None, "signal takes add=True or wait_for, not both")
     SEM: tl.constexpr = "release" if release else "relaxed"
     if release:
@@ -32,9 +32,9 @@ def signal(
     if wait_for is not None:
         old, _ = _swap(flags, wait_for, value, mask, SEM, scope, timeout, status)
     elif add:
-        old = tl.atomic_add(flags, _each(flags, value), mask, sem=SEM, scope=scope)
+        old = tl.atomic_add(flags, _each(flags, value), _on(flags, mask), sem=SEM, scope=scope)
     else:
-        old = tl.atomic_xchg(flags, _each(flags, value), mask, sem=SEM, scope=scope)
+        old = tl.atomic_xchg(flags, _each(flags, value), _on(flags, mask), sem=SEM, scope=scope)
     return old
 
 
@@ -51,18 +51,20 @@ def wait(
     stops with a device fault; or, given a `status` cell, the wait records 1 + the program's number
     there and returns False.
     """
-    _check(flags, scope, status)
+    _check(flags, scope, timeout, status)
     tl.static_assert(not at_least or update is None, "wait takes at_least=True or update, not both")
     SEM: tl.constexpr = "acquire" if acquire else "relaxed"
     if update is not None:
         _, arrived = _swap(flags, value, update, mask, SEM, scope, timeout, status)
-        if acquire:
-            tl.debug_barrier()  # one thread has seen the flag, and the others must not run ahead
     else:
         low = _each(flags, value).to(tl.uint32)
         TOP: tl.constexpr = 2**31 - 1 if flags.dtype.element_ty == tl.int32 else 2**32 - 1
         span = tl.full([], TOP, tl.uint32) - low if at_least else tl.zeros_like(low)
         arrived = _until(flags, low, span, mask, SEM, scope, timeout, status)
+    if acquire:
+        # One thread has seen the flag, and the others must not run ahead. Nor must the compiler:
+        # it starts a loop's loads some trips early, unless it sees this barrier in the loop.
+        tl.debug_barrier()
     return arrived
 
 
@@ -75,7 +77,7 @@ def grid_barrier(
     `counter` is one flag that starts at 0. Each round adds 2**31 to it in all, so its top bit turns
     over when the last program arrives, and it never needs clearing. The rest is as for `wait`.
     """
-    _check(counter, _GPU, status)
+    _check(counter, _GPU, timeout, status)
     tl.static_assert(len(counter.shape) == 0, "grid_barrier takes one counter, not a block")
     programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
     top = tl.full([], 2**31, tl.uint32)
@@ -166,13 +168,18 @@ def _each(flags: tl.tensor, value: tl.tensor) -> tl.tensor:
     """`value` for each flag, in the flags' type."""
     value = tl.core.to_tensor(value)
     tl.static_assert(value.dtype.is_int(), "the value of a flag must be an integer")
-    return tl.zeros(flags.shape, flags.dtype.element_ty) + value.to(flags.dtype.element_ty)
+    each = tl.zeros(flags.shape, flags.dtype.element_ty) + value.to(flags.dtype.element_ty)
+    tl.static_assert(each.numel == flags.numel, "there are more values than flags")
+    return each
 
 
 @triton.jit
 def _on(flags: tl.tensor, mask: tl.tensor) -> tl.tensor:
     every = tl.full(flags.shape, True, tl.int1)
-    return every if mask is None else every & mask
+    on = every if mask is None else every & mask
+    tl.static_assert(on.dtype == tl.int1, "the mask of flags must be a comparison's result")
+    tl.static_assert(on.numel == flags.numel, "the mask has more lanes than there are flags")
+    return on
 
 
 @triton.jit
@@ -181,9 +188,10 @@ def _any(lanes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _check(flags: tl.tensor, scope: tl.constexpr, status: tl.tensor) -> None:
+def _check(flags: tl.tensor, scope: tl.constexpr, timeout: tl.tensor, status: tl.tensor) -> None:
     _check_cells("flags", flags.dtype)
     _check_scope(scope)
+    tl.static_assert(timeout is not None, 'timeout is in seconds; float("inf") waits for ever')
     if status is not None:
         _check_cells("status", status.dtype)
         tl.static_assert(len(status.shape) == 0, "status must point to one cell, not to a block")

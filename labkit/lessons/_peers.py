@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 
 from labkit.bench.cases import Call
 
@@ -25,6 +26,21 @@ def compiled(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..
         # Past a few shapes of one function, torch.compile would give up on it.
         torch.compiler.reset()
         return partial(torch.compile(function, fullgraph=True, dynamic=False), *inputs, **fixed)
+
+    return prepare
+
+
+def backward(forward: Callable[..., Call]) -> Callable[..., Call]:
+    """The backward pass of a method, alone. Its first input is the gradient of the output."""
+
+    def prepare(grad: torch.Tensor, *inputs: torch.Tensor) -> Call:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        # A compiled backward may otherwise overwrite what was saved, and could not be repeated.
+        with torch._functorch.config.patch(donated_buffer=False):
+            output = forward(*leaves)()
+            call = partial(torch.autograd.grad, output, leaves, grad, retain_graph=True)
+            call()
+        return call
 
     return prepare
 

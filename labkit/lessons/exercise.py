@@ -261,7 +261,9 @@ def _compare(
         advice = "Check the store's offsets and mask, and which grid axis is which."
         if all(access.kind == "load" for access in launch.accesses):
             advice = "A kernel returns nothing: it has to call tl.store."
-        message = f"No program stores to {name}{list(index)}. {advice}"
+        elif any(access.kind == "atomic" for access in launch.select(name)):
+            advice = "Check the atomic's addresses and mask."
+        message = f"No program writes to {name}{list(index)}. {advice}"
         return Verdict("unwritten", message, picture)
     last = next(
         access

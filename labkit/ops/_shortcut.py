@@ -5,8 +5,9 @@ shapes, strides and types of an earlier one's, it passes the same checks and get
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -15,11 +16,17 @@ from labkit.ops._layout import extent
 from labkit.sim.simulation import current_settings
 
 P = ParamSpec("P")
+R = TypeVar("R")
 
 _OPTIONS = (type(None), bool, int, str)
 
 
-def shortcut(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
+def shortcut_that_writes(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`shortcut`, for an operation that returns a new tensor and also writes its `name`."""
+    return functools.partial(shortcut, writes=name)
+
+
+def shortcut(function: Callable[P, R], writes: str | None = None) -> Callable[P, R]:
     """For an operation that returns the tensor which its kernel writes, new or given.
 
     When it makes a single launch on its own arguments, that must be all that it does.
@@ -27,7 +34,7 @@ def shortcut(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
     known: dict[tuple[Any, ...], _Repeat] = {}
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> torch.Tensor:
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() or current_settings():
             return function(*args, **kwargs)
         values = (*args, *kwargs.values())
@@ -35,14 +42,21 @@ def shortcut(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
         if key is None:
             return function(*args, **kwargs)
         if (repeat := known.get(key)) and repeat.applies(pointers):
-            return repeat(values, pointers)
+            return cast("R", repeat(values, pointers))
         seen: list[tuple[Launcher, Sequence[Any]]] = []
         token = launches_seen.set(seen)
         try:
             result = function(*args, **kwargs)
         finally:
             launches_seen.reset(token)
-        if len(seen) == 1 and (repeat := _learn(values, result, *seen[0])):
+        if len(seen) != 1 or not isinstance(result, torch.Tensor):
+            return result
+        written = (
+            inspect.signature(function).bind(*args, **kwargs).arguments[writes]
+            if writes
+            else result
+        )
+        if repeat := _learn(values, result, written, *seen[0]):
             if len(known) == PLANS:
                 known.clear()
             if repeat.applies(pointers):
@@ -77,16 +91,22 @@ class _Repeat:
     """One launch, whose tensors are known by their positions among the call's arguments."""
 
     def __init__(
-        self, values: Sequence[Any], result: torch.Tensor, launcher: Launcher, places: list[int]
+        self,
+        values: Sequence[Any],
+        result: torch.Tensor,
+        written: torch.Tensor,
+        launcher: Launcher,
+        places: list[int],
     ) -> None:
         self._launcher = launcher
         self._places = places  # past the arguments come the result, if it is new, and None
         self._device = result.get_device()
         self._layout = result.shape, result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
-        self._written = next((i for i, v in enumerate(values) if v is result), None)
+        self._written = next((i for i, v in enumerate(values) if v is written), None)
+        self._returns_it = result is written and self._written is not None
         self._extents = [(i, extent(v)) for i, v in enumerate(values) if torch.is_tensor(v)]
-        self._size = extent(result)
+        self._size = extent(written)
 
     def applies(self, pointers: list[int]) -> bool:
         """Not on another current device, nor if the tensor written might overlap another."""
@@ -97,18 +117,22 @@ class _Repeat:
         return torch.cuda.current_device() == self._device
 
     def __call__(self, values: Sequence[Any], pointers: list[int]) -> torch.Tensor:
-        if self._written is None:
+        result: torch.Tensor
+        if self._written is not None:
+            torch.autograd.graph.increment_version(result := values[self._written])
+        if not self._returns_it:
             result = torch.empty_strided(*self._layout, **self._options)
-        else:
-            result = values[self._written]
-            torch.autograd.graph.increment_version(result)
         addresses = (*pointers, result.data_ptr(), None)
         self._launcher([addresses[i] for i in self._places])
         return result
 
 
 def _learn(
-    values: Sequence[Any], result: torch.Tensor, launcher: Launcher, tensors: Sequence[Any]
+    values: Sequence[Any],
+    result: torch.Tensor,
+    written: torch.Tensor,
+    launcher: Launcher,
+    tensors: Sequence[Any],
 ) -> _Repeat | None:
     """None if the launch took a temporary, or a tensor that was passed twice."""
     places = []
@@ -121,4 +145,4 @@ def _learn(
         if len(found) != 1:
             return None
         places += found
-    return _Repeat(values, result, launcher, places)
+    return _Repeat(values, result, written, launcher, places)

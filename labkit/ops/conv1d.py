@@ -1,6 +1,7 @@
 """Causal depthwise conv1d, with its window in a register ring."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -8,69 +9,54 @@ import triton.language as tl
 
 import labkit.language as ll
 from labkit import _checks
+from labkit.ops import _conv1d_parts as parts
+from labkit.ops import _indices, _packing, conv1d_time
+from labkit.ops._conv1d_parts import Strides
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
 from labkit.ops._shortcut import shortcut
+from labkit.ops.conv1d_backward import gradients
+from labkit.ops.conv1d_state import write_state
 
 _CONFIG_LIMITS = {"BLOCK_T": 2**20, "BLOCK_N": 4096, "UNROLL": 64, "num_warps": 32}
 _ENOUGH_PROGRAMS = 4096  # to fill a large GPU a few times over
 
-
-@triton.jit
-def _silu(y: tl.tensor) -> tl.tensor:
-    """`y / (1 + exp(-y))` in half the instructions, which is what keeps it memory-bound."""
-    root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
-    return y * root * root
+Tensor = torch.Tensor
 
 
 @triton.jit
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    T: tl.tensor, N: tl.tensor,
-    x_strides: tl.tuple, y_strides: tl.tuple,  # (batch, time, channel)
-    W_STRIDES: tl.constexpr, bias_stride: tl.tensor,  # (channel, tap), and channel
-    K: tl.constexpr, SHARED: tl.constexpr, SILU: tl.constexpr,
+    state_ptr: tl.tensor, blocks_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,  # (sequence, time, channel)
+    W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
 
     # One grid axis, since the others stop at 65,535. Neighbouring programs take neighbouring
     # channels. Offsets are 64-bit, for tensors past 2**31 elements.
-    pid = tl.program_id(0)
-    n_blocks, t_blocks = (N - 1) // BLOCK_N + 1, (T - 1) // BLOCK_T + 1
+    pid, n_blocks = tl.program_id(0), (N - 1) // BLOCK_N + 1
     n = (pid % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    start = (pid // n_blocks % t_blocks).to(tl.int64) * BLOCK_T
-    batch = (pid // n_blocks // t_blocks).to(tl.int64)
-    steps = tl.minimum(T - start, BLOCK_T).to(tl.int32)
-    live = n < N
-    x_ptrs = x_ptr + batch * x_strides[0] + n * x_strides[2]
-    y_ptrs = y_ptr + batch * y_strides[0] + n * y_strides[2] + start * y_strides[1]
+    sequence, first, length, start = parts.place(blocks_ptr, pid // n_blocks, T, BLOCK_T)
+    steps, live = tl.minimum(length - start, BLOCK_T).to(tl.int32), n < N
+    x_ptrs = parts.at(x_ptr, x_strides, sequence, first, n)
+    y_ptrs = parts.at(y_ptr, y_strides, sequence, first + start, n)
 
-    # The halo: the K - 1 inputs before this time block, behind one row that the first push drops.
-    ring = ll.ring_zeros(1, BLOCK_N, ACC)
-    if K > 1:
-        halo = ll.load_rows(x_ptrs, x_strides[1], start - (K - 1), T, K - 1, live, ACC)
-        ring += halo  # joins the two tuples
+    # The halo: the K - 1 inputs before this time block, from x or from the state.
+    state = None if state_ptr is None else parts.at(state_ptr, state_strides, sequence, 0, n)
+    ring = parts.load_history(
+        x_ptrs, x_strides[1], state, state_strides[1], start, length, live, K, ACC
+    )
     x_ptrs += start * x_strides[1]
-
-    bias = None
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
-    if SHARED:
-        taps = ll.load_rows(w_ptr, W_STRIDES[1], 0, K, K, dtype=ACC)
-    else:
-        # One coalesced tile, taken apart: a load per tap would touch a sector per channel.
-        j = tl.arange(0, triton.next_power_of_2(K))[None, :]
-        w_ptrs = w_ptr + n[:, None] * W_STRIDES[0] + j.to(tl.int64) * W_STRIDES[1]
-        taps = ll.columns(tl.load(w_ptrs, mask=live[:, None] & (j < K)).to(ACC))[:K]
+    bias = None if bias_ptr is None else tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
+    taps = parts.load_taps(w_ptr, n, live, W_STRIDES, K, ACC)
 
     for t in range(0, steps, UNROLL):
         # All of a trip's loads are issued before any is needed, which keeps the memory busy.
         rows = ll.load_rows(x_ptrs, x_strides[1], t, steps, UNROLL, live)
         for u in tl.static_range(UNROLL):
             ring = ll.ring_push(ring, rows[u])
-            y = ll.ring_dot(ring, taps, bias)
-            if SILU:
-                y = _silu(y)
+            y = parts.activate(ll.ring_dot(ring, taps, bias), SILU)
             tl.store(y_ptrs, y, mask=live & (t + u < steps))
             y_ptrs += y_strides[1]
 
@@ -101,91 +87,137 @@ def _choose(
 
 @lru_cache(PLANS)
 def _plan(
-    shape: tuple[int, ...],
-    x_strides: tuple[int, ...],
-    w_strides: tuple[int, ...],
-    bias_strides: tuple[int, ...],
+    shape: tuple[int, int, int],
+    packed: bool,
+    x_strides: Strides,
+    state_strides: Strides,
+    weight_strides: tuple[Strides, int],
     width: int,
     dtype: torch.dtype,
     silu: bool,
     config: tuple[int, ...],
-) -> Plan:
-    batch, steps, channels = (1, *shape)[-3:]
-    shared = len(w_strides) == 1
-    block_t, block_n, unroll, warps = _choose(
-        (batch, steps, channels), width, shared, dtype, config
-    )
-    programs = batch * cdiv(steps, block_t) * cdiv(channels, block_n)
-    rows = cdiv(min(block_t, steps), unroll) * unroll
+) -> tuple[Plan, int]:
+    """A launch, and its time block."""
+    sequences, steps, channels = shape
+    y_strides = parts.strides_like(shape, x_strides)
+    y_strides = (0, *y_strides[1:]) if packed else y_strides
+    by_time = parts.time_is_contiguous(x_strides)
+    if by_time:
+        whole = [] if packed else [x_strides, y_strides]
+        sizes = conv1d_time.choose(steps, channels, dtype.itemsize, whole, config)
+        rows, lanes = sizes["RUN"], sizes["BLOCK_N"] * sizes["BLOCK_T"] // sizes["RUN"]
+    else:
+        batch, shared = 1 if packed else sequences, weight_strides[0][0] == 0
+        chosen = _choose((batch, steps, channels), width, shared, dtype, config)
+        sizes = dict(zip(_CONFIG_LIMITS, chosen, strict=True))
+        rows, lanes = cdiv(min(chosen[0], steps), chosen[2]) * chosen[2], chosen[1]
+    blocks = _packing.block_count(sequences, steps, sizes["BLOCK_T"], packed) if steps else 0
+    programs = blocks * cdiv(channels, sizes["BLOCK_N"])
     accesses = programs * 2 * (width + rows)
-    return Plan(
+    plan = Plan(
         "causal_conv1d",
-        conv1d_kernel,
+        conv1d_time.time_kernel if by_time else conv1d_kernel,
         programs,
-        Work(2 * accesses + programs * rows * width // 4, accesses * block_n),
+        Work(2 * accesses + programs * rows * width // 4, accesses * lanes),
         T=steps,
         N=channels,
-        x_strides=(0, *x_strides)[-3:],
-        y_strides=(0, *_output_strides(shape, x_strides))[-3:],
-        W_STRIDES=(0, *w_strides)[-2:],
-        bias_stride=(0, *bias_strides)[-1],
+        x_strides=x_strides,
+        y_strides=y_strides,
+        state_strides=state_strides,
+        W_STRIDES=weight_strides[0],
+        bias_stride=weight_strides[1],
         K=width,
-        SHARED=shared,
         SILU=silu,
-        BLOCK_T=block_t,
-        BLOCK_N=block_n,
-        UNROLL=unroll,
-        num_warps=warps,
+        **sizes | ({"blocks": blocks} if by_time else {}),
     )
+    return plan, sizes["BLOCK_T"]
 
 
-def _output_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Contiguous, unless time is the contiguous dimension of the input: then it stays so."""
-    steps, channels = shape[-2:]
-    inner = (1, steps) if strides[-2] == 1 and strides[-1] > 1 else (channels, 1)
-    return (steps * channels, *inner)[-len(shape) :]
+def _outputs(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    return_state: bool,
+    *_: object,
+) -> tuple[Tensor, Tensor]:
+    """An operator cannot return None, so an empty tensor stands for a state that is not wanted."""
+    shape = _checks.state_shape(x, weight, cu_seqlens) if return_state else (0,)
+    return parts.empty_like(x), x.new_empty(shape, dtype=_checks.state_dtype(x, state))
 
 
-def _output(x: torch.Tensor, *_: object) -> torch.Tensor:
-    return x.new_empty_strided(x.shape, _output_strides(x.shape, x.stride()))
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.return_state, ctx.silu = inputs[5:7]
 
 
-@operator("causal_conv1d", fake=_output)
+def _backward(ctx: Any, dy: Tensor, dnew: Tensor) -> tuple[Tensor | None, ...]:
+    handed_on = dnew.resolve_neg() if ctx.return_state else None
+    x, weight, bias, state, cu_seqlens = ctx.saved_tensors
+    found = gradients(x, weight, bias, state, cu_seqlens, dy.resolve_neg(), handed_on, ctx.silu)
+    wanted = zip(found, ctx.needs_input_grad, strict=False)
+    return *(grad if needed else None for grad, needed in wanted), *[None] * 5
+
+
+@operator("causal_conv1d", fake=_outputs, gradient=(_remember, _backward))
 def _forward(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, silu: bool, config: list[int]
-) -> torch.Tensor:
-    bias_strides = () if bias is None else bias.stride()
-    strides = x.stride(), weight.stride(), bias_strides
-    plan = _plan(x.shape, *strides, weight.shape[-1], x.dtype, silu, tuple(config))
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    return_state: bool,
+    silu: bool,
+    check: str,
+    config: list[int],
+) -> tuple[Tensor, Tensor]:
+    strides = parts.strides_of(x), parts.strides_of(state), parts.weight_strides(weight, bias)
+    shape, packed = _checks.sequences_shape(x, cu_seqlens), cu_seqlens is not None
+    plan, block_t = _plan(shape, packed, *strides, weight.shape[-1], x.dtype, silu, (*config,))
     plan.check_size(x.device)
-    y = _output(x)
-    plan(x, weight, bias, y)
-    return y
+    table, finish = _packing.blocks(cu_seqlens, x, block_t, check)
+    y, new_state = _outputs(x, weight, bias, state, cu_seqlens, return_state)
+    plan(x, weight, bias, y, state, table)
+    if return_state:
+        write_state(new_state, x, state, cu_seqlens)
+    finish()
+    return y, new_state
 
 
 @shortcut
 def causal_conv1d(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
     activation: str | None = None,
+    state: Tensor | None = None,
+    cu_seqlens: _checks.Indices | None = None,
+    return_state: bool = False,
+    check: bool = True,
     config: _checks.Config | None = None,
-) -> torch.Tensor:
-    """`y[t] = sum_j weight[..., j] * x[t - K + 1 + j] + bias`, with zeros before `x[0]`.
+) -> Any:
+    """`y[t] = sum_j weight[..., j] * x[t - K + 1 + j] + bias`. Differentiable in every float input.
 
     Args:
         x: `(T, N)` or `(B, T, N)`, with any strides.
         weight: `(K,)`, shared by all channels, or `(N, K)`, for `K` from 1 to 64.
         bias: 0-D or `(N,)`.
         activation: None or `"silu"`.
+        state: The `K - 1` inputs before each sequence, oldest first: `(K - 1, N)`, or
+            `(B, K - 1, N)` for a batch or packed sequences. Zeros by default.
+        cu_seqlens: `S + 1` offsets, from 0 to `T`, of `S` sequences packed into a `(T, N)` input.
+        return_state: Return `(y, new_state)`, where `new_state` continues the sequences.
+        check: Raise ValueError for bad `cu_seqlens`, which costs one synchronisation if they are
+            on the GPU. If False, bad ones give a wrong result but touch no other memory.
         config: Any of `BLOCK_T` (time steps per program), `BLOCK_N` (channels per program),
-            `UNROLL` (time steps per loop trip) and `num_warps`. The rest follow from the shape.
+            `UNROLL` (time steps per loop trip) and `num_warps`, for the forward pass.
 
     Returns:
         A tensor of `x`'s shape and dtype. Sums are kept in float32, or float64 if `x` is.
     """
-    _checks.conv1d(x, weight, bias, activation)
-    advice = "train with labkit.reference.causal_conv1d"
-    _checks.no_gradient("causal_conv1d", advice, x=x, weight=weight, bias=bias)
-    return _forward(x, weight, bias, activation == "silu", _checks.config(config, _CONFIG_LIMITS))
+    offsets = _checks.conv1d(x, weight, bias, activation, state, cu_seqlens)
+    options = activation == "silu", _indices.mode(check), _checks.config(config, _CONFIG_LIMITS)
+    y, new_state = _forward(x, weight, bias, state, offsets, bool(return_state), *options)
+    return (y, new_state) if return_state else y

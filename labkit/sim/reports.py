@@ -168,6 +168,13 @@ def _race_advice(launch: Launch, first: Access, second: Access) -> str:
         return 'If a flag hands this over, the atomic that sets it needs sem="release".'
     if sent and seen and not any(order.acquires for order in seen):
         return 'If a flag hands this over, the atomic that reads it needs sem="acquire".'
+    if (first.order is None) != (second.order is None):
+        return "One of the two is atomic. The other must be too: ll.signal sets a flag atomically."
+    if sent and seen:
+        return (
+            "A release and an acquire came between, but did not order these two. Does the wait "
+            "see an old signal? If it is a lock, the look and the set must be one step."
+        )
     return (
         "Give each element to one program, update it with an atomic, "
         "or hand it over with a release and an acquire."

@@ -125,6 +125,7 @@ def _grid(sweep: Sequence[Record]) -> tuple[list[tuple[int, ...]], list[int], li
 def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
     rows, columns, down, across = _grid(sweep)
     fastest = min((r.median_us for r in sweep if r.median_us), default=1.0)
+    darkest = max([1.2, *(math.log2(r.median_us / fastest) for r in sweep if r.median_us)])
     shade = np.full((len(rows), len(columns)), np.nan)
     for record in sweep:
         config = record.config or {}
@@ -139,10 +140,10 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
             ha="center",
             va="center",
             size=9,
-            color="white" if shade[y, x] > 0.75 else INK,
+            color="white" if shade[y, x] > 0.62 * darkest else INK,
             weight="bold" if us == fastest else "normal",
         )
-    axes.imshow(shade, cmap="Blues", vmin=-0.1, vmax=1.2, aspect="auto")
+    axes.imshow(shade, cmap="Blues", vmin=-0.08 * darkest, vmax=darkest, aspect="auto")
     axes.set_xticks(range(len(columns)), [str(value) for value in columns])
     axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])
     axes.set(xlabel=across, ylabel=", ".join(down))

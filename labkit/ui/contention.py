@@ -56,7 +56,10 @@ def contention(
     tallest = max(_busiest_bin(launch, argument) for launch in launches.values())
     remark = "Atomics on one address take turns, so a tall green bar is a long wait."
     if on_chip:
-        remark += " On the right, a warp is 32 neighbouring lanes, and waits for its longest queue."
+        remark += (
+            " The left keeps the scale of plain global atomics. On the right, each 32 neighbouring "
+            "lanes stand for the threads of a warp, which waits for its longest queue."
+        )
     sheet = Sheet(title, _ROW * len(rows) + 0.45, [remark, *notes])
     for row, (name, (queues, warps)) in enumerate(rows.items()):
         top, width = 0.3 + _ROW * row, 3.6 if on_chip else 7.9
@@ -72,7 +75,7 @@ def contention(
             heading = f"a warp takes {warps.mean():.1f} turns on average"
             axes = sheet.panel(5.2, top, 3.6, _ROW - 0.8, heading)
             axes.bar(*np.unique(warps, return_counts=True), color=BLUE)
-            axes.set(xlabel="most lanes of the warp on one cell", ylabel="warps", xlim=(0, 33))
+            axes.set(xlabel="most threads of the warp on one cell", ylabel="warps", xlim=(0, 33))
             axes.set_xticks([1, 8, 16, 24, 32])
             axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     entries = [Patch(color=GREEN, label="global memory: a bin's busiest address")]

@@ -27,6 +27,21 @@ def _kind(access: Access) -> str:
     return _LOOK if failed or (access.kind == "load" and access.order) else access.kind
 
 
+def _waits(launch: Launch) -> list[tuple[int, int, int]]:
+    """(program, from, to): between two tries on one line, and after a try that nothing follows."""
+    last: dict[int, Access] = {}
+    spans = []
+    for access in launch.accesses:
+        before, last[access.program] = last.get(access.program), access
+        if before and _kind(before) == _LOOK and before.site == access.site:
+            spans.append((access.program, before.step, access.step))
+    for program, parked in launch._waits:
+        mine = [access.step for access in launch.accesses if access.program == program]
+        then = next((step for step in mine if step >= parked), len(launch.accesses))
+        spans.append((program, max(step for step in mine if step < parked), then))
+    return sorted(set(spans))
+
+
 def timeline(
     run: Launch | Trace,
     *arguments: str,
@@ -56,7 +71,7 @@ def timeline(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
     )
     entries: list[Artist] = [Line2D([], [], color=GREY, lw=0.8, label="running")]
-    waits = [(p, at - 1, next((s for s in steps[p] if s >= at), end)) for p, at in launch._waits]
+    waits = _waits(launch)
     if waits:
         axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
         entries.append(Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)), label="waiting"))

@@ -7,6 +7,7 @@ from labkit.lessons.atomics import benchmarks as atomics
 from labkit.lessons.barriers import benchmarks as barriers
 from labkit.lessons.basics import benchmarks as basics
 from labkit.lessons.conv1d import benchmarks as conv1d
+from labkit.lessons.conv1d import model_cases
 from labkit.lessons.gather import benchmarks as gather
 from labkit.lessons.tiles import benchmarks as tiles
 from labkit.lessons.tiles import native
@@ -15,6 +16,10 @@ SMALL = [
     basics._case("small", 100, "wall"),
     conv1d.shared_weights(8, 16, 4, "shared"),
     conv1d.per_channel((2, 8, 16), "per-channel"),
+    conv1d.shared_gradients(8, 16, 4, "shared-backward"),
+    model_cases.forward("by-time", (2, 8, 16), by_time=True),
+    model_cases.gradients("backward", (2, 8, 16)),
+    *(model_cases.packed((2, 8, 16), 1, 5), model_cases.step(3, 16, "wall")),
     *gather.random_rows("rows", 8, 16, 24, torch.float32, None),
     tiles.transpose("transpose", (8, 12), torch.float32, None),
     *(tiles.copy(8), tiles.one_program(32), tiles.library_copy(8), tiles.library_matmul(16)),
@@ -30,6 +35,8 @@ def test_one_bad_element_is_enough():
     assert error_of(result, expected) == 0
     result[7] = 5
     assert error_of(result, expected) == 0.25
+    assert error_of((expected, result), (expected, expected)) == 0.25
+    assert error_of((expected,), (expected, expected)) == error_of(None, expected) == torch.inf
     result[7] = torch.nan
     assert error_of(result, expected) == torch.inf
     assert error_of(expected[:1], expected) == error_of(expected.half(), expected) == torch.inf

@@ -220,6 +220,10 @@ def test_flags_through_a_table_of_pointers(device, as_address):
         ("ll.wait(lock_ptr, update=0, at_least=True)", torch.int32, "not both"),
         ("ll.signal(lock_ptr, wait_for=0, add=True)", torch.int32, "not both"),
         ("ll.wait(cells_ptr, status=lock_ptr)", torch.bool, "status must point to int32"),
+        ("ll.wait(lock_ptr, timeout=None)", torch.int32, "timeout is in seconds"),
+        ("ll.wait(lock_ptr, i)", torch.int32, "more values than flags"),
+        ("ll.wait(lock_ptr + i, mask=i)", torch.int32, "must be a comparison's result"),
+        ("ll.signal(lock_ptr, mask=i < 1)", torch.int32, "more lanes than there are flags"),
         ("ll.peer_pointers(lock_ptr, 0)", torch.int32, "int64 or uint64 addresses"),
     ],
 )
@@ -261,6 +265,28 @@ def test_the_barriers_are_on_the_right_sides(arch, scope):
 def test_every_form_compiles(arch, how, block):
     flags = zeros(4).view(torch.uint32)
     assert not labkit.compile(one_call, flags, flags, 3, 1, 0, how, block, flags, arch=arch).spills
+
+
+@triton.jit
+def as_they_arrive(out_ptr, tiles_ptr, flags_ptr, count):
+    cell, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.zeros([64, 64], tl.float32)
+    for k in range(count):
+        if k % 4 == 0:
+            ll.wait(flags_ptr + k // 4, timeout=float("inf"))
+        tile = tl.load(tiles_ptr + k * 4096 + cell)
+        total = tl.dot(tile, tile, total)
+    tl.store(out_ptr + cell, total)
+    ll.signal(flags_ptr, mask=count > 0)
+
+
+def test_no_load_is_started_ahead_of_a_wait_and_no_timeout_overflows(arch):
+    def ptx(kernel, count):
+        tiles = torch.zeros(1, dtype=torch.half)
+        return labkit.compile(kernel, tiles.float(), tiles, zeros(1), count, arch=arch).ptx
+
+    assert "cp.async" in ptx(ui.edited(as_they_arrive, "ll.wait(", "pass  # "), 8)
+    assert "cp.async" not in ptx(as_they_arrive, 8)
+    assert str(int(torch.tensor(1e9) * 1e9)) in ptx(as_they_arrive, 1)
 
 
 @triton.jit

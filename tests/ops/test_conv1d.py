@@ -147,7 +147,7 @@ def test_offsets_past_32_bits(device):
         ({"config": {"BLOCK": 4}}, ValueError, "the keys are"),
         ({"config": {"UNROLL": 2.0}}, TypeError, "must be an integer"),
         ({"config": 64}, TypeError, "must be a dict"),
-        ({"weight": torch.ones(2, requires_grad=True)}, ValueError, "weight requires a gradient"),
+        ({"x": torch.ones(4, 3).cfloat().conj().imag}, ValueError, "x is a lazy view"),
     ],
 )
 def test_bad_arguments(change, error, words):

@@ -69,7 +69,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         step, kernel=steps.shared_atomics, BLOCK=8192 // per_sm, num_warps=64 // per_sm
     )
     methods += [shared("shared bins", COPIES=1)] * on_chip
-    methods += [shared("a copy per lane", COPIES=32)] * (bins <= 256)
+    methods += [shared("a copy per thread", COPIES=32)] * (bins <= 256)
     methods += [
         Method("index_add_", "peer", calling(_index_add, bins=bins), tolerance=_DRIFT),
         Method("torch.bincount", "peer", calling(_torch_bincount, bins=bins), tolerance=_DRIFT),

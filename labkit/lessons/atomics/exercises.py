@@ -113,7 +113,7 @@ on_chip = Exercise(
 def _positives_trials(dice: Dice) -> Iterator[Trial]:
     for n, block in [(2, 2), (3, 4), (8, 4), (45, 8)]:
         x = dice.values(n)
-        x[0] = x[0].abs()
+        x[0], x[2::5] = x[0].abs(), 0
         kept, count = x[x > 0], torch.zeros(1, dtype=torch.int32)
         arguments = poisoned(len(kept)), count, x, n, block
         expected = {0: kept, 1: count + len(kept)}

@@ -41,7 +41,7 @@ def _draw(seed: int, programs: int, resident: int, block: int, wait: str, arch: 
         title += ", and there is a race" if trace.findings else ", and there is no race"
     (launch,) = trace.launches
     notes = [
-        f"Schedule {seed}: {_STEPS} steps of {programs} programs, with room for {resident} at once.",
+        f"Schedule {seed}: {_STEPS} steps of {programs} programs, and room for {resident}.",
         traffic_note(launch),
         compiler_note(launch.compile(arch)),
     ]

@@ -1,0 +1,94 @@
+"""Cuts packed sequences into time blocks on the device, so that the host need not know lengths.
+
+Sequence `s` gets the blocks from number `cu_seqlens[s] // BLOCK_T + s` on. That leaves room for
+all of it, gives even an empty sequence a block, and comes to `T // BLOCK_T + S` blocks in all.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit import _checks
+from labkit.ops import _indices
+from labkit.ops._launch import PLANS, Plan, Work, cdiv
+
+_BLOCK = 128
+
+
+@triton.jit
+def blocks_kernel(
+    blocks_ptr: tl.tensor, cu_ptr: tl.tensor, flag_ptr: tl.tensor,
+    S: tl.tensor, T: tl.tensor, count: tl.tensor, stride: tl.tensor, halvings: tl.tensor,
+    BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row of (sequence, first row, length, start) for each block. Bad offsets stay in bounds."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    low, high = tl.zeros_like(i), tl.zeros_like(i) + S
+    for _ in range(halvings):
+        middle = (low + high) // 2
+        reached = _offset(cu_ptr + middle * stride, 0, T) // BLOCK_T + middle <= i
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    first = _offset(cu_ptr + low * stride, 0, T)
+    length = _offset(cu_ptr + (low + 1) * stride, first, T) - first
+    row = (low, first, length, tl.maximum(i - low - first // BLOCK_T, 0) * BLOCK_T)
+    for column in tl.static_range(4):
+        tl.store(blocks_ptr + 4 * i + column, row[column], mask=i < count)
+    if flag_ptr is not None:
+        begin = tl.load(cu_ptr + i * stride, mask=i < S).to(tl.int64)
+        end = tl.load(cu_ptr + (i + 1) * stride, mask=i < S).to(tl.int64)
+        bad = (i < S) & ((begin > end) | ((i == 0) & (begin != 0)) | ((i == S - 1) & (end != T)))
+        tl.atomic_or(flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
+
+
+@triton.jit
+def _offset(ptrs: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(ptrs).to(tl.int64), least), most)
+
+
+def block_count(sequences: int, steps: int, block_t: int, packed: bool) -> int:
+    if packed:
+        return sequences and steps // block_t + sequences
+    return sequences * max(cdiv(steps, block_t), 1)
+
+
+@lru_cache(PLANS)
+def _plan(sequences: int, steps: int, stride: int, block_t: int) -> tuple[Plan, int]:
+    count = block_count(sequences, steps, block_t, packed=True)
+    programs = cdiv(count, _BLOCK)
+    plan = Plan(
+        "causal_conv1d",
+        blocks_kernel,
+        programs,
+        Work(100 * programs, 40 * programs * _BLOCK),
+        S=sequences,
+        T=steps,
+        count=count,
+        stride=stride,
+        halvings=sequences.bit_length(),
+        BLOCK_T=block_t,
+        BLOCK=_BLOCK,
+    )
+    return plan, count
+
+
+def blocks(
+    cu_seqlens: torch.Tensor | None, x: torch.Tensor, block_t: int, check: str
+) -> tuple[torch.Tensor | None, Callable[[], None]]:
+    """The table of blocks, and a function to call last, which raises for bad offsets."""
+    if cu_seqlens is None:
+        return None, lambda: None
+    on_host, flag = partial(_checks.sequence_values, cu_seqlens, x.shape[0]), None
+    if check != "none" and cu_seqlens.is_cuda and x.is_cuda:
+        flag = x.new_zeros(1, dtype=torch.int32)
+    elif check != "none":
+        on_host()
+    offsets = _indices.flat_on(x.device, cu_seqlens)
+    plan, count = _plan(offsets.shape[0] - 1, x.shape[0], offsets.stride(0), block_t)
+    table = x.new_empty((count, 4), dtype=torch.int64)
+    plan(table, offsets, flag)
+    if flag is None:
+        return table, lambda: None
+    return table, _indices.watch(flag, check, on_host, "cu_seqlens must rise from 0 to len(x)")

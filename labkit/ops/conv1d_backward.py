@@ -1,0 +1,224 @@
+"""The gradients of a conv1d in one pass, with a ring of inputs and a ring of gradients.
+
+Each program sums its own share of the weights' gradient, and a second small kernel adds the shares
+in a fixed order. With no atomics, every run gives the same bits.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import labkit.language as ll
+from labkit import _checks
+from labkit.ops import _conv1d_parts as parts
+from labkit.ops import _packing, conv1d_time
+from labkit.ops._conv1d_parts import Strides
+from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+
+_ENOUGH_WARPS = 2**14
+_STRIDES = [f"{name}_strides" for name in ("x", "state", "dy", "dnew", "dx", "dstate")]
+
+Tensor = torch.Tensor
+
+
+@triton.jit
+def backward_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, state_ptr: tl.tensor,
+    dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor,  # dnew: of the state returned
+    dx_ptr: tl.tensor, dstate_ptr: tl.tensor, sums_ptr: tl.tensor,  # sums: (share, K + 1, N)
+    T: tl.tensor, N: tl.tensor, blocks: tl.tensor, shares: tl.tensor,
+    x_strides: tl.tuple, state_strides: tl.tuple, dy_strides: tl.tuple, dnew_strides: tl.tuple,
+    dx_strides: tl.tuple, dstate_strides: tl.tuple,
+    W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = sums_ptr.dtype.element_ty
+    n_blocks = (N - 1) // BLOCK_N + 1
+    share = tl.program_id(0) // n_blocks
+    n = (tl.program_id(0) % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    live = n < N
+    bias = None if bias_ptr is None else tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
+    taps = parts.load_taps(w_ptr, n, live, W_STRIDES, K, ACC)
+    turned, sums = parts.backwards(taps), ll.ring_zeros(K + 1, BLOCK_N, ACC)
+
+    for block in range(share, blocks, shares):
+        sequence, first, length, start = parts.place(blocks_ptr, block, T, BLOCK_T)
+        steps = tl.minimum(length - start, BLOCK_T).to(tl.int32)
+        readable = tl.minimum(length - start, BLOCK_T + K - 1).to(tl.int32)
+        x_ptrs = parts.at(x_ptr, x_strides, sequence, first, n)
+        state_ptrs = (
+            None if state_ptr is None else parts.at(state_ptr, state_strides, sequence, 0, n)
+        )
+        ring = parts.load_history(
+            x_ptrs, x_strides[1], state_ptrs, state_strides[1], start, length, live, K, ACC
+        )
+        grads = ll.ring_zeros(K, BLOCK_N, ACC)
+        x_ptrs += start * x_strides[1]
+        dy_ptrs = parts.at(dy_ptr, dy_strides, sequence, first + start, n)
+        dx_ptrs = parts.at(dx_ptr, dx_strides, sequence, first + start - (K - 1), n)
+
+        # An input's gradient is complete K - 1 steps later, so the loop overruns by that many.
+        for t in range(0, steps + K - 1, UNROLL):
+            xs = ll.load_rows(x_ptrs, x_strides[1], t, readable, UNROLL, live)
+            dys = ll.load_rows(dy_ptrs, dy_strides[1], t, readable, UNROLL, live)
+            for u in tl.static_range(UNROLL):
+                ring = ll.ring_push(ring, xs[u])
+                grad = parts.before_activation(dys[u], ring, taps, bias, SILU)
+                grads = ll.ring_push(grads, grad)
+                sums = parts.add_products(sums, ring, tl.where(t + u < steps, grad, 0))
+                done = t + u - (K - 1)  # the step whose gradient this is; below 0 it is the state's
+                dx = ll.ring_dot(grads, turned)
+                dx = parts.with_new(
+                    dx, dnew_ptr, dnew_strides, sequence, start + done - length, n, live, K
+                )
+                tl.store(dx_ptrs, dx, mask=live & (done >= 0) & (done < steps))
+                dx_ptrs += dx_strides[1]
+                if dstate_ptr is not None:
+                    ptrs = parts.at(dstate_ptr, dstate_strides, sequence, start + t + u, n)
+                    tl.store(ptrs, dx, mask=live & (done < 0) & (start == 0))
+
+    for j in tl.static_range(K + 1):
+        tl.store(sums_ptr + (share.to(tl.int64) * (K + 1) + j) * N + n, sums[j], mask=live)
+
+
+@triton.jit
+def shares_kernel(
+    dw_ptr: tl.tensor, dbias_ptr: tl.tensor, sums_ptr: tl.tensor, N: tl.tensor, shares: tl.tensor,
+    K: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    j = tl.program_id(0) % (K + 1)
+    n = (tl.program_id(0) // (K + 1)).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros([BLOCK_S, BLOCK_N], sums_ptr.dtype.element_ty)
+    for first in range(0, shares, BLOCK_S):
+        s = first + tl.arange(0, BLOCK_S)[:, None].to(tl.int64)
+        total += tl.load(sums_ptr + (s * (K + 1) + j) * N + n, (s < shares) & (n < N), other=0)
+    sums = tl.sum(total, 0)
+    tl.store(dw_ptr + n * K + j, sums, mask=(n < N) & (j < K))
+    if dbias_ptr is not None:
+        tl.store(dbias_ptr + n, sums, mask=(n < N) & (j == K))
+
+
+def _choose(steps: int, channels: int, width: int, itemsize: int) -> dict[str, Any]:
+    """By rules drawn from sweeps. A thread holds four values for each tap of each channel."""
+    registers = 4 * width * (2 if itemsize == 8 else 1)
+    per_thread = min(8 // itemsize, 4 if registers <= 16 else 2 if registers <= 48 else 1)
+    block_n = min(64 * per_thread, power_of_two(channels))
+    unroll = min(8 if width <= 8 or width > 32 else 16, steps + width)
+    trips = min(max(16, cdiv(16 * width, unroll)), cdiv(steps + width, unroll))
+    return {
+        "BLOCK_T": trips * unroll - (width - 1),
+        "BLOCK_N": block_n,
+        "UNROLL": unroll,
+        "num_warps": warps_for(block_n, 32 * per_thread),
+    }
+
+
+@lru_cache(PLANS)
+def _plan(
+    shape: tuple[int, int, int],
+    packed: bool,
+    strides: tuple[Strides, ...],
+    weight_strides: tuple[Strides, int],
+    width: int,
+    itemsize: int,
+    silu: bool,
+) -> tuple[Plan, Plan, int, int]:
+    """The two launches, the shares, and the time block."""
+    sequences, steps, channels = shape
+    if parts.time_is_contiguous(strides[0]) and width <= conv1d_time.WIDEST_BACKWARD:
+        kernel, whole = conv1d_time.time_backward_kernel, [] if packed else [*strides[::2]]
+        sizes = conv1d_time.choose(steps, channels, itemsize, whole, (0, 0, 0, 0))
+        rows, lanes = 2 * width + 16, sizes["BLOCK_N"] * sizes["BLOCK_T"] // sizes["RUN"]
+    else:
+        kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize)
+        rows, lanes = sizes["BLOCK_T"] + 2 * width, sizes["BLOCK_N"]
+    blocks = _packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
+    columns = cdiv(channels, sizes["BLOCK_N"])
+    # The shares of the weights' gradient may take a twelfth of the memory that that of x does.
+    room = (
+        (steps if packed else sequences * steps) * itemsize // (12 * max(itemsize, 4) * (width + 1))
+    )
+    wanted = cdiv(_ENOUGH_WARPS, max(columns, 1) * sizes["num_warps"])
+    shares = cdiv(blocks, max(cdiv(blocks, max(min(wanted, room), 1)), 1))  # equal ones
+    first = Plan(
+        "causal_conv1d",
+        kernel,
+        shares * columns,
+        Work(blocks * columns * rows * (5 + width) // 2, 3 * blocks * columns * rows * lanes),
+        T=steps,
+        N=channels,
+        blocks=blocks,
+        shares=shares,
+        **dict(zip(_STRIDES, strides, strict=True)),
+        W_STRIDES=weight_strides[0],
+        bias_stride=weight_strides[1],
+        K=width,
+        SILU=silu,
+        **sizes,
+    )
+    block_s = min(power_of_two(shares), 32)
+    block_n = min(2048 // block_s, power_of_two(channels))
+    programs = (width + 1) * cdiv(channels, block_n)
+    second = Plan(
+        "causal_conv1d",
+        shares_kernel,
+        programs,
+        Work(0, 0),  # less than the first's
+        N=channels,
+        shares=shares,
+        K=width,
+        BLOCK_S=block_s,
+        BLOCK_N=block_n,
+    )
+    return first, second, shares, sizes["BLOCK_T"]
+
+
+def _empty_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An operator cannot return None, so an empty tensor stands for it."""
+    dw, dbias, dstate = (
+        x.new_empty(0) if t is None else t.new_empty(t.shape) for t in (weight, bias, state)
+    )
+    return parts.empty_like(x), dw, dbias, dstate
+
+
+def _refuse(*_: object) -> None:
+    raise NotImplementedError(
+        "labkit.causal_conv1d has no second derivative; labkit.reference.causal_conv1d has"
+    )
+
+
+@operator(
+    "causal_conv1d_backward", _empty_gradients, gradient=(lambda ctx, inputs, output: None, _refuse)
+)
+def gradients(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    dy: Tensor,
+    dnew: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    dx, dw, dbias, dstate = _empty_gradients(x, weight, bias, state)
+    maybe_dstate = None if state is None else dstate
+    strides = tuple(map(parts.strides_of, (x, state, dy, dnew, dx, maybe_dstate)))
+    shape, width = _checks.sequences_shape(x, cu_seqlens), weight.shape[-1]
+    options = parts.weight_strides(weight, bias), width, x.itemsize, silu
+    first, second, shares, block_t = _plan(shape, cu_seqlens is not None, strides, *options)
+    first.check_size(x.device)
+    table, _ = _packing.blocks(cu_seqlens, x, block_t, "none")
+    sums = x.new_empty((shares, width + 1, shape[2]), dtype=_checks.sum_dtype(x))
+    first(x, weight, bias, state, dy, dnew, table, dx, maybe_dstate, sums)
+    if weight.ndim == 2 and (bias is None or bias.ndim == 1):
+        second(dw, None if bias is None else dbias, sums)
+    else:  # something is shared by the channels, so it is summed over them too
+        dw.copy_(sums[:, :width].sum((0, 2)) if weight.ndim == 1 else sums[:, :width].sum(0).T)
+        if bias is not None:
+            dbias.copy_(sums[:, width].sum(0 if bias.ndim else None))
+    return dx, dw, dbias, dstate

@@ -1,0 +1,286 @@
+"""State, packed sequences and gradients, in both layouts."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import labkit
+from labkit import causal_conv1d, reference
+
+layouts = pytest.mark.parametrize("by_time", [False, True], ids=["channels", "time"])
+
+
+def data(*shape, by_time=False, device="cpu", dtype=torch.float32):
+    x = torch.randn(shape, device=device).to(dtype)
+    return x.mT.contiguous().mT if by_time else x
+
+
+def everything(function, tensors, seeds, **options):
+    """The output, the new state, and the gradient of each input."""
+    given = {name: t.detach().requires_grad_() for name, t in tensors.items() if t is not None}
+    outputs = function(**given, **options, return_state=True)
+    seeds = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
+    return (*outputs, *torch.autograd.grad(outputs, list(given.values()), seeds))
+
+
+def check(x, weight, bias=None, state=None, **options):
+    tensors = {"x": x, "weight": weight, "bias": bias, "state": state}
+    outputs = reference.causal_conv1d(**tensors, **options, return_state=True)
+    seeds = [torch.randn_like(x), torch.randn_like(outputs[1])]
+    got = everything(causal_conv1d, tensors, seeds, **options)
+    wide = {name: t if t is None else t.double() for name, t in tensors.items()}
+    exact = everything(reference.causal_conv1d, wide, seeds, **options)
+    like = [*outputs, *(t for t in tensors.values() if t is not None)]
+    for found, wanted, model in zip(got, exact, like, strict=True):
+        assert (found.dtype, found.shape) == (model.dtype, model.shape)
+        # One rounding to the result's type, and the error of a sum in float32 (or float64).
+        scale = max(wanted.abs().max().item(), 1) if wanted.numel() else 1
+        summing = (1e-13 if x.dtype == torch.float64 else 1e-5) * scale
+        rounding = torch.finfo(found.dtype).eps
+        torch.testing.assert_close(found.double(), wanted, rtol=rounding, atol=summing)
+    return got
+
+
+def column(*values, device):
+    return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
+
+
+def test_a_chunk_shorter_than_the_history(device):
+    x, state, weight = column(4, device=device), column(1, 2, 3, device=device), torch.ones(4)
+    y, new = causal_conv1d(x, weight.to(device), state=state, return_state=True)
+    assert (y.item(), new.flatten().tolist()) == (10, [2, 3, 4])
+
+
+@pytest.mark.parametrize("leak", [100, torch.nan])
+def test_packed_sequences_do_not_leak(device, leak):
+    x = column(leak, leak, 1, 2, device=device).requires_grad_()
+    y = causal_conv1d(x, torch.ones(3, device=device), cu_seqlens=[0, 2, 4])
+    torch.testing.assert_close(y, column(leak, 2 * leak, 1, 3, device=device), equal_nan=True)
+    (grad,) = torch.autograd.grad(y, x, column(1, 2, leak, leak, device=device))
+    assert grad[:2].flatten().tolist() == [3, 2]
+
+
+@layouts
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.bfloat16, torch.float64])
+def test_dtypes(device, by_time, dtype):
+    x = data(2, 24, 6, by_time=by_time, device=device, dtype=dtype)
+    rest = (data(*shape, device=device, dtype=dtype) for shape in [(6, 4), (6,), (2, 3, 6)])
+    y, _, dx, *_ = check(x, *rest, activation="silu")
+    assert y.stride() == dx.stride() == x.stride()
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("width", "silu"), [(1, True), (2, False), (7, True), (16, False), (33, False)]
+)
+def test_widths(device, by_time, width, silu):
+    x, state = data(40, 3, by_time=by_time, device=device), data(width - 1, 3, device=device)
+    check(x, data(width, device=device), None, state, activation="silu" if silu else None)
+
+
+@layouts
+@pytest.mark.parametrize("seed", range(6))
+def test_random_packings_and_shares(device, by_time, seed):
+    rng = random.Random(seed)
+    lengths = [
+        rng.choice([0, 1, 2, 9, 40, 130 if seed < 2 else 3]) for _ in range(rng.randint(1, 6))
+    ]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    width, channels = rng.randint(2, 5), rng.choice([2, 5])
+    x = data(sum(lengths), channels, by_time=by_time, device=device)
+    weight = data(*(channels, width)[seed % 2 :], device=device)
+    bias = data(*(channels,)[seed % 3 == 1 :], device=device) if seed % 3 else None
+    state = data(len(lengths), channels, width - 1, device=device).mT if seed != 3 else None
+    cu_seqlens = offsets.int() if seed % 2 else offsets.repeat_interleave(2)[::2]
+    check(x, weight, bias, state, cu_seqlens=cu_seqlens, activation="silu")
+
+
+@layouts
+def test_several_time_blocks_and_a_wider_state(device, by_time):
+    x = data(2, 700, 2, by_time=by_time, device=device, dtype=torch.bfloat16)
+    check(x, data(2, 3, device=device), None, data(2, 2, 2, device=device))
+
+
+@layouts
+@pytest.mark.parametrize("shape", [(0, 4), (4, 0), (0, 3, 4), (2, 0, 4), (1, 1), (1, 1, 7)])
+def test_empty_inputs_and_sizes_of_one(device, by_time, shape):
+    x, state = data(*shape, by_time=by_time, device=device), data(*shape[:-2], 2, shape[-1])
+    check(x, data(shape[-1], 3, device=device), data(shape[-1], device=device), state.to(device))
+
+
+def test_no_sequences(device):
+    y = causal_conv1d(data(0, 3, device=device), data(2, device=device), cu_seqlens=[0])
+    assert y.shape == (0, 3)
+
+
+@layouts
+def test_a_gradient_with_no_strides_and_one_through_the_state_alone(device, by_time):
+    x = data(5, 2, by_time=by_time, device=device).requires_grad_()
+    y, state = causal_conv1d(x, torch.ones(3, device=device), return_state=True)
+    assert torch.autograd.grad(y.sum(), x, retain_graph=True)[0][:, 0].tolist() == [3, 3, 3, 2, 1]
+    assert torch.autograd.grad(state.sum(), x)[0][:, 0].tolist() == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("strides", [(2**30, 2, 1), (2, 2**30, 1), (3, 1, 2**30)])
+def test_offsets_past_32_bits(device, strides):
+    x = torch.empty(2**31 + 16, dtype=torch.half, device=device).as_strided((3, 3, 3), strides)
+    x.copy_(data(3, 3, 3))
+    tensors, seeds = {"x": x, "weight": data(4, device=device), "state": x}, [x, x]
+    found = everything(causal_conv1d, tensors, seeds)
+    compact = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    torch.testing.assert_close(found, everything(causal_conv1d, compact, [x.contiguous()] * 2))
+
+
+@layouts
+def test_gradcheck(device, by_time):
+    shapes = [(7, 2), (2, 3), (2,), (3, 2, 2)]
+    inputs = [data(*s, device=device, dtype=torch.float64) for s in shapes]
+    inputs[0] = data(7, 2, by_time=by_time, device=device, dtype=torch.float64)
+
+    def function(x, weight, bias, state):
+        options = {"cu_seqlens": [0, 1, 1, 7], "activation": "silu", "return_state": True}
+        return causal_conv1d(x, weight, bias, state=state, **options)
+
+    assert torch.autograd.gradcheck(function, [t.requires_grad_() for t in inputs], fast_mode=True)
+
+
+def test_it_saves_only_its_inputs_and_has_no_second_derivative(device):
+    x, weight = data(6, 2, device=device).requires_grad_(), data(3, device=device)
+    y = causal_conv1d(x, weight, activation="silu")
+    saved = {t.data_ptr() for t in y.grad_fn.saved_tensors if t is not None}
+    assert saved == {x.data_ptr(), weight.data_ptr()}
+    (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad.sum().backward()
+
+
+def test_autocast(device):
+    linear, conv = torch.nn.Linear(4, 4).to(device), torch.nn.Conv1d(4, 4, 3, groups=4).to(device)
+    x, results = data(2, 9, 4, device=device), []
+    for function in (causal_conv1d, reference.causal_conv1d):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = function(linear(x), conv.weight[:, 0], conv.bias, activation="silu")
+            results.append((y, *torch.autograd.grad(y.sum(), [linear.weight, *conv.parameters()])))
+    assert [t.dtype for t in results[0]] == [torch.bfloat16, *[torch.float32] * 3]
+    torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"cu_seqlens": [0, 3]}, ValueError, "runs from 0 to 3; it must run from 0 to 4"),
+        ({"cu_seqlens": [1, 4]}, ValueError, "runs from 1 to 4"),
+        ({"cu_seqlens": [0, 9, 4]}, ValueError, r"cu_seqlens\[1\] is 9 and the next is 4"),
+        ({"cu_seqlens": [0, -2, 4]}, ValueError, "must never fall"),
+        ({"cu_seqlens": [4]}, ValueError, r"cu_seqlens has shape \(1,\)"),
+        ({"cu_seqlens": [[0, 4]]}, ValueError, "must be 1-D"),
+        ({"cu_seqlens": [0.0, 4.0]}, TypeError, "cu_seqlens holds torch.float32"),
+        ({"cu_seqlens": [0, 4], "x": [[[1.0]] * 4]}, ValueError, r"it must be \(T, N\)"),
+        ({"state": [[1.0]]}, ValueError, r"state has shape \(1, 1\); it must be \(2, 1\)"),
+        ({"state": [[1.0]] * 2, "cu_seqlens": [0, 1, 4]}, ValueError, r"must be \(2, 2, 1\)"),
+        ({"state": [[1], [2]]}, TypeError, "state is torch.int64"),
+    ],
+)
+def test_bad_arguments(device, change, error, words):
+    arguments = {"x": [[1.0]] * 4, "weight": [1.0] * 3} | change
+    with pytest.raises(error, match=words):
+        causal_conv1d(**{name: torch.tensor(v, device=device) for name, v in arguments.items()})
+
+
+@layouts
+@pytest.mark.parametrize("offsets", [[0, 99, 6], [-5, 2, 6], [0, 2, 2**40], [6, 3, 0]])
+def test_unchecked_bad_offsets_stay_in_bounds(by_time, offsets):
+    x = data(6, 2, by_time=by_time).requires_grad_()
+    with labkit.simulate(strict=False) as trace:  # an access out of bounds would still raise
+        y, state = causal_conv1d(x, data(3), cu_seqlens=offsets, check=False, return_state=True)
+        (y.sum() + state.sum()).backward()
+    assert len(trace.launches) == 5
+
+
+def test_torch_compile_and_opcheck(device):
+    tensors = {"x": data(9, 4, by_time=True), "weight": data(4, 3), "state": data(2, 2, 4)}
+    tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+    offsets, seeds = torch.tensor([0, 4, 9], device=device), [tensors["x"], tensors["state"]]
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda **k: causal_conv1d(**k), fullgraph=True, backend=backend)
+    results = [everything(f, tensors, seeds, cu_seqlens=offsets) for f in (causal_conv1d, compiled)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    x, weight, state = (tensor.requires_grad_() for tensor in tensors.values())
+    for rest in [(state, offsets, True), (None, None, False)]:
+        arguments = x, weight, None, *rest, True, "none", [0] * 4
+        report = torch.library.opcheck(torch.ops.labkit.causal_conv1d, arguments)
+        assert set(report.values()) == {"SUCCESS"}
+
+
+@layouts
+def test_the_windows_stay_in_registers(arch, by_time):
+    x = data(1, 520, 256 // (1 + 31 * by_time), by_time=by_time, dtype=torch.bfloat16)[
+        :, : 520 if by_time else 32
+    ]
+    weight = data(x.shape[-1], 4, dtype=torch.bfloat16).requires_grad_()
+    with labkit.simulate() as trace:
+        causal_conv1d(x, weight, weight[:, 0], activation="silu").backward(x)
+    forward, backward, shares = (launch.compile(arch) for launch in trace.launches)
+    assert forward.spills == backward.spills == shares.spills == 0
+    assert min(forward.load_width, backward.load_width) >= (16 if by_time else 8)
+    assert not backward.opcodes(loop=True).keys() & {"LDS", "STS", "BAR", "SHFL"}
+    assert not by_time or not forward.opcodes().keys() & {"LDS", "STS", "BAR", "SHFL"}
+
+
+@layouts
+def test_every_option_compiles(by_time):
+    with labkit.simulate() as trace:
+        x, state = data(5, 3, by_time=by_time), data(1, 2, 3)
+        check(x, data(3, 3), data(3), state, cu_seqlens=[0, 5], activation="silu")
+        check(data(1, 2, 2, by_time=by_time)[:, :, :1], data(1), data())
+    assert all(launch.compile().spills == 0 for launch in trace.launches)
+
+
+@pytest.mark.gpu
+@layouts
+class TestOnTheGpu:
+    @pytest.mark.parametrize("shape", [(65_536, 3, 4), (3, 1001, 200), (2, 2056, 512)])
+    def test_large_batches_and_odd_lengths(self, by_time, shape):
+        x = data(*shape, by_time=by_time, device="cuda", dtype=torch.bfloat16)
+        rest = [(shape[2], 4), shape[2:], (shape[0], 3, shape[2])]
+        check(x, *(data(*s, device="cuda") for s in rest), activation="silu")
+
+    def test_many_packed_sequences(self, by_time):
+        offsets = torch.cat([torch.tensor([0]), torch.randint(300, (300,)).cumsum(0)]).cuda()
+        x, weight = data(int(offsets[-1]), 64, by_time=by_time, device="cuda"), data(64, 4).cuda()
+        check(x, weight, None, data(300, 3, 64, device="cuda"), cu_seqlens=offsets)
+
+    def test_the_same_bits_in_little_memory(self, by_time):
+        x = data(4, 2048, 1024, by_time=by_time, device="cuda", dtype=torch.bfloat16)
+        inputs = [t.requires_grad_() for t in (x, data(1024, 4).cuda(), data(1024).cuda())]
+        y = causal_conv1d(*inputs, activation="silu")
+        torch.cuda.reset_peak_memory_stats()
+        first = torch.autograd.grad(y, inputs, y, retain_graph=True)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < x.nbytes / 10
+        for _ in range(20):
+            assert all(
+                map(torch.equal, first, torch.autograd.grad(y, inputs, y, retain_graph=True))
+            )
+
+    def test_more_than_2_to_the_31_elements(self, by_time):
+        shape = (2**12, 2**19 + 8) if by_time else (2**19 + 8, 2**12)
+        x = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+        x, weight = (x.T if by_time else x).requires_grad_(), torch.ones(2**12, 2).cuda()
+        y = causal_conv1d(x, weight.requires_grad_())
+        dx, dw = torch.autograd.grad(y, [x, weight], x)
+        assert (y[-2:] == 2).all() and dx[-2:, -1].tolist() == [2, 1]
+        assert dw.unique(dim=0).tolist() == [[2**19 + 7, 2**19 + 8]]
+
+    def test_a_graph_replays_with_new_offsets(self, by_time):
+        tensors = {"x": data(50, 8, by_time=by_time, device="cuda"), "weight": data(8, 3).cuda()}
+        offsets, seeds = torch.tensor([0, 7, 50]).cuda(), [data(50, 8).cuda(), data(2, 2, 8).cuda()]
+        everything(causal_conv1d, tensors, seeds, cu_seqlens=offsets)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            replayed = everything(causal_conv1d, tensors, seeds, cu_seqlens=offsets)
+        offsets[1] = 49
+        graph.replay()
+        expected = everything(reference.causal_conv1d, tensors, seeds, cu_seqlens=offsets)
+        torch.testing.assert_close(replayed, expected, rtol=1e-5, atol=1e-4)
