@@ -1,12 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# The supported Tritons, other than the one that requirements.txt pins.
+OTHER_TRITONS ?= 3.6.0 3.8.0 3.9.0
+# Each notebook's cells must stay in one process, and in order.
+NBVAL := $(BIN)/pytest --nbval notebooks -n 2 --dist loadfile
 
-.PHONY: lab test notebooks docs
+.PHONY: lab test test-all notebooks docs binder
+.SECONDARY:
 
 # Start JupyterLab, on this machine only and behind a token. LAB_FLAGS passes it more options.
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS)
+	$(BIN)/labkit lab notebooks $(LAB_FLAGS)
 
 # Every check. The tests and notebooks use a GPU if there is one.
 test: $(READY)
@@ -14,7 +19,16 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
-	$(BIN)/pytest --nbval notebooks
+	$(NBVAL)
+
+test-all: test $(OTHER_TRITONS:%=test-triton-%)
+
+# The tests and notebooks with another Triton first on the path. What never touches it is left out.
+test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*
+test-triton-%: .venv/triton-%/.installed
+	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
+	$(BIN)/pytest -n 2 --ignore tests/test_browser.py --ignore tests/test_install.py
+	$(NBVAL)
 
 # Run the notebooks on the CPU and save their outputs.
 notebooks: $(READY)
@@ -24,9 +38,17 @@ notebooks: $(READY)
 docs: $(READY)
 	$(BIN)/python tools/update_tables.py
 
+# Build Binder's environment with micromamba, and run the book in it.
+binder:
+	tools/check_binder.sh
+
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Python 3.11 or later is needed. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --requirement requirements.txt
+	touch $@
+
+.venv/triton-%/.installed: | $(READY)
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) triton==$*
 	touch $@

@@ -1,5 +1,8 @@
 """Tested Triton kernels that run compiled on CUDA tensors and simulated on CPU tensors."""
 
+from labkit import _platform  # noqa: F401 (first, so that it speaks before any import fails)
+
+# isort: split
 from labkit import language, reference
 from labkit.ops.bincount import bincount
 from labkit.ops.conv1d import causal_conv1d

@@ -2,13 +2,14 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from labkit import bench
+from labkit import bench, lab
 from labkit.bench import Case, Record, report
 
 CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics", "barriers")
@@ -23,6 +24,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="labkit", description="The Triton lab book's tools.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    opening = commands.add_parser(
+        "lab",
+        help="put the notebooks in a folder, and open JupyterLab",
+        epilog="Other options, such as --port=9000, are passed on to JupyterLab.",
+        allow_abbrev=False,
+    )
+    opening.add_argument("folder", type=Path, metavar="DIR", help="files there are never replaced")
+    opening.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+    opening.set_defaults(command=_lab)
+
     measuring = commands.add_parser("bench", help="check and time kernels on this GPU")
     measuring.add_argument("cases", nargs="*", metavar="CASE", help="a chapter or a case (all)")
     measuring.add_argument("--list", action="store_true", help="name the cases and stop")
@@ -34,12 +45,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser("doctor", help="say what this machine can do, and test it")
     doctor.set_defaults(command=_doctor)
 
-    arguments = parser.parse_args(argv)
+    arguments, rest = parser.parse_known_args(argv)
+    arguments.rest = rest
+    if arguments.rest and (arguments.command is not _lab or arguments.copy_only):
+        parser.error(f"unrecognized arguments: {' '.join(arguments.rest)}")
     try:
         return int(arguments.command(arguments))
     except (OSError, ValueError) as error:
         print(f"labkit: {error}", file=sys.stderr)
         return 2
+
+
+def _lab(arguments: argparse.Namespace) -> bool:
+    folder = arguments.folder.expanduser()
+    lab.copy(folder)
+    if not arguments.copy_only:
+        command = lab.command(folder, arguments.rest)
+        sys.stdout.flush()
+        os.execv(command[0], command)
+    return False
 
 
 def _doctor(_: argparse.Namespace) -> bool:

@@ -12,8 +12,8 @@ import torch
 import triton
 
 import labkit
+from labkit import _platform
 
-_TRITONS = ((3, 6), (3, 9))
 _LAB = ("jupyterlab", "ipywidgets", "matplotlib")
 _REINSTALL = "In a checkout, delete .venv and run `make lab`, which installs a matching set."
 
@@ -66,8 +66,8 @@ def _triton() -> Check:
     version = triton.__version__
     if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         return Check("Triton", version, "Unset TRITON_INTERPRET: labkit simulates without it.")
-    if not _TRITONS[0] <= tuple(map(int, version.split(".")[:2])) <= _TRITONS[1]:
-        return Check("Triton", version, f"labkit needs Triton 3.6 to 3.9. {_REINSTALL}")
+    if not _platform.supported(version):
+        return Check("Triton", version, f"labkit needs {_platform.TRITONS}. {_REINSTALL}")
     return Check("Triton", version)
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from labkit import bench
+
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -37,7 +39,7 @@ def server(browser, tmp_path_factory):
     shutil.copytree(ROOT / "notebooks", home / "notebooks")
     recipe = ["make", "--dry-run", "--silent", "lab", f"BIN={Path(sys.executable).parent}"]
     lines = subprocess.check_output(recipe, cwd=ROOT, text=True).splitlines()
-    command = shlex.split(next(line for line in lines if "jupyter lab" in line))
+    command = shlex.split(next(line for line in lines if "labkit lab" in line))
     command += [
         "--no-browser",
         "--port=0",
@@ -95,7 +97,7 @@ def test_the_lab_is_on_loopback_and_needs_its_token(server):
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_run_all_then_move_a_slider_and_choose_a_benchmark(browser, server, name):
+def test_run_all_then_move_a_slider_choose_a_benchmark_and_save_it(browser, server, name):
     from playwright.sync_api import expect
 
     page = open_and_run(browser, server, name)
@@ -117,7 +119,13 @@ def test_run_all_then_move_a_slider_and_choose_a_benchmark(browser, server, name
         before, source = picture.screenshot(), picture.get_attribute("src")
         move(box)
         expect(picture).not_to_have_attribute("src", source, timeout=MINUTES)
-        expect(box.locator(".widget-html-content")).to_be_empty(timeout=MINUTES)
+        expect(box.locator(".widget-html-content").first).to_be_empty(timeout=MINUTES)
         assert picture.screenshot() != before
+
+    note = "<b>bold</b> $x^2$ & *so* on"
+    box.locator("textarea").fill(note)
+    box.get_by_role("button", name="Save this run").click()
+    expect(box.locator("pre")).to_have_text(f"Note: {note}", timeout=MINUTES)
+    assert bench.read(Path(server["root_dir"]) / "labbook.jsonl")[-1].note == note
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.close()

@@ -43,6 +43,9 @@ class Record:
     copy_us: float | None = None
     error: float | None = None
     extra_bytes: int | None = None  # peak memory beyond the inputs and the result
+    code: str | None = None  # a digest of the kernels behind one of our own methods
+    prediction: str | None = None  # the reader's words, the same in every record of a run
+    note: str | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -79,7 +82,7 @@ def read(path: str | os.PathLike[str]) -> list[Record]:
         try:
             if text := line.decode("utf-8-sig").strip():
                 records.append(_parse(json.loads(text)))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError, OverflowError) as error:
             problem = "not valid JSON" if isinstance(error, json.JSONDecodeError) else error
             warnings.warn(f"{path}, line {number} skipped: {problem}", stacklevel=2)
     return records
@@ -106,7 +109,7 @@ def _fits(value: object, annotation: Any) -> bool:
     if choices := getattr(annotation, "__args__", None):
         return any(_fits(value, choice) for choice in choices)
     if annotation is float:
-        return isinstance(value, int | float) and math.isfinite(value)
+        return isinstance(value, int | float) and math.isfinite(value) and value >= 0
     return isinstance(value, annotation)
 
 

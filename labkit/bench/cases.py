@@ -1,7 +1,8 @@
 """What a benchmark is: inputs, the right answer, and the methods that compete."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,7 +10,7 @@ import torch
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 Call = Callable[[], Result]
 Clock = Literal["device", "graph", "wall", "enqueue"]
-Role = Literal["ceiling", "labkit", "lesson", "peer"]
+Role = Literal["ceiling", "labkit", "lesson", "peer", "reader"]
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,16 @@ class Case:
     target: float | None = None  # for labkit's time over the copy's
     clock: Clock = "device"
     memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out
+
+    def plus(self, function: Callable[..., Result], name: str | None = None) -> "Case":
+        """This case with one more method: `function(*inputs)`, which must return the result."""
+        if not callable(function) or hasattr(function, "arg_names"):
+            raise TypeError(
+                f"function={function!r} must be a Python function that takes the case's inputs, "
+                "launches your kernel, and returns the result"
+            )
+        name = name or getattr(function, "__name__", "yours").strip("<>")
+        if name in [method.name for method in self.methods]:
+            raise ValueError(f"this case has a method called {name!r} already; pass another name=")
+        mine = Method(name, "reader", lambda *inputs: partial(function, *inputs))
+        return replace(self, methods=[*self.methods, mine])

@@ -145,6 +145,7 @@ def operator(
                 run = differentiable
             return run(*args, **kwargs)
 
+        vars(call)["gradient"] = gradient and gradient[1]  # for a benchmark's fingerprint
         return call
 
     return register

@@ -18,7 +18,6 @@ from labkit.ops import _packing, conv1d_time
 from labkit.ops._conv1d_parts import Strides
 from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
 
-_ENOUGH_WARPS = 2**14
 _STRIDES = [f"{name}_strides" for name in ("x", "state", "dy", "dnew", "dx", "dstate")]
 
 Tensor = torch.Tensor
@@ -103,11 +102,11 @@ def shares_kernel(
 
 def _choose(steps: int, channels: int, width: int, itemsize: int) -> dict[str, Any]:
     """By rules drawn from sweeps. A thread holds four values for each tap of each channel."""
-    registers = 4 * width * (2 if itemsize == 8 else 1)
-    per_thread = min(8 // itemsize, 4 if registers <= 16 else 2 if registers <= 48 else 1)
-    block_n = min(64 * per_thread, power_of_two(channels))
-    unroll = min(8 if width <= 8 or width > 32 else 16, steps + width)
-    trips = min(max(16, cdiv(16 * width, unroll)), cdiv(steps + width, unroll))
+    per_thread = 2 if width <= 16 and itemsize < 8 else 1
+    block_n = min(128 * per_thread, power_of_two(channels))
+    # A wide kernel has enough arithmetic to hide its loads, and unrolled it takes long to compile.
+    unroll = min(8 if width <= 16 else 2, steps + width)
+    trips = min(cdiv(max(128, 17 * width), unroll), cdiv(steps + width, unroll))
     return {
         "BLOCK_T": trips * unroll - (width - 1),
         "BLOCK_N": block_n,
@@ -131,9 +130,11 @@ def _plan(
     if parts.time_is_contiguous(strides[0]) and width <= conv1d_time.WIDEST_BACKWARD:
         kernel, whole = conv1d_time.time_backward_kernel, [] if packed else [*strides[::2]]
         sizes = conv1d_time.choose(steps, channels, itemsize, whole, (0, 0, 0, 0))
+        enough_warps = 2**16
         rows, lanes = 2 * width + 16, sizes["BLOCK_N"] * sizes["BLOCK_T"] // sizes["RUN"]
     else:
         kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize)
+        enough_warps = 2**13
         rows, lanes = sizes["BLOCK_T"] + 2 * width, sizes["BLOCK_N"]
     blocks = _packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
     columns = cdiv(channels, sizes["BLOCK_N"])
@@ -141,7 +142,7 @@ def _plan(
     room = (
         (steps if packed else sequences * steps) * itemsize // (12 * max(itemsize, 4) * (width + 1))
     )
-    wanted = cdiv(_ENOUGH_WARPS, max(columns, 1) * sizes["num_warps"])
+    wanted = cdiv(enough_warps, max(columns, 1) * sizes["num_warps"])
     shares = cdiv(blocks, max(cdiv(blocks, max(min(wanted, room), 1)), 1))  # equal ones
     first = Plan(
         "causal_conv1d",

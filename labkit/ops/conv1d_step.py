@@ -69,7 +69,7 @@ def _plan(
     config: tuple[int, ...],
 ) -> Plan:
     batch, steps, channels = shape
-    per_thread = 4 if width <= 8 and batch * channels >= 2**17 else 1
+    per_thread = 1 if batch * channels < 2**17 else min(8, max(32 // power_of_two(width), 1))
     block_n = config[0] or min(128 * per_thread, power_of_two(channels))
     programs = batch * cdiv(channels, block_n) if steps else 0
     accesses = programs * (2 * width + 3 * steps)

@@ -15,7 +15,8 @@ from labkit.ops import _conv1d_parts as parts
 from labkit.ops._conv1d_parts import Strides
 from labkit.ops._launch import power_of_two, warps_for
 
-WIDEST_BACKWARD = 32  # taps; with more, a thread's window would not fit in its registers
+WIDEST_BACKWARD = 16  # taps; with more, a thread's window would not fit in its registers
+_LARGEST_TILE = 2**14  # elements; a config that asks for more is cut down
 
 
 @triton.jit
@@ -193,8 +194,9 @@ def choose(
     """The block sizes. `strides` are those of `x` and its like, or none if it is packed."""
     block_t, block_n, _, warps = given
     run = 16 // itemsize
-    block_t = max(power_of_two(block_t or min(steps, 64 * run)), run)
+    block_t = max(power_of_two(min(block_t or min(steps, 256 * run), _LARGEST_TILE)), run)
     block_n = block_n or min(power_of_two(channels), max(256 * run // block_t, 1))
+    block_n = min(block_n, _LARGEST_TILE // block_t)
     warps = warps or warps_for(block_n * block_t, 64 * run)
     outer = [stride for each in strides for stride in each[::2]]
     align = math.gcd(run, steps, *outer) if strides else 1

@@ -68,13 +68,13 @@ def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> t
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n, _, warps = given
     block_m = block_m or min(32, power_of_two(rows), block_n or 32, 4096 // (block_n or 1))
-    block_n = block_n or max(min(power_of_two(columns), 64 if block_m > 1 else 1024), block_m)
+    block_n = block_n or max(min(power_of_two(columns), 128 if block_m > 1 else 1024), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(
             f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
             f"and a tile can have at most {_LARGEST_TILE // itemsize:,} elements"
         )
-    return block_m, block_n, warps or warps_for(block_m * block_n, 512)
+    return block_m, block_n, warps or min(warps_for(block_m * block_n, 512), 4)
 
 
 @lru_cache(PLANS)

@@ -1,6 +1,7 @@
 """Recorded and live measurements in a notebook."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
@@ -10,6 +11,7 @@ from labkit import bench
 from labkit.bench import Case, Record, report, runner
 from labkit.ui.charts import growth_chart, run_chart
 from labkit.ui.explorer import Explorer, choice
+from labkit.ui.labbook import BOOK, LabBook
 from labkit.ui.picture import Picture, Sheet
 from labkit.ui.text import Markdown
 
@@ -38,17 +40,27 @@ def growth(chapter: str, cases: Mapping[int, str], label: str, title: str) -> Pi
 
 
 class BenchmarkExplorer(Explorer):
-    """Browses the recordings of some cases and, with a GPU, measures them now."""
+    """Browses the shipped recordings of some cases and the reader's own, and measures on a GPU.
 
-    def __init__(self, cases: Sequence[Case]) -> None:
+    `book` is the reader's lab book: its runs are offered too, and the Save button adds to it.
+    """
+
+    def __init__(self, cases: Sequence[Case], book: str | os.PathLike[str] = BOOK) -> None:
+        if not cases:
+            raise ValueError("cases is empty; pass a chapter's benchmarks.CASES, or some of them")
         self._cases = {case.name: case for case in cases}
-        self.records = [r for r in bench.recordings(cases[0].chapter) if r.case in self._cases]
+        self._book = LabBook(book, self._save)
+        self.records: list[Record] = []
+        self._unsaved: list[Record] = []
+        self._runs: dict[str, list[Record]] = {}  # of the chosen case, by id
         self._case = choice("case", [(case.title, case.name) for case in cases])
-        self._run, self._swept = choice("run", []), choice("sweep", [])
-        self._case.layout.width = self._run.layout.width = "600px"
+        self._run, self._against, self._swept = (choice(n, []) for n in ("run", "against", "sweep"))
+        for menu in (self._case, self._run, self._against):
+            menu.layout.width = "600px"
         self._offer()
         self._case.observe(lambda _: self._switch_case(), "value")
-        super().__init__(self._chart, case=self._case, swept=self._swept, run=self._run)
+        controls = {"case": self._case, "swept": self._swept, "run": self._run}
+        super().__init__(self._chart, **controls, against=self._against)
 
         gpu = torch.cuda.is_available()
         label = "Measure on this GPU" if gpu else "No GPU here: showing recordings"
@@ -57,7 +69,9 @@ class BenchmarkExplorer(Explorer):
         )
         self._button.on_click(lambda _: self.measure())
         self._progress = widgets.IntProgress(layout={"display": "none", "width": "290px"})
-        self.widget.children[0].children += (self._button, self._progress)
+        bar = self.widget.children[0]
+        bar.children = (*bar.children[:3], self._button, self._against, self._progress)
+        self.widget.children += (self._book.widget,)
 
     def measure(self) -> None:
         """Measure the chosen case now: every method, and the chosen one at each block size."""
@@ -75,32 +89,55 @@ class BenchmarkExplorer(Explorer):
                 for record in bench.measure(case, sweep=True):
                     run.append(record)
                     self._progress.value += 1
-                self.records += run
+                self._unsaved += run
         finally:
             self._progress.layout.display = "none"
             self._button.disabled = not torch.cuda.is_available()
         if not self.error:
-            self._switch_case()
+            self._switch_case(run[0].run)
             self.redraw()
 
-    def _runs(self, case: str) -> list[list[Record]]:
-        return report.runs(r for r in self.records if r.case == case)
+    def _save(self) -> None:
+        shown = self._runs.get(self._run.value)
+        if saved := self._book.save(shown):
+            self._unsaved = [r for r in self._unsaved if r.run != self._run.value]
+            self._switch_case(saved)
+            self.redraw()
 
-    def _offer(self) -> None:
-        """Fill the other two lists for the chosen case: newest run first."""
-        runs = self._runs(self._case.value)[::-1]
-        self._run.options = [(f"{run[0].origin} {run[0].date[11:16]}", run[0].run) for run in runs]
-        self._run.index = 0 if runs else None
-        swept = [m.name for m in self._cases[self._case.value].methods if m.sweep]
+    def _offer(self, first: str | None = None) -> None:
+        """Fill the other lists for the chosen case, newest run first. The book is read afresh."""
+        case = self._cases[self._case.value]
+        sources = {
+            "shipped": bench.recordings(),
+            "your book": self._book.read(),
+            "not saved": self._unsaved,
+        }
+        wanted = {(case.chapter, case.name) for case in self._cases.values()}
+        self.records, self._runs, labels = [], {}, {}
+        for source, records in sources.items():
+            ours = [r for r in records if (r.chapter, r.case) in wanted]
+            self.records += ours
+            for run in report.runs(r for r in ours if r.case == case.name):
+                self._runs[run[0].run] = run
+                labels[run[0].run] = f"{source}: {run[0].origin} {run[0].date[11:16]}"
+        options = [(label, run) for run, label in reversed(labels.items())]
+        self._run.options, self._against.options = options, [("nothing", None), *options]
+        self._run.value = first or (options[0][1] if options else None)
+        # A run of the reader's own is shown over ours.
+        ours_too = len(options) > 1 and options[-1][0].startswith("shipped")
+        self._against.value = options[-1][1] if ours_too else None
+        swept = [m.name for m in case.methods if m.sweep]
         chosen, self._swept.options = self._swept.value, swept
         self._swept.value = chosen if chosen in swept else next(iter(swept), None)
 
-    def _switch_case(self) -> None:
+    def _switch_case(self, first: str | None = None) -> None:
         with self._together():
-            self._offer()
+            self._offer(first)
 
-    def _chart(self, case: str, swept: str | None, run: str | None) -> Picture:
-        for records in self._runs(case):
-            if records[0].run == run:
-                return run_chart(records, swept, self._cases[case].memory_bound)
-        return Sheet(f"{self._cases[case].title}: not measured yet", 0.1).finish()
+    def _chart(self, case: str, swept: str | None, run: str | None, against: str | None) -> Picture:
+        records = self._runs.get(run or "")
+        self._book.show(records)
+        if not records:
+            return Sheet(f"{self._cases[case].title}: not measured yet", 0.1).finish()
+        other = self._runs.get(against or "", []) if against != run else []
+        return run_chart(records, swept, self._cases[case].memory_bound, other)

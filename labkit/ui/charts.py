@@ -17,8 +17,9 @@ from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, Picture
 _ROLES = {
     "ceiling": (GREY, "the copy ceiling"),
     "labkit": (BLUE, "labkit, untuned"),
-    "lesson": (SKY, "this chapter's kernels, at their best block sizes"),
+    "lesson": (SKY, "this chapter's, at their best block sizes"),
     "peer": (ORANGE, "PyTorch and others"),
+    "reader": (GREEN, "yours"),
 }
 _CLOCKS = {
     "device": "Device time from a flushed cache",
@@ -29,21 +30,32 @@ _CLOCKS = {
 _BAR = 0.27  # inches
 
 
-def run_chart(run: Sequence[Record], swept: str | None = None, ceiling: bool = True) -> Picture:
-    """Every method against the copy and, below, one method at each of its block sizes."""
+def run_chart(
+    run: Sequence[Record],
+    swept: str | None = None,
+    ceiling: bool = True,
+    against: Sequence[Record] = (),
+) -> Picture:
+    """Every method against the copy and, below, one method at each of its block sizes.
+
+    The methods of the run `against` are drawn as thin bars under those of the same name.
+    """
     best = [r for r in report.best(run) if ceiling or r.role != "ceiling"] or list(run)
-    sweep = [r for r in run if r.method == swept and r.config is not None]
+    sweep = [r for r in run if r.method == swept and r.config]
     first = run[0]
     notes = [
         f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
         "from the 10th to the 90th percentile.",
         *(f"{r.method} is {r.status}: {r.reason}" for r in best if r.status != "ok"),
     ]
-    bars = _BAR * len(best)
+    others = {r.method: r for r in report.best(against) if r.median_us}
+    if others:
+        notes.insert(1, f"Thin bars, and the times after “against”: {against[0].origin}.")
+    bars = _BAR * len(best) * (1.25 if others else 1)
     grid = _grid(sweep) if sweep else None
     below = 0.32 * len(grid[0]) + 0.95 if grid else 0
     sheet = Sheet(f"{first.title}: {_verdict(best)}", bars + below + 1.0, notes)
-    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best, ceiling)
+    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best, ceiling, others)
     if grid:
         title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
         _heat(
@@ -89,13 +101,20 @@ def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -
     return sheet.finish()
 
 
-def _bars(axes: Axes, records: Sequence[Record], ceiling: bool) -> None:
+def _bars(
+    axes: Axes, records: Sequence[Record], ceiling: bool, others: Mapping[str, Record]
+) -> None:
     times = [r.median_us or 0 for r in records]
     copy = (records[0].copy_us if ceiling else min(filter(None, times), default=0)) or 1
     # One very slow peer must not flatten the differences that matter.
     limit = min(max(*times, copy), max(5 * copy, 1.5 * float(np.median(times))))
     colours = [_ROLES.get(r.role, _ROLES["peer"])[0] for r in records]
-    axes.barh(range(len(records)), np.minimum(times, limit), 0.7, color=colours)
+    rivals = [(others[r.method].median_us or 0) if r.method in others else 0 for r in records]
+    limit = max(limit, min(max(rivals), 2 * limit))
+    rows = np.arange(len(records))
+    axes.barh(rows, np.minimum(times, limit), 0.5 if others else 0.7, color=colours)
+    if others:
+        axes.barh(rows + 0.37, np.minimum(rivals, limit), 0.16, color=INK, alpha=0.55)
     for y, record in enumerate(records):
         label = report.cell(record, ceiling)
         if record.median_us and record.median_us > limit:
@@ -103,12 +122,14 @@ def _bars(axes: Axes, records: Sequence[Record], ceiling: bool) -> None:
             label += ", off the scale"
         elif record.median_us:
             axes.hlines(y, record.p10_us or 0, min(record.p90_us or 0, limit), color=INK, lw=1.5)
-        end = min(max(times[y], record.p90_us or 0, copy), limit)
-        axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK)
+        if rivals[y]:
+            label += f", against {report.microseconds(rivals[y])}"
+        end = min(max(times[y], rivals[y], record.p90_us or 0, copy), limit)
+        axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK, parse_math=False)
     if ceiling:
         axes.axvline(copy, color=INK, ls=":", lw=1)
     axes.set_yticks(range(len(records)), [r.method for r in records], size=9, parse_math=False)
-    axes.set(xlim=(0, limit * 1.55), ylim=(len(records) - 0.5, -0.5))
+    axes.set(xlim=(0, limit * (1.95 if others else 1.55)), ylim=(len(records) - 0.5, -0.5))
     axes.set_xlabel("time in µs (shorter is better)" + ", and time over that of the copy" * ceiling)
 
 
@@ -140,11 +161,13 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
             ha="center",
             va="center",
             size=9,
+            parse_math=False,
             color="white" if shade[y, x] > 0.62 * darkest else INK,
             weight="bold" if us == fastest else "normal",
         )
     axes.imshow(shade, cmap="Blues", vmin=-0.08 * darkest, vmax=darkest, aspect="auto")
     axes.set_xticks(range(len(columns)), [str(value) for value in columns])
     axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])
-    axes.set(xlabel=across, ylabel=", ".join(down))
+    axes.set_xlabel(across, parse_math=False)
+    axes.set_ylabel(", ".join(down), parse_math=False)
     axes.spines[:].set_visible(False)

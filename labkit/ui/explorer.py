@@ -8,22 +8,30 @@ from typing import Any
 import ipywidgets as widgets
 
 from labkit.sim import Compiled, Launch
-from labkit.ui.picture import RED, Picture
+from labkit.ui.picture import GREY, RED, Picture
 from labkit.ui.text import describe
 
-_ERROR = f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED}; padding: 4px 8px"
-_STYLE = {"description_width": "85px"}
+LABEL_STYLE = {"description_width": "85px"}
+
+
+def as_text(text: str, error: bool = False) -> str:
+    """HTML that shows `text` just as it is, whatever markup or mathematics it seems to hold."""
+    style = (
+        f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED if error else GREY}"
+    )
+    safe = html.escape(text.encode(errors="replace").decode())
+    return f'<pre style="{style}; padding: 4px 8px">{safe}</pre>' if text else ""
 
 
 def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
     return widgets.SelectionSlider(
-        description=label, options=options, value=value, continuous_update=False, style=_STYLE
+        description=label, options=options, value=value, continuous_update=False, style=LABEL_STYLE
     )
 
 
 def choice(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
     """A drop-down list, of values or of (text, value) pairs. The first is the default."""
-    menu = widgets.Dropdown(description=label, options=options, style=_STYLE)
+    menu = widgets.Dropdown(description=label, options=options, style=LABEL_STYLE)
     if value is not None:
         menu.value = value
     return menu
@@ -106,9 +114,7 @@ class Explorer:
             self.error = describe(error)
         finally:
             self._image.layout.visibility = "hidden" if self.error else "visible"
-            self._status.value = (
-                f'<pre style="{_ERROR}">{html.escape(self.error)}</pre>' if self.error else ""
-            )
+            self._status.value = as_text(self.error or "", error=True)
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = self.picture._repr_mimebundle_()

@@ -66,6 +66,10 @@ def test_every_method_and_block_size_of_a_case_is_recorded_and_was_right(name):
     assert [(r.method, r.config) for r in run] == [(m.name, c) for m, c in runner.jobs(case, True)]
     for record, (method, _) in zip(run, runner.jobs(case, True), strict=True):
         assert record.status == "ok"
+        assert record.code == runner.code_of(method), (
+            f"the kernels behind {record.method!r} have changed since they were measured: "
+            "see 'Refreshing the recordings' in docs/benchmarks.md"
+        )
         assert record.error <= (method.tolerance or case.tolerance)
         assert record.p10_us <= record.median_us <= record.p90_us
         assert record.copy_us == copy.median_us

@@ -114,7 +114,7 @@ MISTAKES = [
     ("on_chip", "bins.add(", "tl.atomic_add(sums_ptr + ", "rule"),
     ("positives", " - 1, x", ", x", "out of bounds"),
     ("positives", ", other=0", "", "out of bounds"),
-    ("positives", "(x > 0).to", "((x >= 0) & (i < n)).to", "out of bounds"),
+    ("positives", "(x > 0).to", "((x >= 0) & (i < n)).to", "wrong"),
     ("positives", "first + ", "", "race"),
     ("positives", "tl.sum(keep), sem", "tl.sum(keep), mask=n > 2, sem", "unwritten"),
     ("runs", " & (lane < BLOCK - 1)", "", "wrong"),

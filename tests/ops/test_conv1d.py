@@ -110,6 +110,7 @@ def test_any_strides_and_block_sizes(device, seed):
 def test_the_output_keeps_time_contiguous(device):
     x = torch.randn(2, 6, 10, device=device).mT
     assert check(x, torch.randn(6, 3, device=device)).stride() == x.stride()
+    check(x, torch.randn(3, device=device), config={"BLOCK_T": 2**20, "BLOCK_N": 4096})
     assert check(x.contiguous()[:, ::2], torch.randn(3, device=device)).is_contiguous()
 
 

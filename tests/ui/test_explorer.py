@@ -35,13 +35,14 @@ def test_a_block_size_that_does_not_compile_shows_its_reason():
 
 
 @pytest.mark.parametrize("chapter", cli.CHAPTERS)
-def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter):
+def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter, tmp_path):
     cases = [case for case in cli.all_cases().values() if case.chapter == chapter]
-    explorer = ui.BenchmarkExplorer(cases)
+    explorer = ui.BenchmarkExplorer(cases, tmp_path / "none")
     for case in cases:
         explorer.controls["case"].value = case.name
-        for method in explorer.controls["swept"].options[-1:]:
-            explorer.controls["swept"].value = method
+        for control in (explorer.controls[name] for name in ("swept", "run", "against")):
+            control.index = len(control.options) - 1 if control.options else None
+            assert explorer.error is None
         record = next(r for r in explorer.records if r.case == case.name)
         assert explorer.error is None
         assert explorer.picture.title.startswith(case.title)
@@ -57,14 +58,3 @@ def test_a_tie_is_not_called_a_win(second, verdict):
         for method, us in (("a", 100), ("b", second))
     ]
     assert charts.run_chart([copy, *rivals]).title.endswith(verdict)
-
-
-@pytest.mark.gpu
-def test_measuring_now_adds_a_run_and_shows_it():
-    explorer = ui.BenchmarkExplorer([cli.all_cases()["basics/small"]])
-    before = explorer.controls["run"].value
-    explorer._button.click()
-    assert explorer.error is None
-    assert explorer.controls["run"].value == explorer.records[-1].run != before
-    assert explorer._progress.value == explorer._progress.max > 3
-    assert torch.cuda.get_device_name() in explorer.picture.notes[0]

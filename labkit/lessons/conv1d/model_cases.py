@@ -1,4 +1,4 @@
-"""The benchmark cases of a Mamba-style block's short convolution: forward, backward and decoding."""
+"""Benchmark cases for a Mamba-style block's short convolution: forward, backward and decoding."""
 
 import itertools
 import random
@@ -46,7 +46,7 @@ def _case(name: str, title: str, tensors: int, shape: Shape, **rest: Any) -> Cas
 
 
 def forward(name: str, shape: Shape, by_time: bool = False) -> Case:
-    blocks = ((256, 1024, 4096), (1, 4, 8)) if by_time else ((8, 16, 32, 128), (256, 512, 1024))
+    blocks = ((256, 1024, 4096), (1, 2, 4)) if by_time else ((8, 16, 32, 128), (256, 512, 1024))
     sweep = [{"BLOCK_T": t, "BLOCK_N": n, "num_warps": 4} for t, n in itertools.product(*blocks)]
     return _case(
         name,
@@ -103,7 +103,7 @@ def packed(shape: Shape, shortest: int, longest: int) -> Case:
 
     return _case(
         "packed",
-        f"bfloat16 ({steps}, {shape[2]}), packed lengths {shortest} to {longest}, K = 4, bias, SiLU",
+        f"bfloat16 ({steps}, {shape[2]}), packed in lengths of {shortest} to {longest}",
         2,
         shape,
         inputs=inputs,

@@ -1,0 +1,107 @@
+"""What a reader gets from pip, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from labkit import cli, lab
+
+ROOT = Path(__file__).parents[1]
+NAMES = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
+    pytest.importorskip("hatchling")
+    tree, site = tmp_path / "tree", tmp_path / "site"
+    for folder in ("labkit", "notebooks"):
+        shutil.copytree(ROOT / folder, tree / folder)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, tree)
+    (tree / "notebooks/labbook.jsonl").write_text("private")
+    pip = [sys.executable, "-m", "pip"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, tree)
+        wanted = f"{next(tmp_path.glob('*.whl'))}[lab]"
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], ["commit", "--no-verify", "--message=all"]):
+            run(*git, *step, cwd=tree)
+        wanted = f"triton-labkit[lab] @ git+file://localhost{tree}"
+    run(*pip, "install", *offline, "--target", site, wanted)
+    shutil.rmtree(tree)
+
+    path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
+    run(site / "bin/labkit", "lab", "my book", "--copy-only", **outside)
+    assert sorted(p.name for p in (tmp_path / "my book").iterdir()) == NAMES
+    assert sorted(p.name for p in (site / "labkit/notebooks").iterdir()) == NAMES
+    assert len(list(site.glob("labkit/bench/recordings/*.jsonl"))) == len(cli.CHAPTERS)
+    assert len(list(site.glob("labkit/lessons/*/peers.cu"))) == 2
+
+
+def test_a_readers_files_are_never_overwritten(tmp_path, capsys):
+    assert cli.main(["lab", str(tmp_path), "--copy-only"]) == 0
+    edited, removed, linked = (tmp_path / name for name in NAMES[:3])
+    edited.write_text("my answers")
+    removed.unlink()
+    linked.unlink()
+    linked.symlink_to(tmp_path / "elsewhere")
+    capsys.readouterr()
+    assert cli.main(["lab", str(tmp_path), "--copy-only"]) == 0
+    assert edited.read_text() == "my answers" and not (tmp_path / "elsewhere").exists()
+    assert removed.read_bytes() == (ROOT / "notebooks" / removed.name).read_bytes()
+    assert f"{edited} (it differs from ours" in capsys.readouterr().out
+
+
+def test_a_file_in_the_way_and_a_missing_extra(tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    assert cli.main(["lab", str(tmp_path / "file")]) == 2
+    assert "is a file" in capsys.readouterr().err
+    monkeypatch.setattr(lab.importlib.util, "find_spec", lambda name: None)
+    assert cli.main(["lab", str(tmp_path)]) == 2
+    assert '".[lab]"' in capsys.readouterr().err
+
+
+def test_options_reach_jupyterlab_in_place_of_our_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(lab.importlib.util, "find_spec", lambda name: True)
+    assert "--ip=127.0.0.1" in lab.command(tmp_path, ["--port=9000"])
+    assert [o for o in lab.command(tmp_path, ["--ip=::1"]) if "--ip" in o] == ["--ip=::1"]
+    with pytest.raises(SystemExit):
+        cli.main(["lab", str(tmp_path), "--copy-only", "--port=9000"])
+
+
+def test_the_kernels_alone_bring_no_jupyter_and_install_anywhere():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = {r.name: r for r in map(Requirement, project["dependencies"])}
+    assert needs.keys() == {"torch", "triton", "numpy", "greenlet", "ml_dtypes"}
+    assert not needs["triton"].marker.evaluate({"sys_platform": "darwin"})
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_other_systems_are_told_what_works(in_child, platform):
+    result = in_child(
+        f"import sys; sys.platform = {platform!r}; sys.modules['triton'] = None; import labkit"
+    )
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("ImportError") and all(w in last for w in ("Binder", "container", "WSL"))
+
+
+@pytest.mark.parametrize(("version", "count"), [("3.5.1", 1), ("3.10.0+git1", 1), ("3.9.0", 0)])
+def test_a_triton_outside_the_range_gets_one_warning(in_child, version, count):
+    result = in_child(f"import triton; triton.__version__ = {version!r}; import labkit, labkit.cli")
+    assert result.stderr.count(f"tested with Triton 3.6 to 3.9, and this is {version}") == count
+    assert result.stderr.count("Warning") == count

@@ -1,0 +1,119 @@
+import dataclasses
+import html
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+import torch
+
+from labkit import bench, cli, ui
+from labkit.bench import report
+from labkit.lessons.basics import steps
+
+CASES = [case for case in cli.all_cases().values() if case.chapter == "basics"]
+MARKUP = '<img src=x onerror="alert(1)"> $\\frac{ **é 漢字\nsecond line'
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "labbook.jsonl"
+
+
+def shipped(**changes):
+    run = report.latest(bench.recordings("basics"))[CASES[0].name]
+    return [dataclasses.replace(record, **changes) for record in run]
+
+
+def save(explorer, prediction="", note=""):
+    explorer._book.prediction.value, explorer._book.note.value = prediction, note
+    explorer._book.button.click()
+
+
+def test_a_saved_run_comes_back_with_its_words_as_text(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    explorer = ui.BenchmarkExplorer(CASES)
+    assert not path.exists()
+    save(explorer, "twice as fast", MARKUP)
+    saved = bench.read(path)
+    assert saved == shipped(run=saved[0].run, prediction="twice as fast", note=MARKUP)
+    assert explorer._book.note.value == ""
+    for shown in (explorer, ui.BenchmarkExplorer(CASES, path)):
+        assert shown.controls["run"].label.startswith("your book: ")
+        assert html.escape(f"Prediction: twice as fast\nNote: {MARKUP}") in shown._book.entry.value
+        assert "<img" not in shown._book.entry.value
+
+
+def test_another_cards_run_is_drawn_over_the_shipped_one(path):
+    bench.append(path, shipped(run="mine", card="Laptop $GPU^{", method="$\\bad{")[1:2])
+    bench.append(path, shipped(run="mine", card="Laptop $GPU^{"))
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    assert explorer.picture.notes[0].startswith("Laptop")
+    assert shipped()[0].origin in explorer.picture.notes[1]
+    overlaid, explorer.controls["against"].value = explorer.picture.png, None
+    assert explorer.error is None and explorer.picture.png != overlaid
+
+
+def test_two_explorers_only_append_and_see_each_other(path):
+    first, second = (ui.BenchmarkExplorer(CASES, path) for _ in range(2))
+    save(first, note="one")
+    before = path.read_bytes()
+    save(second, note="two")
+    assert path.read_bytes().startswith(before)
+    assert [run[0].note for run in report.runs(bench.read(path))] == ["one", "two"]
+    assert len(second.controls["run"].options) == 3
+
+
+def test_processes_that_save_at_once_tear_nothing(path):
+    runs = [shipped(run=str(i), note="x" * 3000) for i in range(40)]
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        list(pool.map(bench.append, [path] * len(runs), runs))
+    records = bench.read(path)
+    assert sorted(report.runs(records), key=lambda run: int(run[0].run)) == runs
+
+
+def test_bad_lines_are_shown_by_number_and_the_rest_is_kept(path):
+    bench.append(path, shipped(run="mine")[:2])
+    with path.open("a") as file:
+        file.write('{"format": 7}\n' + "[" * 100_000 + '\n{"format": 1, "ru')
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    problems = explorer._book.problems.value
+    assert "line 3 skipped: format 7 needs a newer labkit" in problems
+    assert "line 4 skipped" in problems and "line 5 skipped: not valid JSON" in problems
+    save(explorer, note="after the tear")
+    assert explorer.error is None and "after the tear" in explorer._book.entry.value
+
+
+def test_a_book_that_cannot_be_written_keeps_the_note(path):
+    path.mkdir()
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    save(explorer, note="precious")
+    assert "cannot be read" in explorer._book.problems.value
+    assert "Not saved" in explorer._book.outcome.value
+    assert explorer._book.note.value == "precious"
+
+
+def test_a_function_joins_a_case_and_a_bare_kernel_is_refused():
+    case = CASES[0].plus(torch.add, "mine")
+    assert [m.name for m in case.methods] == [*(m.name for m in CASES[0].methods), "mine"]
+    assert case.methods[-1].prepare(torch.ones(1), torch.ones(1))() == 2
+    with pytest.raises(ValueError, match="'mine' already"):
+        case.plus(torch.add, "mine")
+    with pytest.raises(TypeError, match="launches your kernel"):
+        case.plus(steps.add_relu_kernel)
+
+
+@pytest.mark.gpu
+def test_measuring_a_readers_function_and_saving_it(path):
+    def mine(x, y):
+        return (x + y).clamp_(min=0)
+
+    case = cli.all_cases()["basics/small"].plus(mine).plus(torch.add)
+    explorer = ui.BenchmarkExplorer([case], path)
+    explorer._button.click()
+    assert explorer.error is None
+    assert explorer._progress.value == explorer._progress.max > 3
+    assert explorer.controls["run"].label.startswith(f"not saved: {torch.cuda.get_device_name()}")
+    save(explorer, "a tie")
+    assert [label.split(":")[0] for label, _ in explorer._run.options] == ["your book", "shipped"]
+    ours = [(r.method, r.status, r.prediction) for r in bench.read(path) if r.role == "reader"]
+    assert ours == [("mine", "ok", "a tie"), ("add", "wrong", "a tie")]
