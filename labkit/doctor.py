@@ -15,7 +15,9 @@ import labkit
 from labkit import _platform
 
 _LAB = ("jupyterlab", "ipywidgets", "matplotlib")
-_REINSTALL = "In a checkout, delete .venv and run `make lab`, which installs a matching set."
+_REINSTALL = (
+    "Install labkit in a new virtual environment; in a checkout, delete .venv and `make lab`."
+)
 
 
 class Check(NamedTuple):

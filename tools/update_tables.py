@@ -1,6 +1,6 @@
 """Rewrite the measured tables in README.md and docs/ from the shipped recordings: `make docs`.
 
-A table stands between `<!-- headline: CHAPTER [CASE ...] -->` and `<!-- end -->`. Its kind may
+A table stands between `<!-- headline: CHAPTER/CASE ... -->` and `<!-- end -->`. Its kind may
 also be `comparison`, or `times` for a comparison that leaves the copy out.
 """
 
@@ -24,8 +24,10 @@ _TABLE = re.compile(r"(<!-- (headline|comparison|times): (.*?) -->\n).*?(<!-- en
 
 def updated(page: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        chapter, *cases = match[3].split()
-        return f"{match[1]}{_KINDS[match[2]](bench.recordings(chapter), cases)}\n{match[4]}"
+        names = match[3].split()
+        records = [r for r in bench.recordings() if f"{r.chapter}/{r.case}" in names]
+        cases = [name.split("/")[1] for name in names]
+        return f"{match[1]}{_KINDS[match[2]](records, cases)}\n{match[4]}"
 
     return _TABLE.sub(fill, page)
 

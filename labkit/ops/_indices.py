@@ -24,7 +24,8 @@ def flat_on(device: torch.device, indices: torch.Tensor) -> torch.Tensor:
         return indices
     if indices.is_cuda:
         return indices.to(device)
-    pinned = torch.empty(indices.shape, dtype=indices.dtype, pin_memory=True).copy_(indices)
+    pinned = torch.empty(indices.shape, dtype=indices.dtype, device="cpu", pin_memory=True)
+    pinned.copy_(indices)
     if torch.cuda.is_current_stream_capturing():
         _captured.append(pinned)
     return pinned.to(device, non_blocking=True)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from labkit.sim._triton.compiler import direct_launcher
 from labkit.sim.machine import MAX_LANES, MAX_STEPS
@@ -141,6 +142,10 @@ def operator(
             # Tracing a backward pass does not count as compiling, but its tensors are fakes.
             if torch.compiler.is_compiling() or type(args[0]) not in PLAIN_TENSORS:
                 run = op
+            elif in_forward_mode() and any(map(_has_tangent, args)):
+                raise NotImplementedError(
+                    f"labkit.{name} has no forward-mode derivative; labkit.reference.{name} has"
+                )
             elif differentiable and _needs_gradient(args):
                 run = differentiable
             return run(*args, **kwargs)
@@ -149,6 +154,14 @@ def operator(
         return call
 
     return register
+
+
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def _has_tangent(value: Any) -> bool:
+    return torch.is_tensor(value) and forward_ad.unpack_dual(value).tangent is not None
 
 
 def _needs_gradient(args: Sequence[Any]) -> bool:

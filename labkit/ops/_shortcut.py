@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from labkit.ops._launch import PLAIN_TENSORS, PLANS, Launcher, launches_seen
+from labkit.ops._launch import PLAIN_TENSORS, PLANS, Launcher, in_forward_mode, launches_seen
 from labkit.ops._layout import extent
 from labkit.sim.simulation import current_settings
 
@@ -35,7 +35,7 @@ def shortcut(function: Callable[P, R], writes: str | None = None) -> Callable[P,
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or current_settings():
+        if torch.compiler.is_compiling() or current_settings() or in_forward_mode():
             return function(*args, **kwargs)
         values = (*args, *kwargs.values())
         key, pointers = _traits(values, kwargs)

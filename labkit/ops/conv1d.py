@@ -150,6 +150,8 @@ def _outputs(
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.return_state, ctx.silu = inputs[5:7]
+    if not any(t is not None and t.requires_grad for t in (inputs[0], inputs[3])):
+        ctx.mark_non_differentiable(output[1])  # the weights have no part in the new state
 
 
 def _backward(ctx: Any, dy: Tensor, dnew: Tensor) -> tuple[Tensor | None, ...]:

@@ -111,7 +111,7 @@ def _weights(
 ) -> tl.tuple:  # fmt: skip
     taps = ll.load_rows(w_ptr + n * STRIDES[0], STRIDES[1], 0, K, K, live, ACC)
     if bias_ptr is None:
-        return taps, tl.zeros(n.shape, ACC)
+        return taps, tl.zeros(n.shape, ACC) * -1  # adding -0.0 changes nothing, not even a zero
     else:
         return taps, tl.load(bias_ptr + n * bias_stride, live, other=0).to(ACC)
 

@@ -156,6 +156,36 @@ def test_it_saves_only_its_inputs_and_has_no_second_derivative(device):
         grad.sum().backward()
 
 
+def test_training_in_chunks_needs_no_detach_if_the_inputs_need_no_gradient(device):
+    weight, state = data(3, 4, device=device).requires_grad_(), None
+    for _ in range(2):
+        y, state = causal_conv1d(data(6, 3, device=device), weight, state=state, return_state=True)
+        y.sum().backward()
+    assert not state.requires_grad
+
+
+def test_a_tangent_is_refused_and_not_dropped(device):
+    x, weight = data(6, 3, device=device), data(2, device=device)
+    causal_conv1d(x, weight)
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward"),
+    ):
+        causal_conv1d(torch.autograd.forward_ad.make_dual(x, x), weight)
+
+
+@layouts
+def test_a_zero_keeps_its_sign(device, by_time):
+    x = data(6, 3, by_time=by_time, device=device).zero_()
+    assert causal_conv1d(x, -torch.ones(3, 2, device=device)).signbit().all()
+
+
+def test_offsets_from_the_host_whatever_the_default_device(device):
+    with device:
+        y = causal_conv1d(torch.ones(4, 1), torch.ones(2), cu_seqlens=[0, 2, 4])
+    assert y.flatten().tolist() == [1, 2, 1, 2]
+
+
 def test_autocast(device):
     linear, conv = torch.nn.Linear(4, 4).to(device), torch.nn.Conv1d(4, 4, 3, groups=4).to(device)
     x, results = data(2, 9, 4, device=device), []
