@@ -9,7 +9,7 @@ import torch
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 Call = Callable[[], Result]
-Clock = Literal["device", "graph", "wall", "enqueue"]
+Clock = Literal["device", "held", "graph", "wall", "enqueue"]
 Role = Literal["ceiling", "labkit", "lesson", "peer", "reader"]
 
 

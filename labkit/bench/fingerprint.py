@@ -23,6 +23,8 @@ _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "ctx", "kind")
 
 
 def fingerprint(function: Any) -> str:
+    """An operation's backward counts only if `function` has the attribute `times_backward`."""
+    links = ("__wrapped__", "gradient") if hasattr(function, "times_backward") else ("__wrapped__",)
     parts: set[str] = set()
     seen: dict[int, Any] = {}
     waiting = [function]
@@ -30,7 +32,7 @@ def fingerprint(function: Any) -> str:
         if id(value := waiting.pop()) in seen:
             continue
         seen[id(value)] = value
-        waiting += _holds(value)
+        waiting += _holds(value, links)
         jitted = isinstance(getattr(value, "fn", None), FunctionType) and hasattr(value, "src")
         inner = value.fn if jitted else value
         if isinstance(inner, FunctionType) and _is_ours(inner):
@@ -47,14 +49,14 @@ def _is_ours(function: FunctionType) -> bool:
     return bool(module.startswith("labkit.") and not module.startswith(_ELSEWHERE))
 
 
-def _holds(value: Any) -> list[Any]:
+def _holds(value: Any, links: tuple[str, ...]) -> list[Any]:
     """What a partial, a decorated function or a class of kernel values has inside it."""
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, type) and getattr(value, "__triton_aggregate__", False):
         return list(vars(value).values())
     if callable(value) and not isinstance(value, type):
-        return [getattr(value, name, None) for name in ("__wrapped__", "gradient")]
+        return [getattr(value, name, None) for name in links]
     return []
 
 

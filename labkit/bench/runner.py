@@ -58,7 +58,7 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         method=COPY,
         role="ceiling",
         clock=case.clock,
-        cache="flushed" if case.clock == "device" else "warm",
+        cache="flushed" if case.clock in ("device", "held") else "warm",
     )
     copy = _timed(blank, _plain_copy(case.bytes, device))
     blank = dataclasses.replace(blank, copy_us=copy.median_us)

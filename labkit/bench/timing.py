@@ -1,4 +1,4 @@
-"""Four clocks for GPU work. Each returns one time per repeat, in microseconds."""
+"""Clocks for GPU work. Each returns one time per repeat, in microseconds."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _FEWEST, _MOST = 10, 100
 _BATCH = 100  # calls per repeat, for the clocks that time many at once
 
 
-def device(work: Work) -> list[float]:
+def device(work: Work, flushes: int = 1) -> list[float]:
     """The GPU's own time for one call, between two events, starting from a flushed L2 cache."""
     l2 = torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(max(4 * l2, 2**28), dtype=torch.uint8, device="cuda")
@@ -21,7 +21,12 @@ def device(work: Work) -> list[float]:
     # A head start for the host, so that the GPU never waits for Python between two events.
     for _ in range(repeats):
         flush.zero_()
-    return _between_events(work, repeats, flush.zero_)
+    return _between_events(work, repeats, lambda: [flush.zero_() for _ in range(flushes)])
+
+
+def held(work: Work) -> list[float]:
+    """As `device`, with the GPU kept busy before each call, for a host as slow as autograd's."""
+    return device(work, flushes=24)
 
 
 def graph(work: Work) -> list[float]:
@@ -69,4 +74,4 @@ def _between_events(work: Work, repeats: int, before: Work) -> list[float]:
     return [start.elapsed_time(end) * 1000 for start, end in events]
 
 
-CLOCKS = {"device": device, "graph": graph, "wall": wall, "enqueue": enqueue}
+CLOCKS = {"device": device, "held": held, "graph": graph, "wall": wall, "enqueue": enqueue}

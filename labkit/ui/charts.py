@@ -23,6 +23,7 @@ _ROLES = {
 }
 _CLOCKS = {
     "device": "Device time from a flushed cache",
+    "held": "Device time from a flushed cache",
     "graph": "Time per call inside a CUDA graph, cache warm",
     "wall": "Host time per eager call, cache warm",
     "enqueue": "Host time to queue one call, which says nothing of the kernel",

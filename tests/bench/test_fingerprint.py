@@ -3,7 +3,9 @@ import itertools
 
 import pytest
 
+import labkit
 from labkit.bench.fingerprint import fingerprint
+from labkit.lessons._peers import backward, calling
 
 SOURCE = '''
 import triton
@@ -61,3 +63,8 @@ def digest(tmp_path, source):
 def test_only_a_change_to_kernels_or_block_sizes_makes_a_recording_stale(tmp_path, old, new, stale):
     assert old in SOURCE
     assert (digest(tmp_path, SOURCE) != digest(tmp_path, SOURCE.replace(old, new))) == stale
+
+
+def test_a_backward_counts_only_where_it_is_timed():
+    forward = calling(labkit.causal_conv1d)
+    assert fingerprint(lambda: None) != fingerprint(forward) != fingerprint(backward(forward))

@@ -55,7 +55,7 @@ def test_the_methods_of_a_case_agree(case, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("clock", ["device", "graph", "wall", "enqueue"])
+@pytest.mark.parametrize("clock", ["device", "held", "graph", "wall", "enqueue"])
 def test_only_right_answers_are_timed(clock):
     def missing(x):
         raise ModuleNotFoundError("No module named 'rival'")

@@ -91,6 +91,7 @@ def shared_gradients(length: int, channels: int, width: int, name: str) -> Case:
             Method("torch.compile", "peer", backward(compiled(reference))),
         ],
         tolerance=1e-4,
+        clock="held",
     )
 
 

@@ -83,6 +83,7 @@ def gradients(name: str, shape: Shape, by_time: bool = False) -> Case:
             Method("torch.compile", "peer", backward(compiled(_reference))),
         ],
         target=1.25,
+        clock="held",
     )
 
 
