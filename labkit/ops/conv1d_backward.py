@@ -16,7 +16,16 @@ from labkit import _checks
 from labkit.ops import _conv1d_parts as parts
 from labkit.ops import _packing, conv1d_time
 from labkit.ops._conv1d_parts import Strides
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+from labkit.ops._launch import (
+    PLANS,
+    Plan,
+    Work,
+    cdiv,
+    operator,
+    power_of_two,
+    processors,
+    warps_for,
+)
 
 _STRIDES = [f"{name}_strides" for name in ("x", "state", "dy", "dnew", "dx", "dstate")]
 
@@ -33,6 +42,7 @@ def backward_kernel(
     dx_strides: tl.tuple, dstate_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    STEPS: tl.constexpr,  # the time strides of x, dy and dx: as constants they cost no additions
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = sums_ptr.dtype.element_ty
     n_blocks = (N - 1) // BLOCK_N + 1
@@ -52,17 +62,21 @@ def backward_kernel(
             None if state_ptr is None else parts.at(state_ptr, state_strides, sequence, 0, n)
         )
         ring = parts.load_history(
-            x_ptrs, x_strides[1], state_ptrs, state_strides[1], start, length, live, K, ACC
+            x_ptrs, STEPS[0], state_ptrs, state_strides[1], start, length, live, K, ACC
         )
         grads = ll.ring_zeros(K, BLOCK_N, ACC)
-        x_ptrs += start * x_strides[1]
+        x_ptrs += start * STEPS[0]
         dy_ptrs = parts.at(dy_ptr, dy_strides, sequence, first + start, n)
         dx_ptrs = parts.at(dx_ptr, dx_strides, sequence, first + start - (K - 1), n)
 
         # An input's gradient is complete K - 1 steps later, so the loop overruns by that many.
+        # It has much arithmetic, during which the loads of the next trip are under way.
+        next_xs = ll.load_rows(x_ptrs, STEPS[0], 0, readable, UNROLL, live)
+        next_dys = ll.load_rows(dy_ptrs, STEPS[1], 0, readable, UNROLL, live)
         for t in range(0, steps + K - 1, UNROLL):
-            xs = ll.load_rows(x_ptrs, x_strides[1], t, readable, UNROLL, live)
-            dys = ll.load_rows(dy_ptrs, dy_strides[1], t, readable, UNROLL, live)
+            xs, dys = next_xs, next_dys
+            next_xs = ll.load_rows(x_ptrs, STEPS[0], t + UNROLL, readable, UNROLL, live)
+            next_dys = ll.load_rows(dy_ptrs, STEPS[1], t + UNROLL, readable, UNROLL, live)
             for u in tl.static_range(UNROLL):
                 ring = ll.ring_push(ring, xs[u])
                 grad = parts.before_activation(dys[u], ring, taps, bias, SILU)
@@ -74,7 +88,7 @@ def backward_kernel(
                     dx, dnew_ptr, dnew_strides, sequence, start + done - length, n, live, K
                 )
                 tl.store(dx_ptrs, dx, mask=live & (done >= 0) & (done < steps))
-                dx_ptrs += dx_strides[1]
+                dx_ptrs += STEPS[2]
                 if dstate_ptr is not None:
                     ptrs = parts.at(dstate_ptr, dstate_strides, sequence, start + t + u, n)
                     tl.store(ptrs, dx, mask=live & (done < 0) & (start == 0))
@@ -100,13 +114,13 @@ def shares_kernel(
         tl.store(dbias_ptr + n, sums, mask=(n < N) & (j == K))
 
 
-def _choose(steps: int, channels: int, width: int, itemsize: int) -> dict[str, Any]:
+def _choose(steps: int, channels: int, width: int, itemsize: int, lean: bool) -> dict[str, Any]:
     """By rules drawn from sweeps. A thread holds four values for each tap of each channel."""
-    per_thread = 2 if width <= 16 and itemsize < 8 else 1
+    per_thread = 4 if lean else 2 if width <= 16 and itemsize < 8 else 1
     block_n = min(128 * per_thread, power_of_two(channels))
     # A wide kernel has enough arithmetic to hide its loads, and unrolled it takes long to compile.
     unroll = min(8 if width <= 16 else 2, steps + width)
-    trips = min(cdiv(max(128, 17 * width), unroll), cdiv(steps + width, unroll))
+    trips = min(cdiv(32 if lean else max(128, 17 * width), unroll), cdiv(steps + width, unroll))
     return {
         "BLOCK_T": trips * unroll - (width - 1),
         "BLOCK_N": block_n,
@@ -124,17 +138,23 @@ def _plan(
     width: int,
     itemsize: int,
     silu: bool,
+    sms: int,
 ) -> tuple[Plan, Plan, int, int]:
     """The two launches, the shares, and the time block."""
     sequences, steps, channels = shape
     if parts.time_is_contiguous(strides[0]) and width <= conv1d_time.WIDEST_BACKWARD:
         kernel, whole = conv1d_time.time_backward_kernel, [] if packed else [*strides[::2]]
         sizes = conv1d_time.choose(steps, channels, itemsize, whole, (0, 0, 0, 0))
-        enough_warps = 2**16
+        lean, enough_warps = False, 2**16
         rows, lanes = 2 * width + 16, sizes["BLOCK_N"] * sizes["BLOCK_T"] // sizes["RUN"]
     else:
-        kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize)
-        enough_warps = 2**13
+        # Mamba's own case fits three programs on an SM. One wave of them, which takes short
+        # blocks in turn, reads the memory almost in order.
+        stateless = not any(strides[1] + strides[3])
+        lean = width <= 4 and itemsize == 2 and stateless and channels >= 512
+        kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize, lean)
+        sizes["STEPS"] = tuple(each[1] for each in strides[::2])
+        sizes["maxnreg"], enough_warps = (168, 12 * sms) if lean else (None, 2**13)
         rows, lanes = sizes["BLOCK_T"] + 2 * width, sizes["BLOCK_N"]
     blocks = _packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
     columns = cdiv(channels, sizes["BLOCK_N"])
@@ -142,8 +162,9 @@ def _plan(
     room = (
         (steps if packed else sequences * steps) * itemsize // (12 * max(itemsize, 4) * (width + 1))
     )
-    wanted = cdiv(enough_warps, max(columns, 1) * sizes["num_warps"])
-    shares = cdiv(blocks, max(cdiv(blocks, max(min(wanted, room), 1)), 1))  # equal ones
+    shares = min(max(min(enough_warps // (max(columns, 1) * sizes["num_warps"]), room), 1), blocks)
+    if shares and not lean:
+        shares = cdiv(blocks, cdiv(blocks, shares))  # equal ones
     first = Plan(
         "causal_conv1d",
         kernel,
@@ -210,7 +231,7 @@ def gradients(
     maybe_dstate = None if state is None else dstate
     strides = tuple(map(parts.strides_of, (x, state, dy, dnew, dx, maybe_dstate)))
     shape, width = _checks.sequences_shape(x, cu_seqlens), weight.shape[-1]
-    options = parts.weight_strides(weight, bias), width, x.itemsize, silu
+    options = parts.weight_strides(weight, bias), width, x.itemsize, silu, processors(x.device)
     first, second, shares, block_t = _plan(shape, cu_seqlens is not None, strides, *options)
     first.check_size(x.device)
     table, _ = _packing.blocks(cu_seqlens, x, block_t, "none")

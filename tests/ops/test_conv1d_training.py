@@ -97,6 +97,17 @@ def test_random_packings_and_shares(device, by_time, seed):
     check(x, weight, bias, state, cu_seqlens=cu_seqlens, activation="silu")
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_mambas_own_case_in_short_blocks(device, packed):
+    shapes, options = [(250, 520), (520, 4), (520,)], {"activation": "silu"}
+    inputs = [data(*s, device=device, dtype=torch.bfloat16).requires_grad_() for s in shapes]
+    options["cu_seqlens"] = [0, 29, 31, 250] if packed else None
+    found = torch.autograd.grad(causal_conv1d(*inputs, **options), inputs, inputs[0])
+    wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    exact = torch.autograd.grad(reference.causal_conv1d(*wide, **options), wide, wide[0])
+    torch.testing.assert_close(found, exact, rtol=2**-8, atol=1e-4, check_dtype=False)
+
+
 @layouts
 def test_several_time_blocks_and_a_wider_state(device, by_time):
     x = data(2, 700, 2, by_time=by_time, device=device, dtype=torch.bfloat16)
@@ -246,7 +257,7 @@ def test_torch_compile_and_opcheck(device):
 
 @layouts
 def test_the_windows_stay_in_registers(arch, by_time):
-    x = data(1, 520, 256 // (1 + 31 * by_time), by_time=by_time, dtype=torch.bfloat16)[
+    x = data(1, 520, 8 if by_time else 256, by_time=by_time, dtype=torch.bfloat16)[
         :, : 520 if by_time else 32
     ]
     weight = data(x.shape[-1], 4, dtype=torch.bfloat16).requires_grad_()
@@ -254,9 +265,19 @@ def test_the_windows_stay_in_registers(arch, by_time):
         causal_conv1d(x, weight, weight[:, 0], activation="silu").backward(x)
     forward, backward, shares = (launch.compile(arch) for launch in trace.launches)
     assert forward.spills == backward.spills == shares.spills == 0
-    assert min(forward.load_width, backward.load_width) >= (16 if by_time else 8)
+    assert (forward.load_width, backward.load_width) == ((16, 16) if by_time else (8, 4))
     assert not backward.opcodes(loop=True).keys() & {"LDS", "STS", "BAR", "SHFL"}
     assert not by_time or not forward.opcodes().keys() & {"LDS", "STS", "BAR", "SHFL"}
+
+
+def test_mambas_own_backward_fits_three_programs_on_an_sm(arch):
+    x = data(1, 32, 512, dtype=torch.bfloat16)
+    weight = data(512, 4, dtype=torch.bfloat16).requires_grad_()
+    with labkit.simulate() as trace:
+        causal_conv1d(x, weight, weight[:, 0], activation="silu").backward(x)
+    backward = trace.launches[1].compile(arch)
+    assert 3 * 128 * backward.registers <= 2**16 and backward.load_width == 8
+    assert backward.spills <= 96, "the limit on registers may cost a few, but not a ring"
 
 
 @layouts
