@@ -138,7 +138,7 @@ def _plan(
     width: int,
     itemsize: int,
     silu: bool,
-    sms: int,
+    device: torch.device,
 ) -> tuple[Plan, Plan, int, int]:
     """The two launches, the shares, and the time block."""
     sequences, steps, channels = shape
@@ -148,13 +148,14 @@ def _plan(
         lean, enough_warps = False, 2**16
         rows, lanes = 2 * width + 16, sizes["BLOCK_N"] * sizes["BLOCK_T"] // sizes["RUN"]
     else:
-        # Mamba's own case fits three programs on an SM. One wave of them, which takes short
-        # blocks in turn, reads the memory almost in order.
+        # Mamba's own case fits three programs on an SM of an H100. One wave of them, which takes
+        # short blocks in turn, reads the memory almost in order.
         stateless = not any(strides[1] + strides[3])
-        lean = width <= 4 and itemsize == 2 and stateless and channels >= 512
+        hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
+        lean = hopper and stateless and width <= 4 and itemsize == 2 and channels >= 512
         kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize, lean)
         sizes["STEPS"] = tuple(each[1] for each in strides[::2])
-        sizes["maxnreg"], enough_warps = (168, 12 * sms) if lean else (None, 2**13)
+        sizes["maxnreg"], enough_warps = (168, 12 * processors(device)) if lean else (None, 2**13)
         rows, lanes = sizes["BLOCK_T"] + 2 * width, sizes["BLOCK_N"]
     blocks = _packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
     columns = cdiv(channels, sizes["BLOCK_N"])
@@ -231,7 +232,7 @@ def gradients(
     maybe_dstate = None if state is None else dstate
     strides = tuple(map(parts.strides_of, (x, state, dy, dnew, dx, maybe_dstate)))
     shape, width = _checks.sequences_shape(x, cu_seqlens), weight.shape[-1]
-    options = parts.weight_strides(weight, bias), width, x.itemsize, silu, processors(x.device)
+    options = parts.weight_strides(weight, bias), width, x.itemsize, silu, x.device
     first, second, shares, block_t = _plan(shape, cu_seqlens is not None, strides, *options)
     first.check_size(x.device)
     table, _ = _packing.blocks(cu_seqlens, x, block_t, "none")

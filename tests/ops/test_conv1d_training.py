@@ -270,12 +270,12 @@ def test_the_windows_stay_in_registers(arch, by_time):
     assert not by_time or not forward.opcodes().keys() & {"LDS", "STS", "BAR", "SHFL"}
 
 
-def test_mambas_own_backward_fits_three_programs_on_an_sm(arch):
+def test_mambas_own_backward_fits_three_programs_on_an_sm_of_an_h100():
     x = data(1, 32, 512, dtype=torch.bfloat16)
     weight = data(512, 4, dtype=torch.bfloat16).requires_grad_()
     with labkit.simulate() as trace:
         causal_conv1d(x, weight, weight[:, 0], activation="silu").backward(x)
-    backward = trace.launches[1].compile(arch)
+    backward = trace.launches[1].compile("sm_90")
     assert 3 * 128 * backward.registers <= 2**16 and backward.load_width == 8
     assert backward.spills <= 96, "the limit on registers may cost a few, but not a ring"
 
