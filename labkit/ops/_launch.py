@@ -56,8 +56,7 @@ class Plan:
         self._programs = programs
         self._work = work
         self._wrappers = wrappers
-        # Explicit, because the default is about to change and Triton 3.9 warns of it.
-        self._arguments = {"enable_fp_fusion": True, **arguments}
+        self._arguments = arguments
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
@@ -93,7 +92,11 @@ class Plan:
     def _through_triton(self, tensors: Sequence[torch.Tensor | None]) -> Any:
         wrapped = (wrap(tensor) for wrap, tensor in zip(self._wrappers, tensors, strict=False))
         rest = tensors[len(self._wrappers) :]
-        return self._kernel[(self._programs,)](*wrapped, *rest, **self._arguments)
+        # Triton's default is about to change. And where float64's `exp2` is fused with the product
+        # before it varies from kernel to kernel, which would change the last bit.
+        fuse = tensors[0] is None or tensors[0].dtype != torch.float64
+        launch = self._kernel[(self._programs,)]
+        return launch(*wrapped, *rest, enable_fp_fusion=fuse, **self._arguments)
 
     def _launch(self, device: int, tensors: Sequence[torch.Tensor | None]) -> None:
         pointers: list[int | None] = []

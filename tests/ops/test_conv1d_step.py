@@ -44,7 +44,7 @@ def test_any_split_gives_the_result_of_one_call(device, seed):
     for a, b in itertools.pairwise(cuts()):
         y, state = causal_conv1d(x[:, a:b], *weights, **options, state=state, return_state=True)
         pieces.append(y)
-    assert torch.equal(torch.cat(pieces, 1), whole) and torch.equal(state, last)
+    torch.testing.assert_close((torch.cat(pieces, 1), state), (whole, last), rtol=0, atol=0)
 
     ring = garbage(batch + 2, width - 1 + rng.randint(0, 3), channels, device=device, dtype=dtype)
     slots = torch.tensor(rng.sample(range(batch + 2), batch), device=device)
