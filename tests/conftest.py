@@ -18,6 +18,10 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+def pytest_runtest_teardown():
+    torch.cuda.empty_cache()  # several processes may share the GPU, and some tests take gigabytes
+
+
 @pytest.fixture
 def device():
     """The GPU when there is one. Otherwise kernels run in the simulator."""
@@ -38,3 +42,27 @@ def in_child():
         return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
     return run
+
+
+class GpuMemory:
+    """Bytes asked for. What the allocator hands out is more, by whatever earlier tests left it."""
+
+    def start(self):
+        torch.cuda.reset_peak_memory_stats()
+        self.before = self.asked("current")
+
+    def asked(self, which):
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+    def peak(self):
+        """The most that was held since `start`, beyond what was held then."""
+        return self.asked("peak") - self.before
+
+    def scratch(self):
+        """How much of that peak has been freed again."""
+        return self.asked("peak") - self.asked("current")
+
+
+@pytest.fixture
+def gpu_memory():
+    return GpuMemory()

@@ -233,14 +233,14 @@ class TestOnTheGpu:
 
     @each_method
     @both_ways
-    def test_scratch_does_not_grow_with_the_values(self, method, deterministic):
+    def test_scratch_does_not_grow_with_the_values(self, method, deterministic, gpu_memory):
         peaks = []
         for n in (2**21, 2**23):
             index = torch.randint(999, (n,), device="cuda")
             weights = torch.ones(n, device="cuda")
-            torch.cuda.reset_peak_memory_stats()
+            gpu_memory.start()
             bincount(index, weights, bins=999, method=method, deterministic=deterministic)
-            peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+            peaks.append(gpu_memory.scratch())
         assert peaks[1] <= peaks[0]
 
     def test_check_false_never_synchronises(self):

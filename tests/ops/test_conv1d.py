@@ -210,13 +210,12 @@ class TestOnTheGpu:
         expected = reference.causal_conv1d(x[-9:, -64:], weight)
         assert torch.equal(y[-8:, -64:], expected[-8:])
 
-    def test_allocates_only_its_output(self):
+    def test_allocates_only_its_output(self, gpu_memory):
         x = torch.randn(2, 512, 1024, device="cuda").mT
         weight = torch.randn(512, 4, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        gpu_memory.start()
         y = causal_conv1d(x, weight)
-        assert torch.cuda.max_memory_allocated() - before == y.nbytes
+        assert gpu_memory.peak() == y.nbytes
 
     def test_a_cached_plan_tells_alignments_and_dtypes_apart(self):
         storage = torch.randn(64 * 512 + 1, device="cuda")

@@ -303,13 +303,13 @@ class TestOnTheGpu:
         x, weight = data(int(offsets[-1]), 64, by_time=by_time, device="cuda"), data(64, 4).cuda()
         check(x, weight, None, data(300, 3, 64, device="cuda"), cu_seqlens=offsets)
 
-    def test_the_same_bits_in_little_memory(self, by_time):
+    def test_the_same_bits_in_little_memory(self, by_time, gpu_memory):
         x = data(4, 2048, 1024, by_time=by_time, device="cuda", dtype=torch.bfloat16)
         inputs = [t.requires_grad_() for t in (x, data(1024, 4).cuda(), data(1024).cuda())]
         y = causal_conv1d(*inputs, activation="silu")
-        torch.cuda.reset_peak_memory_stats()
+        gpu_memory.start()
         first = torch.autograd.grad(y, inputs, y, retain_graph=True)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < x.nbytes / 10
+        assert gpu_memory.scratch() < x.nbytes / 10
         for _ in range(20):
             assert all(
                 map(torch.equal, first, torch.autograd.grad(y, inputs, y, retain_graph=True))

@@ -134,11 +134,11 @@ class TestOnTheGpu:
         y = cumsum(torch.ones(1, dtype=torch.bool, device="cuda").expand(2**31 + 5))
         assert y[2**31 - 2 :].tolist() == list(range(2**31 - 1, 2**31 + 6))
 
-    def test_little_scratch_and_the_same_bits_on_any_stream_or_replay(self):
+    def test_little_scratch_and_the_same_bits_on_any_stream_or_replay(self, gpu_memory):
         x = torch.randn(2**24, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
+        gpu_memory.start()
         first = cumsum(x)
-        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < x.nbytes / 100
+        assert gpu_memory.scratch() < x.nbytes / 100
         torch.testing.assert_close(first, reference.cumsum(x), rtol=0, atol=0.01)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

@@ -130,11 +130,11 @@ class TestOnTheGpu:
         check(whole(*shape, device="cuda"), deterministic=deterministic)
         check(whole(*shape, device="cuda").mT.contiguous(), deterministic=deterministic)
 
-    def test_more_than_2_to_the_31_elements_in_bounded_scratch(self, deterministic):
+    def test_more_than_2_to_the_31_elements_in_bounded_scratch(self, deterministic, gpu_memory):
         grad = torch.ones(2**9 + 1, 2048, 2048, dtype=torch.half, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
+        gpu_memory.start()
         out = diagonal_sums(grad, deterministic=deterministic)
-        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        scratch = gpu_memory.scratch()
         assert scratch <= deterministic * 20 * 2**20
         assert out.tolist() == [513 * (2048 - abs(d)) for d in range(-2047, 2048)]
 

@@ -320,13 +320,12 @@ class TestOnTheGpu:
         src = src.view(-1)[: 2**32].view(2**22, 2**10)
         assert torch.equal(copy_rows(torch.empty_like(src), rows, src, rows), src)
 
-    def test_no_temporary_the_size_of_the_data(self):
+    def test_no_temporary_the_size_of_the_data(self, gpu_memory):
         src, rows = torch.randn(4096, 1024, device="cuda").T, torch.randperm(1024, device="cuda")
         dst = torch.empty_like(src)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        gpu_memory.start()
         copy_rows(dst, rows, src, rows)
-        assert torch.cuda.max_memory_allocated() - before < src.nbytes // 1000
+        assert gpu_memory.peak() < src.nbytes // 1000
 
     def test_check_false_never_synchronises(self):
         src, rows = table("cuda").requires_grad_(), on("cuda", 1, 0)

@@ -65,15 +65,14 @@ def test_compiles(arch, dtype):
 
 
 @pytest.mark.gpu
-def test_an_embedding_gives_the_same_bits_each_time_with_no_float32_table():
+def test_an_embedding_gives_the_same_bits_each_time_with_no_float32_table(gpu_memory):
     src = torch.randn(5000, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     tokens = (5000 * torch.rand(8, 2048, device="cuda") ** 6).long()
     out = gather_rows(src, tokens)
     grad = torch.randn_like(out)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    gpu_memory.start()
     (first,) = torch.autograd.grad(out, src, grad, retain_graph=True)
-    assert torch.cuda.max_memory_allocated() - before < 1.2 * src.nbytes
+    assert gpu_memory.peak() < 1.2 * src.nbytes
     assert torch.equal(first, torch.autograd.grad(out, src, grad)[0])
     exact = (
         torch.zeros_like(src).double().index_add_(0, tokens.flatten(), grad.flatten(0, 1).double())

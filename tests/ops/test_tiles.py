@@ -262,11 +262,13 @@ def test_compiles_to_wide_loads_or_to_tma(arch, addressing):
 @pytest.mark.gpu
 @each_addressing
 class TestOnTheGpu:
-    def test_more_than_2_to_the_31_elements_and_no_memory_but_the_output(self, addressing):
+    def test_more_than_2_to_the_31_elements_and_no_memory_but_the_output(
+        self, addressing, gpu_memory
+    ):
         x = torch.randint(100, (2**16 + 16, 2**15), dtype=torch.int8, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
+        gpu_memory.start()
         y = transpose(x, addressing=addressing)
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        assert gpu_memory.scratch() == 0
         assert torch.equal(y[-64:], x.T[-64:]) and torch.equal(y[:, -64:], x.T[:, -64:])
         assert torch.equal(copy_tiles(y.view_as(x), x, addressing=addressing), x)
 
