@@ -18,7 +18,7 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 	$(NBVAL)
 
 test-all: test $(OTHER_TRITONS:%=test-triton-%)
@@ -27,7 +27,7 @@ test-all: test $(OTHER_TRITONS:%=test-triton-%)
 test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
-	$(BIN)/pytest -n 2 --ignore tests/test_browser.py --ignore tests/test_install.py
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_browser.py --ignore tests/test_install.py
 	$(NBVAL)
 
 # Run the notebooks on the CPU and save their outputs.

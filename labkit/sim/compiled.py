@@ -43,7 +43,8 @@ class Compiled:
     @property
     def spills(self) -> int:
         """Bytes per thread that did not fit in registers and live in memory."""
-        return self._resources["STACK"] + self._resources["LOCAL"]
+        # The stack also holds the arguments of a call to print, which are never loaded back.
+        return self._resources["STACK"] + self._resources["LOCAL"] if self.opcodes()["LDL"] else 0
 
     @property
     def shared(self) -> int:

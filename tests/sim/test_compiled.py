@@ -43,6 +43,15 @@ def test_spills_and_shared_memory():
     assert large.spills > 0
 
 
+def test_the_arguments_of_a_print_are_no_spill(arch):
+    @triton.jit
+    def show(x_ptr):
+        tl.device_print("x", tl.load(x_ptr))
+
+    compiled = labkit.compile(show, torch.zeros(1), arch=arch)
+    assert compiled.opcodes()["STL"] > 0 == compiled.spills
+
+
 def test_shared_memory_that_inline_ptx_declares():
     @triton.jit
     def kernel(x_ptr):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
 import labkit
 from labkit.bench.cases import Call, Case, Method
@@ -46,7 +47,8 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
 
     def step(label: str, kernel: Any, **config: int) -> Method:
         def prepare(index: Tensor, values: Tensor) -> Call:
-            programs = per_sm * processors(index.device) if "COPIES" in config else None
+            enough = min(per_sm * processors(index.device), triton.cdiv(n, config["BLOCK"]))
+            programs = enough if "COPIES" in config else None
             return partial(steps.run, kernel, index, values, bins, programs, **config)
 
         return Method(label, "lesson", prepare, tolerance=_DRIFT)
