@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     measuring.add_argument("cases", nargs="*", metavar="CASE", help="a chapter or a case (all)")
     measuring.add_argument("--list", action="store_true", help="name the cases and stop")
     measuring.add_argument("--recorded", action="store_true", help="show the shipped recordings")
+    measuring.add_argument("--book", type=Path, metavar="FILE", help="show a lab book of yours")
     measuring.add_argument("--sweep", action="store_true", help="try other block sizes too")
     measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
     measuring.set_defaults(command=_bench)
@@ -58,9 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _lab(arguments: argparse.Namespace) -> bool:
     folder = arguments.folder.expanduser()
+    first_visit = not (folder / lab.notebooks()[0].name).exists()
     lab.copy(folder)
     if not arguments.copy_only:
-        command = lab.command(folder, arguments.rest)
+        command = lab.command(folder, arguments.rest, first_visit)
         sys.stdout.flush()
         os.execv(command[0], command)
     return False
@@ -86,6 +89,11 @@ def _bench(arguments: argparse.Namespace) -> bool:
     if arguments.list:
         print("\n".join(f"{name:24} {case.title}" for name, case in cases.items()))
         return False
+    if arguments.out and (arguments.recorded or arguments.book):
+        print(f"labkit: nothing is measured, so {arguments.out} is not written", file=sys.stderr)
+    if arguments.book:
+        _show_book(arguments.book, cases, arguments.sweep, everything=not arguments.cases)
+        return False
     if not arguments.recorded and not torch.cuda.is_available():
         raise ValueError("measuring needs a CUDA GPU; `labkit bench --recorded` shows ours")
     out = None if arguments.recorded else arguments.out
@@ -107,14 +115,41 @@ def _bench(arguments: argparse.Namespace) -> bool:
     return broken
 
 
-def _line(record: Record, case: Case) -> str:
+def _show_book(path: Path, cases: dict[str, Case], sweep: bool, everything: bool) -> None:
+    with warnings.catch_warnings(record=True) as problems:
+        warnings.simplefilter("always")
+        runs = report.runs(bench.read(path))
+    for problem in problems:
+        print(f"labkit: {problem.message}", file=sys.stderr)
+    runs = [run for run in runs if everything or f"{run[0].chapter}/{run[0].case}" in cases]
+    for run in runs:
+        first, name = run[0], f"{run[0].chapter}/{run[0].case}"
+        lines = [f"{name}: {first.title}"]
+        lines += [_line(r, cases.get(name)) for r in (run if sweep else report.best(run))]
+        lines += [f"  {k}: {text}" for k in ("prediction", "note") if (text := getattr(first, k))]
+        # A book may come from someone else, so its text must not steer the terminal.
+        text = "\n".join(["", *lines])
+        print("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
+    if not runs:
+        print(f"{path} has no runs{'' if everything else ' of those cases'}")
+
+
+def _line(record: Record, case: Case | None) -> str:
     config = " ".join(f"{key}={value}" for key, value in (record.config or {}).items())
     if record.status != "ok":
         return f"  {record.method:24}{record.status}: {record.reason}  {config}".rstrip()
     remark = record.origin if record.role == "ceiling" else config
-    if record.method == case.methods[0].name and not config and case.target and record.ratio:
+    if (
+        case
+        and case.target
+        and record.method == case.methods[0].name
+        and not config
+        and record.ratio
+    ):
         remark = f"target {case.target:.2f}×: {'met' if record.ratio <= case.target else 'MISSED'}"
-    spread = f"{record.p10_us:.1f} to {record.p90_us:.1f}"
+    spread = (
+        f"{record.p10_us:.1f} to {record.p90_us:.1f}" if record.p10_us and record.p90_us else ""
+    )
     return f"  {record.method:24}{report.cell(record):>22}  {spread:>20}  {remark}".rstrip()
 
 

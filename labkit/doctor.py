@@ -13,6 +13,7 @@ import triton
 
 import labkit
 from labkit import _platform
+from labkit.lab import ADD_THE_EXTRA
 
 _LAB = ("jupyterlab", "ipywidgets", "matplotlib")
 _REINSTALL = (
@@ -77,7 +78,7 @@ def _notebooks() -> Check:
     try:
         found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LAB)
     except importlib.metadata.PackageNotFoundError as error:
-        fix = 'The kernels work without it. For the notebooks, run `pip install ".[lab]"`.'
+        fix = f"The kernels work without it, but not the notebooks. {ADD_THE_EXTRA}"
         return Check("notebooks", f"{error.name} is not installed", fix, required=False)
     return Check("notebooks", found)
 

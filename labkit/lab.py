@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
+ADD_THE_EXTRA = (
+    'Install labkit again with [lab], as you did before: pip install ".[lab]" in a clone, '
+    '"FILE.whl[lab]" for a wheel, or "triton-labkit[lab] @ git+URL".'
+)
 
 
 def notebooks() -> list[Path]:
@@ -39,14 +43,12 @@ def copy(folder: Path) -> None:
         print(f"copied  {target}")
 
 
-def command(folder: Path, options: Sequence[str]) -> list[str]:
+def command(folder: Path, options: Sequence[str], first_visit: bool = False) -> list[str]:
     """JupyterLab on this machine only and behind a token, unless `options` say otherwise."""
     if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets", "matplotlib"))):
-        raise ValueError(
-            "the notebooks need the lab extra. Install labkit again with [lab] after its source, "
-            'as in: pip install ".[lab]"'
-        )
+        raise ValueError(f"the notebooks need the lab extra. {ADD_THE_EXTRA}")
     given = {option.split("=")[0] for option in options}
     defaults = ["--ip=127.0.0.1", *["--allow-root"] * (os.geteuid() == 0)]
+    defaults += [f"--LabApp.default_url=/lab/tree/{notebooks()[0].name}"] * first_visit
     defaults = [option for option in defaults if option.split("=")[0] not in given]
     return [sys.executable, "-m", "jupyterlab", str(folder.absolute()), *defaults, *options]

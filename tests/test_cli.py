@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -17,6 +19,20 @@ def test_recorded(capsys):
     out = capsys.readouterr().out
     assert bench.recordings("conv1d")[0].card in out
     assert "target 1.10×" in out
+
+
+def test_a_readers_book_is_shown_with_its_notes_and_its_damage(capsys, tmp_path):
+    path, (copy, ours, *_) = tmp_path / "book", bench.recordings("conv1d")
+    bench.append(path, [replace(r, note="so \x1b[2J it was") for r in (copy, ours)])
+    bench.append(path, [replace(ours, run="other", case="my-own", p10_us=None)])
+    path.write_text(path.read_text() + "torn")
+    assert cli.main(["bench", "--book", str(path)]) == 0
+    out, err = capsys.readouterr()
+    assert "note: so ?[2J it was" in out and "conv1d/my-own" in out and "line 4 skipped" in err
+    assert cli.main(["bench", "--book", str(path), "gather", "--out", str(tmp_path / "no")]) == 0
+    out, err = capsys.readouterr()
+    assert "no runs of those cases" in out and "is not written" in err
+    assert cli.main(["bench", "--book", str(tmp_path / "no")]) == 2
 
 
 def test_an_unknown_case(capsys):

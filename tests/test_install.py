@@ -84,6 +84,14 @@ def test_options_reach_jupyterlab_in_place_of_our_own(tmp_path, monkeypatch):
         cli.main(["lab", str(tmp_path), "--copy-only", "--port=9000"])
 
 
+def test_only_the_first_visit_opens_chapter_0(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(lab.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(" ".join(command)))
+    assert cli.main(["lab", str(tmp_path)]) == cli.main(["lab", str(tmp_path)]) == 0
+    assert [NAMES[0] in command for command in commands] == [True, False]
+
+
 def test_the_kernels_alone_bring_no_jupyter_and_install_anywhere():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs = {r.name: r for r in map(Requirement, project["dependencies"])}

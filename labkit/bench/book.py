@@ -1,12 +1,14 @@
 """The lab book's file format: JSON Lines, one measurement a line. See docs/benchmarks.md."""
 
+import contextlib
 import dataclasses
 import fcntl
 import json
 import math
 import os
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import Any
 
 FORMAT = 1
 RECORDINGS = Path(__file__).with_name("recordings")
+_BAD = (TypeError, ValueError, RecursionError, OverflowError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +85,21 @@ def read(path: str | os.PathLike[str]) -> list[Record]:
         try:
             if text := line.decode("utf-8-sig").strip():
                 records.append(_parse(json.loads(text)))
-        except (TypeError, ValueError, RecursionError, OverflowError) as error:
-            problem = "not valid JSON" if isinstance(error, json.JSONDecodeError) else error
-            warnings.warn(f"{path}, line {number} skipped: {problem}", stacklevel=2)
+        except json.JSONDecodeError:
+            records += (whole := list(_salvaged(text)))
+            outcome = f"is not valid JSON; kept the whole records in it ({len(whole)})"
+            outcome = outcome if whole else "skipped: not valid JSON"
+            warnings.warn(f"{path}, line {number} {outcome}", stacklevel=2)
+        except _BAD as error:
+            warnings.warn(f"{path}, line {number} skipped: {error}", stacklevel=2)
     return records
+
+
+def _salvaged(line: str) -> Iterator[Record]:
+    """Joining two books puts records on one line, if the first does not end with a newline."""
+    for start in re.finditer(r'\{\s*"', line):
+        with contextlib.suppress(*_BAD):
+            yield _parse(json.JSONDecoder().raw_decode(line, start.start())[0])
 
 
 def _parse(fields: Any) -> Record:

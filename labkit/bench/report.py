@@ -86,7 +86,8 @@ def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
         peers = [r for r in run if r.role == "peer" and r.median_us]
         peer = min(peers, key=lambda r: r.median_us or 0, default=None)
         rival = f"{cell(peer)}, {peer.method}" if peer else ""
-        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours), rival])
+        options = ours.method.removeprefix("labkit") if ours else ""
+        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours) + options, rival])
     table = markdown_table(["chapter", "case", "plain copy", "labkit", "fastest peer"], rows)
     return f"{table}\n\n{_origins(run[0] for run in chosen)}"
 

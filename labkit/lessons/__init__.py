@@ -2,3 +2,8 @@
 
 A chapter's `steps` and `benchmarks` modules need no Jupyter package; its other modules do.
 """
+
+import warnings
+
+# Triton 3.9 says this at a process's first launch on a GPU. No chapter depends on the setting.
+warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")

@@ -20,7 +20,12 @@ def speeds(
     chapter: str, cases: Sequence[str] = (), methods: Sequence[str] = (), *, ratios: bool = True
 ) -> Markdown:
     """A table of the shipped recordings: the named cases and methods, or all of a chapter's."""
-    return Markdown(report.comparison(bench.recordings(chapter), cases, methods, ratios))
+    text = report.comparison(bench.recordings(chapter), cases, methods, ratios)
+    return _with_small_print(*text.rsplit("\n\n", 1))
+
+
+def _with_small_print(table: str, origin: str) -> Markdown:
+    return Markdown(f"{table}\n\n<small>{origin}</small>")
 
 
 def errors(chapter: str, case: str, methods: Sequence[str]) -> Markdown:
@@ -30,7 +35,7 @@ def errors(chapter: str, case: str, methods: Sequence[str]) -> Markdown:
     first = run[methods[0]]
     table = report.markdown_table([first.title, "time", "relative error"], rows)
     note = "The largest error of a bin, over the largest sum."
-    return Markdown(f"{table}\n\n{note} Measured on {first.origin}.")
+    return _with_small_print(table, f"{note} Measured on {first.origin}.")
 
 
 def growth(chapter: str, cases: Mapping[int, str], label: str, title: str) -> Picture:
@@ -45,7 +50,8 @@ class BenchmarkExplorer(Explorer):
     `book` is the reader's lab book: its runs are offered too, and the Save button adds to it.
     """
 
-    def __init__(self, cases: Sequence[Case], book: str | os.PathLike[str] = BOOK) -> None:
+    def __init__(self, cases: Case | Sequence[Case], book: str | os.PathLike[str] = BOOK) -> None:
+        cases = [cases] if isinstance(cases, Case) else cases
         if not cases:
             raise ValueError("cases is empty; pass a chapter's benchmarks.CASES, or some of them")
         self._cases = {case.name: case for case in cases}
@@ -53,6 +59,7 @@ class BenchmarkExplorer(Explorer):
         self.records: list[Record] = []
         self._unsaved: list[Record] = []
         self._runs: dict[str, list[Record]] = {}  # of the chosen case, by id
+        self._own_cards: dict[str, str] = {}  # of those that are the reader's
         self._case = choice("case", [(case.title, case.name) for case in cases])
         self._run, self._against, self._swept = (choice(n, []) for n in ("run", "against", "sweep"))
         for menu in (self._case, self._run, self._against):
@@ -70,7 +77,7 @@ class BenchmarkExplorer(Explorer):
         self._button.on_click(lambda _: self.measure())
         self._progress = widgets.IntProgress(layout={"display": "none", "width": "290px"})
         bar = self.widget.children[0]
-        bar.children = (*bar.children[:3], self._button, self._against, self._progress)
+        bar.children += (self._book.prediction, self._button, self._progress)
         self.widget.children += (self._book.widget,)
 
     def measure(self) -> None:
@@ -113,22 +120,34 @@ class BenchmarkExplorer(Explorer):
             "not saved": self._unsaved,
         }
         wanted = {(case.chapter, case.name) for case in self._cases.values()}
-        self.records, self._runs, labels = [], {}, {}
+        # The reader's own cards stay on show from case to case.
+        cards = [self._own_cards.get(menu.value) for menu in (self._run, self._against)]
+        self.records, self._runs, self._own_cards, labels = [], {}, {}, {}
         for source, records in sources.items():
             ours = [r for r in records if (r.chapter, r.case) in wanted]
             self.records += ours
-            for run in report.runs(r for r in ours if r.case == case.name):
+            runs = report.runs(r for r in ours if r.case == case.name)
+            for number, run in enumerate(sorted(runs, key=lambda run: run[0].date), 1):
                 self._runs[run[0].run] = run
-                labels[run[0].run] = f"{source}: {run[0].origin} {run[0].date[11:16]}"
+                labels[run[0].run] = _label(source, number if len(runs) > 1 else 0, run[0])
+                if source != "shipped":
+                    self._own_cards[run[0].run] = run[0].card
         options = [(label, run) for run, label in reversed(labels.items())]
-        self._run.options, self._against.options = options, [("nothing", None), *options]
-        self._run.value = first or (options[0][1] if options else None)
-        # A run of the reader's own is shown over ours.
-        ours_too = len(options) > 1 and options[-1][0].startswith("shipped")
-        self._against.value = options[-1][1] if ours_too else None
+        self._run.options, self._against.options = options, [("nothing", ""), *options]
+        newest = {card: run for run, card in self._own_cards.items()}
+        shown = first or newest.get(cards[0] or "") or next(reversed(labels), None)
+        shipped = next((run for run in labels if run not in self._own_cards), "")
+        other = newest.get(cards[1] or "", shipped)
+        self._run.value = shown
+        self._against.value = other if self._differ(shown, other) else ""
         swept = [m.name for m in case.methods if m.sweep]
         chosen, self._swept.options = self._swept.value, swept
         self._swept.value = chosen if chosen in swept else next(iter(swept), None)
+
+    def _differ(self, *runs: str | None) -> bool:
+        """Whether these are different measurements, and not one that was saved again."""
+        firsts = [self._runs[run][0] for run in runs if run in self._runs]
+        return len({(r.card, r.date, r.copy_us) for r in firsts}) > 1
 
     def _switch_case(self, first: str | None = None) -> None:
         with self._together():
@@ -140,4 +159,15 @@ class BenchmarkExplorer(Explorer):
         if not records:
             return Sheet(f"{self._cases[case].title}: not measured yet", 0.1).finish()
         other = self._runs.get(against or "", []) if against != run else []
-        return run_chart(records, swept, self._cases[case].memory_bound, other)
+        remarks = [
+            f"{method.name} is not in this run. It is checked and timed when you measure on a GPU."
+            for method in self._cases[case].methods
+            if method.role == "reader" and method.name not in {r.method for r in records}
+        ]
+        return run_chart(records, swept, self._cases[case].memory_bound, other, remarks)
+
+
+def _label(source: str, number: int, record: Record) -> str:
+    words = " ".join((record.note or record.prediction or "").split())
+    label = f"{source}: {record.card}, {record.date[:10]} {record.date[11:16]}"
+    return label + f" (#{number})" * bool(number) + f" “{words[:60]}”" * bool(words)

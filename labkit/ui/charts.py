@@ -9,7 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.bench import Record, report
 from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, Picture, Sheet
@@ -17,7 +17,7 @@ from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, Picture
 _ROLES = {
     "ceiling": (GREY, "the copy ceiling"),
     "labkit": (BLUE, "labkit, untuned"),
-    "lesson": (SKY, "this chapter's, at their best block sizes"),
+    "lesson": (SKY, "this chapter's kernels, tuned"),
     "peer": (ORANGE, "PyTorch and others"),
     "reader": (GREEN, "yours"),
 }
@@ -36,6 +36,7 @@ def run_chart(
     swept: str | None = None,
     ceiling: bool = True,
     against: Sequence[Record] = (),
+    remarks: Sequence[str] = (),
 ) -> Picture:
     """Every method against the copy and, below, one method at each of its block sizes.
 
@@ -48,10 +49,11 @@ def run_chart(
         f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
         "from the 10th to the 90th percentile.",
         *(f"{r.method} is {r.status}: {r.reason}" for r in best if r.status != "ok"),
+        *remarks,
     ]
     others = {r.method: r for r in report.best(against) if r.median_us}
     if others:
-        notes.insert(1, f"Thin bars, and the times after “against”: {against[0].origin}.")
+        notes.insert(1, f"The other run, in thin bars and after “against”: {against[0].origin}.")
     bars = _BAR * len(best) * (1.25 if others else 1)
     grid = _grid(sweep) if sweep else None
     below = 0.32 * len(grid[0]) + 0.95 if grid else 0
@@ -64,6 +66,7 @@ def run_chart(
         )
     roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
     entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
+    entries += [Patch(color=INK, label="the other run")] * bool(others)
     line = Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1])
     sheet.legend([line, *entries] if ceiling else entries)
     return sheet.finish()
@@ -115,23 +118,29 @@ def _bars(
     rows = np.arange(len(records))
     axes.barh(rows, np.minimum(times, limit), 0.5 if others else 0.7, color=colours)
     if others:
-        axes.barh(rows + 0.37, np.minimum(rivals, limit), 0.16, color=INK, alpha=0.55)
+        axes.barh(rows + 0.37, np.minimum(rivals, limit), 0.12, color=INK)
     for y, record in enumerate(records):
         label = report.cell(record, ceiling)
         if record.median_us and record.median_us > limit:
             axes.plot(limit * 0.985, y, ">", color="white", ms=6)
-            label += ", off the scale"
+            label += "" if others else ", off the scale"
         elif record.median_us:
             axes.hlines(y, record.p10_us or 0, min(record.p90_us or 0, limit), color=INK, lw=1.5)
         if rivals[y]:
-            label += f", against {report.microseconds(rivals[y])}"
+            label += f", against {report.cell(others[record.method], ceiling)}"
+        if rivals[y] > limit:
+            axes.plot(limit, y + 0.37, ">", color=INK, ms=5)
         end = min(max(times[y], rivals[y], record.p90_us or 0, copy), limit)
         axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK, parse_math=False)
     if ceiling:
         axes.axvline(copy, color=INK, ls=":", lw=1)
     axes.set_yticks(range(len(records)), [r.method for r in records], size=9, parse_math=False)
-    axes.set(xlim=(0, limit * (1.95 if others else 1.55)), ylim=(len(records) - 0.5, -0.5))
-    axes.set_xlabel("time in µs (shorter is better)" + ", and time over that of the copy" * ceiling)
+    # The scale ends with the longest bar. Past that there is only room for the labels.
+    axes.set_xticks([t for t in MaxNLocator(6).tick_values(0, limit) if 0 <= t <= limit])
+    axes.spines["bottom"].set_bounds(0, limit)
+    axes.set(xlim=(0, limit * (2.05 if others else 1.55)), ylim=(len(records) - 0.45, -0.5))
+    brackets = "; in brackets, the time over that of the copy" * ceiling
+    axes.set_xlabel(f"time in µs (shorter is better){brackets}", loc="left")
 
 
 def _grid(sweep: Sequence[Record]) -> tuple[list[tuple[int, ...]], list[int], list[str], str]:
@@ -166,7 +175,7 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
             color="white" if shade[y, x] > 0.62 * darkest else INK,
             weight="bold" if us == fastest else "normal",
         )
-    axes.imshow(shade, cmap="Blues", vmin=-0.08 * darkest, vmax=darkest, aspect="auto")
+    axes.imshow(shade, cmap="Greys", vmin=-0.1 * darkest, vmax=1.2 * darkest, aspect="auto")
     axes.set_xticks(range(len(columns)), [str(value) for value in columns])
     axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])
     axes.set_xlabel(across, parse_math=False)

@@ -68,6 +68,9 @@ def contention(
         )
         axes.stairs(queues, np.arange(queues.size + 1) - 0.5, fill=True, fc=GREEN, ec=GREEN, lw=1)
         axes.set(xlabel="bin", ylabel="atomics", ylim=(0, 1.05 * tallest))
+        if queues.max() < tallest / 50:
+            low = "the queues are too short\nto see on this scale"
+            axes.text(0.5, 0.45, low, transform=axes.transAxes, ha="center", va="center", c=GREEN)
         axes.margins(x=0.01)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))

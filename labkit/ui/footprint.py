@@ -15,13 +15,14 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Launch, Trace
 from labkit.sim.memory import Buffer, Ints
-from labkit.ui.picture import GREY, INK, PALE, PROGRAM_COLOURS, WIDTH, Picture, Sheet
+from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WIDTH, Picture, Sheet
 
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
 _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
 _CELL = 0.27  # inches, at most
 _VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
 _SHARED = "#4d4d4d"
+_COLOURS = {"program": PROGRAM_COLOURS, "access": PART_COLOURS}
 
 
 def last_launch(run: Launch | Trace) -> Launch:
@@ -119,6 +120,7 @@ class Footprint:
     """The cells of one tensor that some accesses touched, ready to draw."""
 
     def __init__(self, accesses: list[Access], by: str = "program") -> None:
+        self.colours = _COLOURS[by]
         self.layout = layout = Layout(accesses[0]._buffer.shape)
         places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
         owners = [a.program if by == "program" else i for i, a in enumerate(accesses)]
@@ -154,7 +156,7 @@ class Footprint:
 
     def draw(self, axes: Axes, cell: float) -> None:
         """`cell` is the smaller side of one element in inches, which decides the detail."""
-        palette = np.array([to_rgb(colour) for colour in PROGRAM_COLOURS])
+        palette = np.array([to_rgb(colour) for colour in self.colours])
         image = palette[self.last % len(palette)]
         image[self.shared] = to_rgb(_SHARED)
         image = np.dstack([image, self.last >= 0])
@@ -211,7 +213,7 @@ def touched(
     footprints = [footprint for _, footprint in panels]
     what = "programs" if by == "program" else "accesses, in order"
     remarks = [
-        f"Colours and numbers are {what}, not values." if panels else "No memory was touched."
+        f"Colours, and any numbers, are {what}, not values." if panels else "No memory was touched."
     ]
     if any(footprint.layout.folded for footprint in footprints):
         remarks.append("A long vector is folded into lines.")
@@ -219,7 +221,7 @@ def touched(
         remarks.append("Masked lanes far outside are not drawn.")
     if len(launch.grid) > 1:
         remarks.append(f"The grid is {launch.grid}, numbered along its axis 0 first.")
-    if programs > len(PROGRAM_COLOURS):
+    if by == "program" and programs > len(PROGRAM_COLOURS):
         remarks.append(f"The colours repeat over the {programs:,} programs.")
     sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
@@ -250,7 +252,7 @@ def _legend(footprints: list[Footprint], by: str) -> list[Artist]:
     }
     programs = sorted(owners - {-1})
     entries: list[Artist] = [
-        Patch(color=PROGRAM_COLOURS[p % len(PROGRAM_COLOURS)], label=f"{by} {p}")
+        Patch(color=_COLOURS[by][p % len(_COLOURS[by])], label=f"{by} {p}")
         for p in (programs if len(programs) <= 4 else programs[:2])
     ]
     if len(programs) > 4:

@@ -21,8 +21,9 @@ _MOST_PROBLEMS = 5
 class LabBook:
     def __init__(self, path: str | os.PathLike[str], on_save: Callable[[], None]) -> None:
         self.path = Path(path).expanduser().absolute()
+        self._saved: str | None = None
         text = {"style": LABEL_STYLE, "layout": {"width": "600px"}}
-        hint = "Before you look: which method will win, and by how much?"
+        hint = "Before you change the case or measure: which method will win, by how much?"
         self.prediction = widgets.Text(description="prediction", placeholder=hint, **text)
         self.note = widgets.Textarea(
             description="note", placeholder="What you saw, and why", **text
@@ -32,7 +33,7 @@ class LabBook:
         self.button.on_click(lambda _: on_save())
         self.entry, self.problems, self.outcome = (widgets.HTML() for _ in range(3))
         row = widgets.HBox([self.note, self.button], layout={"flex_flow": "row wrap"})
-        self.widget = widgets.VBox([self.entry, self.prediction, row, self.outcome, self.problems])
+        self.widget = widgets.VBox([self.entry, row, self.outcome, self.problems])
 
     def read(self) -> list[Record]:
         """Every good record. What is wrong with the others is shown in the widget."""
@@ -56,6 +57,8 @@ class LabBook:
         written = {"Prediction": run[0].prediction, "Note": run[0].note} if run else {}
         self.entry.value = as_text("\n".join(f"{k}: {text}" for k, text in written.items() if text))
         self.button.disabled = not run
+        if not run or run[0].run != self._saved:
+            self.outcome.value = ""
 
     def save(self, run: Sequence[Record] | None) -> str | None:
         """Append a run as a new entry, and return its id. If that fails, what was typed stays."""
@@ -71,6 +74,6 @@ class LabBook:
         except OSError as error:
             self.outcome.value = as_text(f"Not saved: {error}", error=True)
             return None
-        self.prediction.value = self.note.value = ""
+        self._saved, self.prediction.value, self.note.value = entry, "", ""
         self.outcome.value = f"<i>Saved to {html.escape(self.path.name)}.</i>"
         return entry

@@ -28,6 +28,7 @@ PROGRAM_COLOURS = (
     "#b8de8f",
     "#d2b48c",
 )
+PART_COLOURS = ("#e4d7f2", "#b99bdb", "#f3dcea", "#d29ac0")  # for one program's warps or accesses
 RIGHT, WRONG = PROGRAM_COLOURS[0], "#f08a4b"  # for elements that are as they should be, or not
 
 WIDTH = 9.0  # inches

@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 
 from labkit.sim import Compiled
 from labkit.ui.footprint import Layout
-from labkit.ui.picture import INK, PROGRAM_COLOURS, WIDTH, Picture, Sheet
+from labkit.ui.picture import INK, PART_COLOURS, WIDTH, Picture, Sheet
 
 
 def owners(
@@ -39,7 +39,7 @@ def threads(compiled: Compiled, shape: tuple[int, int], title: str) -> Picture:
     note = "Each cell is one element, and its number is the thread that holds it."
     sheet = Sheet(title, cell * shape[0] + 0.95, [note])
     axes = sheet.panel(0.7, 0.1, cell * shape[1], cell * shape[0])
-    palette = np.array([to_rgb(colour) for colour in PROGRAM_COLOURS])
+    palette = np.array([to_rgb(colour) for colour in PART_COLOURS])
     axes.imshow(palette[owner // 32 % len(palette)], aspect="auto")
     for (row, column), thread in np.ndenumerate(owner):
         axes.text(column, row, str(thread), ha="center", va="center", size=8, color=INK)

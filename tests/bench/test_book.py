@@ -76,3 +76,15 @@ def test_every_method_and_block_size_of_a_case_is_recorded_and_was_right(name):
         if record.role == "labkit":
             assert method.tolerance is None
             assert "check=True" in record.method or record.extra_bytes <= method.scratch
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(1, 2), (40, 1)])
+def test_joining_a_book_with_no_last_newline_loses_no_whole_record(tmp_path, cut, kept):
+    path, records = tmp_path / "book", bench.read(SAMPLE)
+    path.write_bytes(SAMPLE.read_bytes()[:-cut] + SAMPLE.read_bytes())
+    with pytest.warns(UserWarning, match=rf"line {len(records)} is not valid JSON.*\({kept}\)"):
+        assert bench.read(path) == records[: len(records) - 2 + kept] + records
+
+
+def test_the_headline_names_the_options_of_our_call():
+    assert "), check=False |" in report.headline(bench.recordings("atomics"), ["skewed"])

@@ -79,3 +79,27 @@ def test_it_matches_what_a_real_launch_compiles():
     arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
     compiled = labkit.compile(copy, x.cpu(), x.cpu(), 1024, 1, BLOCK=1024, arch=arch)
     assert (compiled.ptx, compiled.registers) == (real.asm["ptx"], real.n_regs)
+
+
+def test_compiling_gives_no_warning_and_fuses_as_a_launch_would(in_child):
+    result = in_child(
+        """
+        import torch, labkit
+
+        with labkit.simulate() as trace:
+            labkit.cumsum(torch.ones(4))
+        launch = trace.launches[0]
+        launch.arguments.pop("enable_fp_fusion", None)
+        assert launch.compile().registers
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+    @triton.jit
+    def square_plus_one(x_ptr):
+        x = tl.load(x_ptr)
+        tl.store(x_ptr, x * x + 1)
+
+    x = torch.zeros(1)
+    assert labkit.compile(square_plus_one, x).opcodes()["FFMA"] == 1
+    assert labkit.compile(square_plus_one, x, enable_fp_fusion=False).opcodes()["FFMA"] == 0

@@ -49,8 +49,38 @@ def test_another_cards_run_is_drawn_over_the_shipped_one(path):
     explorer = ui.BenchmarkExplorer(CASES, path)
     assert explorer.picture.notes[0].startswith("Laptop")
     assert shipped()[0].origin in explorer.picture.notes[1]
-    overlaid, explorer.controls["against"].value = explorer.picture.png, None
+    overlaid, explorer.controls["against"].label = explorer.picture.png, "nothing"
     assert explorer.error is None and explorer.picture.png != overlaid
+
+
+def test_entries_differ_by_label_and_none_is_drawn_against_itself(path):
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    for note in ("first\nthought", "", ""):
+        save(explorer, note=note)
+    labels = [label for label, _ in explorer.controls["run"].options]
+    assert len(set(labels)) == 4 and labels[2].endswith("“first thought”")
+    assert explorer.controls["against"].label == "nothing"
+    assert "Saved" in explorer._book.outcome.value
+    explorer.controls["case"].index = 1
+    assert explorer._book.outcome.value == ""
+
+
+def test_the_newest_run_comes_first_and_the_chosen_cards_stay_from_case_to_case(path):
+    for card, month in (("new", 12), ("old", 11)):
+        records = bench.recordings("basics")
+        changes = {"card": card, "date": f"2026-{month}-01T00:00:00+00:00"}
+        bench.append(path, [dataclasses.replace(r, run=card + r.run, **changes) for r in records])
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    run, against = explorer.controls["run"], explorer.controls["against"]
+    assert run.label.startswith("your book: new") and against.label.startswith("shipped")
+    run.index, against.index = 1, 1
+    explorer.controls["case"].index = 1
+    assert run.label.startswith("your book: old") and against.label.startswith("your book: new")
+
+
+def test_a_function_that_is_not_yet_measured_is_named(path):
+    explorer = ui.BenchmarkExplorer(CASES[0].plus(torch.add, "mine"), path)
+    assert explorer.picture.notes[-1].startswith("mine is not in this run")
 
 
 def test_two_explorers_only_append_and_see_each_other(path):

@@ -61,7 +61,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
     tiles = [{"BLOCK": b, "COPIES": c} for c in (1, 4, 32) for b in (256, 1024, 4096)]
     scratch = 0 if on_chip else _SCRATCH
     methods = [
-        ours("labkit", *(tiles if bins <= 256 else ()), scratch=scratch),
+        ours("labkit, check=False", *(tiles if bins <= 256 else ()), scratch=scratch),
         ours("labkit, check=True", check=True),
         ours("labkit, deterministic", deterministic=True, scratch=scratch + 64 * bins + 2**13),
         step("global atomics", steps.global_atomics, BLOCK=1024),
@@ -71,7 +71,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         step, kernel=steps.shared_atomics, BLOCK=8192 // per_sm, num_warps=64 // per_sm
     )
     methods += [shared("shared bins", COPIES=1)] * on_chip
-    methods += [shared("a copy per thread", COPIES=32)] * (bins <= 256)
+    methods += [shared("32 copies", COPIES=32)] * (bins <= 256)
     methods += [
         Method("index_add_", "peer", calling(_index_add, bins=bins), tolerance=_DRIFT),
         Method("torch.bincount", "peer", calling(_torch_bincount, bins=bins), tolerance=_DRIFT),

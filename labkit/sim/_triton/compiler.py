@@ -27,7 +27,9 @@ def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch
     def compile_(function: Any, _: None, arguments: dict[str, Any]) -> Any:
         backend = make_backend(target)
         bind = create_function_from_signature(function.signature, function.params, backend)
-        arguments = {"debug": bool(function.debug), **arguments}
+        # These are the defaults. Triton 3.9 warns if the second is left for it to choose.
+        fusion = knobs.language.default_fp_fusion
+        arguments = {"debug": bool(function.debug), "enable_fp_fusion": fusion, **arguments}
         options, *source = function._pack_args(backend, arguments, *bind(**arguments))
         kind = ASTSource
         if function.is_gluon():
