@@ -33,7 +33,8 @@ def test_it_is_the_gradient_of_a_position_bias(device, shape):
 def test_sums_are_kept_in_32_bits_or_more(device, dtype):
     ones = torch.ones(1, dtype=dtype, device=device).expand(3, 700, 700)[:, :, :33]
     check(ones)
-    deep = ones[:1, :1].expand(2049, 1, 33)  # one program then counts past 16 bits' precision
+    deep = ones[:1, :1].expand(2049, 1, 33)  # past 16 bits' precision: between programs, and in one
+    assert diagonal_sums(deep).tolist() == [2049] * 33
     assert diagonal_sums(deep, config={"TILES": 4096}).tolist() == [2049] * 33
 
 
