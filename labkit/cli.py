@@ -4,14 +4,13 @@ import argparse
 import importlib
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from labkit import bench, lab
-from labkit.bench import Case, Record, report
+from labkit.bench import Case, Record, book, report
 
 CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics", "barriers")
 
@@ -116,12 +115,10 @@ def _bench(arguments: argparse.Namespace) -> bool:
 
 
 def _show_book(path: Path, cases: dict[str, Case], sweep: bool, everything: bool) -> None:
-    with warnings.catch_warnings(record=True) as problems:
-        warnings.simplefilter("always")
-        runs = report.runs(bench.read(path))
+    records, problems = book.scan(path)
     for problem in problems:
-        print(f"labkit: {problem.message}", file=sys.stderr)
-    runs = [run for run in runs if everything or f"{run[0].chapter}/{run[0].case}" in cases]
+        print(f"labkit: {problem}", file=sys.stderr)
+    runs = report.runs(r for r in records if everything or f"{r.chapter}/{r.case}" in cases)
     for run in runs:
         first, name = run[0], f"{run[0].chapter}/{run[0].case}"
         lines = [f"{name}: {first.title}"]

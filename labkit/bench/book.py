@@ -80,7 +80,15 @@ def append(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
 
 def read(path: str | os.PathLike[str]) -> list[Record]:
     """Every good record of a lab book. A bad line is skipped, with a warning that numbers it."""
-    records = []
+    records, problems = scan(path)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return records
+
+
+def scan(path: str | os.PathLike[str]) -> tuple[list[Record], list[str]]:
+    """The good records, and what is wrong with each bad line."""
+    records, problems = [], []
     for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
         try:
             if text := line.decode("utf-8-sig").strip():
@@ -89,10 +97,10 @@ def read(path: str | os.PathLike[str]) -> list[Record]:
             records += (whole := list(_salvaged(text)))
             outcome = f"is not valid JSON; kept the whole records in it ({len(whole)})"
             outcome = outcome if whole else "skipped: not valid JSON"
-            warnings.warn(f"{path}, line {number} {outcome}", stacklevel=2)
+            problems.append(f"{path}, line {number} {outcome}")
         except _BAD as error:
-            warnings.warn(f"{path}, line {number} skipped: {error}", stacklevel=2)
-    return records
+            problems.append(f"{path}, line {number} skipped: {error}")
+    return records, problems
 
 
 def _salvaged(line: str) -> Iterator[Record]:

@@ -4,14 +4,13 @@ import dataclasses
 import html
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ipywidgets as widgets
 
 from labkit import bench
-from labkit.bench import Record
+from labkit.bench import Record, book
 from labkit.ui.explorer import LABEL_STYLE, as_text
 
 BOOK = "labbook.jsonl"  # in the kernel's folder, which is the notebook's
@@ -37,16 +36,12 @@ class LabBook:
 
     def read(self) -> list[Record]:
         """Every good record. What is wrong with the others is shown in the widget."""
-        records = []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                records = bench.read(self.path)
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                warnings.warn(f"The lab book cannot be read: {error}", stacklevel=1)
-        lines = [str(warning.message) for warning in caught]
+        try:
+            records, lines = book.scan(self.path)
+        except FileNotFoundError:
+            records, lines = [], []
+        except OSError as error:
+            records, lines = [], [f"The lab book cannot be read: {error}"]
         if len(lines) > _MOST_PROBLEMS:
             lines[_MOST_PROBLEMS:] = [f"... and {len(lines) - _MOST_PROBLEMS} more lines"]
         self.problems.value = as_text("\n".join(lines), error=True)
