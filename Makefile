@@ -3,31 +3,35 @@ BIN := .venv/bin
 READY := .venv/.installed
 # The supported Tritons, other than the one that requirements.txt pins.
 OTHER_TRITONS ?= 3.6.0 3.8.0 3.9.0
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Each notebook's cells must stay in one process, and in order.
 NBVAL := $(BIN)/pytest --nbval notebooks -n 2 --dist loadfile
 
-.PHONY: lab test test-all notebooks docs binder
+.PHONY: lab test test-all test-broad notebooks docs binder
 .SECONDARY:
 
 # Start JupyterLab, on this machine only and behind a token. LAB_FLAGS passes it more options.
 lab: $(READY)
 	$(BIN)/labkit lab notebooks $(LAB_FLAGS)
 
-# Every check. The tests and notebooks use a GPU if there is one.
+# Every check, with one case of each broad sweep. The tests and notebooks use a GPU if there is one.
 test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST) -m "not broad"
 	$(NBVAL)
 
-test-all: test $(OTHER_TRITONS:%=test-triton-%)
+test-all: test test-broad $(OTHER_TRITONS:%=test-triton-%)
+
+test-broad: $(READY)
+	$(PYTEST) -m broad
 
 # The tests and notebooks with another Triton first on the path. What never touches it is left out.
 test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_browser.py --ignore tests/test_install.py
+	$(PYTEST) --ignore tests/test_browser.py --ignore tests/test_install.py
 	$(NBVAL)
 
 # Run the notebooks on the CPU and save their outputs.

@@ -19,6 +19,7 @@ if sys.platform != "linux" and importlib.util.find_spec("triton") is None:
         "on Windows, in WSL. The README has the steps, and none of them needs a GPU."
     )
 
+import torch  # noqa: E402
 import triton  # noqa: E402
 
 if not supported(triton.__version__):
@@ -27,3 +28,12 @@ if not supported(triton.__version__):
         "simulator may fail. Install a PyTorch that comes with one of those (2.11 to 2.16).",
         stacklevel=2,
     )
+
+
+def refuse_amd() -> None:
+    """Call before compiling for a GPU: on our inline PTX, AMD's compiler aborts the process."""
+    if torch.version.hip:
+        raise RuntimeError(
+            f"labkit's kernels need an NVIDIA GPU, and this PyTorch is built for ROCm "
+            f"{torch.version.hip}. Use CPU tensors, which are simulated, or labkit.reference."
+        )

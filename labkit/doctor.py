@@ -49,6 +49,7 @@ class Checkup:
 def examine() -> Checkup:
     """Run every check. None of them raises."""
     checks = [
+        Check("labkit", labkit.__version__),
         Check("Python", f"{platform.python_version()} on {platform.system()}"),
         Check("PyTorch", torch.__version__),
         _triton(),
@@ -57,7 +58,7 @@ def examine() -> Checkup:
         _self_test("simulator", "runs a kernel, and gets the right answer", _simulate),
         _self_test("compiler", "compiles a kernel for an H100", _compile),
     ]
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not torch.version.hip:
         fix = _REINSTALL
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             fix = "Triton builds its launcher in C: install gcc and Python's headers."
@@ -84,6 +85,10 @@ def _notebooks() -> Check:
 
 
 def _gpu() -> Check:
+    try:
+        _platform.refuse_amd()
+    except RuntimeError as error:
+        return Check("GPU", "AMD, which labkit does not support", str(error))
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()
         found = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"

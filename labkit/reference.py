@@ -9,7 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from labkit import _checks
+from labkit._runtime import checks
+from labkit.ops import bincount as bincount_op
+from labkit.ops import conv1d, diagonals, tiles
+from labkit.ops import cumsum as cumsum_op
+from labkit.ops import rows as rows_op
+from labkit.ops.conv1d import packing, step
+from labkit.ops.conv1d.state import state_dtype
 
 
 def causal_conv1d(
@@ -19,15 +25,15 @@ def causal_conv1d(
     *,
     activation: str | None = None,
     state: torch.Tensor | None = None,
-    cu_seqlens: _checks.Indices | None = None,
+    cu_seqlens: checks.Indices | None = None,
     return_state: bool = False,
     check: bool = True,
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> Any:
-    """The twin of `labkit.causal_conv1d`: a sum of shifted copies of `x`."""
-    offsets = _checks.conv1d(x, weight, bias, activation, state, cu_seqlens)
-    wide, width = _checks.sum_dtype(x), weight.shape[-1]
-    kept = _checks.state_dtype(x, state)
+    """`labkit.causal_conv1d` in plain PyTorch: a sum of shifted copies of `x`."""
+    offsets = conv1d.check_arguments(x, weight, bias, activation, state, cu_seqlens)
+    wide, width = checks.sum_dtype(x), weight.shape[-1]
+    kept = state_dtype(x, state)
     inputs, taps = x.to(torch.promote_types(wide, kept)), weight.to(wide)
 
     def convolve(inputs: torch.Tensor, before: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
@@ -44,7 +50,7 @@ def causal_conv1d(
     if offsets is None:
         y, last = convolve(inputs, state)
     else:
-        _checks.sequence_values(offsets, len(x))
+        packing.check_offsets(offsets, len(x))
         ends = enumerate(itertools.pairwise(offsets.tolist()))
         each = [convolve(inputs[a:b], None if state is None else state[s]) for s, (a, b) in ends]
         y = torch.cat([inputs[:0].to(wide), *(part for part, _ in each)])
@@ -58,21 +64,21 @@ def causal_conv1d(
 def causal_conv1d_step(
     x: torch.Tensor,
     ring: torch.Tensor,
-    pos: _checks.Indices,
+    pos: checks.Indices,
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
-    slots: _checks.Indices | None = None,
+    slots: checks.Indices | None = None,
     check: bool = True,
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> torch.Tensor:
-    """The twin of `labkit.causal_conv1d_step`."""
-    pos, slots = _checks.conv1d_step(x, ring, pos, weight, bias, activation, slots)
+    """`labkit.causal_conv1d_step` in plain PyTorch."""
+    pos, slots = step.check_arguments(x, ring, pos, weight, bias, activation, slots)
     slots = torch.arange(len(x)) if slots is None else slots
     if check:
-        _checks.position_values(pos, slots)
-        _checks.slot_values(slots, len(ring))
+        step.check_positions(pos, slots)
+        step.check_slots(slots, len(ring))
     pos, slots = pos.to(x.device), slots.to(x.device)
     active, length, steps = _usable(slots, len(ring), None) & (pos >= 0), ring.shape[1], x.shape[1]
     pos, slots = pos[active, None].long(), slots[active, None]
@@ -87,16 +93,16 @@ def causal_conv1d_step(
 
 def gather_rows(
     src: torch.Tensor,
-    rows: _checks.Indices,
+    rows: checks.Indices,
     *,
     pad: int | None = None,
     check: bool = True,
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> torch.Tensor:
-    """The twin of `labkit.gather_rows`."""
-    rows, pad = _checks.gather_rows(src, rows).to(src.device), _checks.padding(pad)
+    """`labkit.gather_rows` in plain PyTorch."""
+    rows, pad = rows_op.check_gather(src, rows).to(src.device), checks.padding(pad)
     if check:
-        _checks.row_values(None, 0, rows, len(src), pad)
+        rows_op.check_rows(None, 0, rows, len(src), pad)
     taken = _usable(rows, len(src), pad)
     # Through float32, so that autograd sums the gradients of repeated rows in it.
     wide = src.float() if src.requires_grad and src.dtype in (torch.half, torch.bfloat16) else src
@@ -107,19 +113,19 @@ def gather_rows(
 
 def copy_rows(
     dst: torch.Tensor,
-    dst_rows: _checks.Indices,
+    dst_rows: checks.Indices,
     src: torch.Tensor,
-    src_rows: _checks.Indices,
+    src_rows: checks.Indices,
     *,
     pad: int | None = None,
     check: bool = True,
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> torch.Tensor:
-    """The twin of `labkit.copy_rows`."""
-    targets, sources = (i.to(src.device) for i in _checks.copy_rows(dst, dst_rows, src, src_rows))
-    pad = _checks.padding(pad)
+    """`labkit.copy_rows` in plain PyTorch."""
+    targets, sources = (i.to(src.device) for i in rows_op.check_copy(dst, dst_rows, src, src_rows))
+    pad = checks.padding(pad)
     if check:
-        _checks.row_values(targets, len(dst), sources, len(src), pad)
+        rows_op.check_rows(targets, len(dst), sources, len(src), pad)
     copied = _usable(targets, len(dst), pad) & _usable(sources, len(src), pad)
     dst[targets[copied]] = src[sources[copied]]
     return dst
@@ -130,23 +136,23 @@ def copy_tiles(
     src: torch.Tensor,
     *,
     addressing: str = "auto",
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> torch.Tensor:
-    """The twin of `labkit.copy_tiles`. It takes any layout, whatever the addressing."""
-    _checks.copy_tiles(dst, src, addressing)
+    """`labkit.copy_tiles` in plain PyTorch. It takes any layout, whatever the addressing."""
+    tiles.check_copy(dst, src, addressing)
     return dst.copy_(src.clone())
 
 
 def transpose(
-    x: torch.Tensor, *, addressing: str = "auto", config: _checks.Config | None = None
+    x: torch.Tensor, *, addressing: str = "auto", config: checks.Config | None = None
 ) -> torch.Tensor:
-    """The twin of `labkit.transpose`."""
-    _checks.matrix("x", x, addressing)
+    """`labkit.transpose` in plain PyTorch."""
+    tiles.check_matrix("x", x, addressing)
     return x.T.clone(memory_format=torch.contiguous_format)
 
 
 def bincount(
-    index: _checks.Indices,
+    index: checks.Indices,
     weights: torch.Tensor | None = None,
     *,
     bins: int,
@@ -154,35 +160,38 @@ def bincount(
     deterministic: bool = False,
     pad: int | None = None,
     check: bool = True,
-    config: _checks.Config | None = None,
+    config: checks.Config | None = None,
 ) -> torch.Tensor:
-    """The twin of `labkit.bincount`. It sums in float64, and rounds once."""
-    (index, bins), pad = _checks.bincount(index, weights, bins, method), _checks.padding(pad)
+    """`labkit.bincount` in plain PyTorch. It sums in float64, and rounds once."""
+    (index, bins), pad = (
+        bincount_op.check_arguments(index, weights, bins, method),
+        checks.padding(pad),
+    )
     if check:
-        _checks.bin_values(index, bins, pad)
+        bincount_op.check_index(index, bins, pad)
     values = torch.ones_like(index, dtype=torch.int64) if weights is None else weights.double()
     index = index.to(values.device)
     counted = _usable(index, bins, pad)
     sums = values.new_zeros(bins).index_put_((index[counted],), values[counted], accumulate=True)
-    return sums.to(_checks.sum_dtype(weights))
+    return sums.to(checks.sum_dtype(weights))
 
 
 def diagonal_sums(
-    grad: torch.Tensor, *, deterministic: bool = False, config: _checks.Config | None = None
+    grad: torch.Tensor, *, deterministic: bool = False, config: checks.Config | None = None
 ) -> torch.Tensor:
-    """The twin of `labkit.diagonal_sums`. It sums in float64, and rounds once."""
-    _checks.diagonal_sums(grad)
+    """`labkit.diagonal_sums` in plain PyTorch. It sums in float64, and rounds once."""
+    diagonals.check_arguments(grad)
     rows, columns = grad.shape[-2:]
     summed = grad.double() if grad.ndim == 2 else grad.sum(0, dtype=torch.float64)
     m, n = (torch.arange(size, device=grad.device) for size in (rows, columns))
     index = (n - m[:, None] + rows - 1).flatten()
-    sums = summed.new_zeros(_checks.diagonals_shape(grad)).index_add_(-1, index, summed.flatten(-2))
-    return sums.to(_checks.sum_dtype(grad))
+    sums = summed.new_zeros(diagonals.result_shape(grad)).index_add_(-1, index, summed.flatten(-2))
+    return sums.to(checks.sum_dtype(grad))
 
 
-def cumsum(x: torch.Tensor, *, config: _checks.Config | None = None) -> torch.Tensor:
-    """The twin of `labkit.cumsum`. It sums floats in float64, and rounds once."""
-    _checks.cumsum(x)
+def cumsum(x: torch.Tensor, *, config: checks.Config | None = None) -> torch.Tensor:
+    """`labkit.cumsum` in plain PyTorch. It sums floats in float64, and rounds once."""
+    cumsum_op.check_arguments(x)
     if x.is_floating_point() or x.is_complex():
         return x.cumsum(-1, dtype=torch.promote_types(x.dtype, torch.float64)).to(x.dtype)
     return x.cumsum(-1)

@@ -5,11 +5,23 @@ import textwrap
 import pytest
 import torch
 
-ARCHS = ("sm_80", "sm_90", "sm_120")
+ARCHS = ("sm_90", *(pytest.param(arch, marks=pytest.mark.broad) for arch in ("sm_80", "sm_120")))
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+    config.addinivalue_line("markers", "broad: runs in `make test-all`, and not in `make test`")
+    config.addinivalue_line("markers", "sweep: all its cases but the first are broad")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    sampled = set()
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("broad"):
+            if item.function in sampled:
+                item.add_marker(pytest.mark.broad)
+            sampled.add(item.function)
 
 
 def pytest_runtest_setup(item):

@@ -97,6 +97,7 @@ def test_the_lab_is_on_loopback_and_needs_its_token(server):
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.sweep
 def test_run_all_then_move_a_slider_choose_a_benchmark_and_save_it(browser, server, name):
     from playwright.sync_api import expect
 

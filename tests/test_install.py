@@ -23,6 +23,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sweep
 def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     pytest.importorskip("hatchling")
     tree, site = tmp_path / "tree", tmp_path / "site"
@@ -109,6 +110,7 @@ def test_other_systems_are_told_what_works(in_child, platform):
 
 
 @pytest.mark.parametrize(("version", "count"), [("3.5.1", 1), ("3.10.0+git1", 1), ("3.9.0", 0)])
+@pytest.mark.sweep
 def test_a_triton_outside_the_range_gets_one_warning(in_child, version, count):
     result = in_child(f"import triton; triton.__version__ = {version!r}; import labkit, labkit.cli")
     assert result.stderr.count(f"tested with Triton 3.6 to 3.9, and this is {version}") == count

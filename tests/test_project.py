@@ -9,11 +9,24 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import labkit
 from tools import update_tables
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(ROOT.glob("labkit/**/*.py"))
-LAYERS = {"sim": 0, "language": 0, "ops": 1, "bench": 2, "ui": 3, "lessons": 4}
+# What each part of labkit may import, besides itself.
+BASE = {"_platform", "_triton", "_runtime"}
+MAY_IMPORT = {
+    "_triton": set(),
+    "_runtime": BASE,
+    "language": BASE,
+    "ops": BASE | {"language"},
+    "reference": BASE | {"ops"},
+    "sim": BASE | {"language"},
+    "bench": BASE,
+    "ui": BASE | {"bench", "sim"},
+}
+HANDS_OVER = ROOT / "labkit/_runtime/simulated.py"
 PRIVATE = ("triton.runtime", "triton.compiler", "triton.backends", "triton._", "triton.knobs")
 
 
@@ -27,15 +40,43 @@ def imports(path):
 
 def test_imports_point_one_way():
     for path in SOURCES:
-        layer = LAYERS.get(path.relative_to(ROOT).parts[1])
+        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        allowed = MAY_IMPORT.get(part)
         for name in imports(path):
-            if layer is not None and name.startswith("labkit."):
-                assert LAYERS.get(name.split(".")[1], 0) <= layer, f"{path} imports {name}"
+            if allowed is not None and name.startswith("labkit."):
+                lazy = {"sim"} if path == HANDS_OVER else set()
+                assert name.split(".")[1] in {part, *allowed, *lazy}, f"{path} imports {name}"
 
 
 def test_tritons_private_names_stay_in_one_place():
-    users = {path.parent for path in SOURCES if any(n.startswith(PRIVATE) for n in imports(path))}
-    assert users == {ROOT / "labkit/sim/_triton"}
+    inside = re.compile(r"\b(tl|triton)\.(core|runtime|compiler|knobs|_\w+(?<!__))\b|\.handle\b")
+    users = {
+        path.relative_to(ROOT).parts[1]
+        for path in SOURCES
+        if any(name.startswith(PRIVATE) for name in imports(path))
+        or inside.search(path.read_text())
+    }
+    assert users == {"_triton"}
+
+
+def test_the_simulator_loads_on_first_use(in_child):
+    result = in_child(
+        """
+        import sys, torch, labkit
+        def loaded():
+            return [name in sys.modules for name in ("labkit.sim", "greenlet")]
+        if torch.cuda.is_available():
+            x = torch.ones(8, 8, device="cuda", requires_grad=True)
+            labkit.causal_conv1d(labkit.gather_rows(x, [1, 2]), x[0]).sum().backward()
+            arguments = x, x.clone(), 8, 8, (8, 1), (8, 1), 8, 8
+            labkit.launch_resident(labkit.ops.tiles.pointers_kernel, (1,), *arguments)
+        assert loaded() == [False, False] and set(labkit.__all__) <= set(dir(labkit))
+        assert not hasattr(labkit, "no_such_name") and loaded() == [False, False]
+        assert labkit.RaceError is labkit.sim.RaceError and loaded() == [True, True]
+        from labkit import *
+        """
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_kernels_and_the_command_need_no_jupyter_and_start_no_gpu(in_child):
@@ -53,6 +94,7 @@ def test_the_kernels_and_the_command_need_no_jupyter_and_start_no_gpu(in_child):
 def test_the_pins_agree_with_the_ranges_and_with_binder():
     pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.M))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == labkit.__version__
     for wanted in map(
         Requirement, project["dependencies"] + project["optional-dependencies"]["lab"]
     ):

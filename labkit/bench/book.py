@@ -46,7 +46,7 @@ class Record:
     copy_us: float | None = None
     error: float | None = None
     extra_bytes: int | None = None  # peak memory beyond the inputs and the result
-    code: str | None = None  # a digest of the kernels behind one of our own methods
+    code: str | None = None  # labkit 0.1 kept a digest of its kernels here
     prediction: str | None = None  # the reader's words, the same in every record of a run
     note: str | None = None
 
@@ -59,6 +59,8 @@ class Record:
     def origin(self) -> str:
         """Where and when it was measured."""
         versions = ", ".join(f"{name} {self.versions.get(name)}" for name in ("torch", "triton"))
+        if ours := self.versions.get("triton-labkit"):
+            versions += f", labkit {ours}"
         return f"{self.card}, {versions}, {self.date[:10]}"
 
 

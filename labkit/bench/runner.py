@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import triton
 
+import labkit
 from labkit.bench import timing
 from labkit.bench.book import Record
 from labkit.bench.cases import Call, Case, Method, Result
-from labkit.bench.fingerprint import fingerprint
 
 COPY = "plain copy"
 
@@ -23,10 +23,6 @@ def jobs(case: Case, sweep: bool) -> list[tuple[Method, Mapping[str, int] | None
     """What `measure` runs after the copy: each method as it comes, then its other block sizes."""
     swept = [(method, config) for method in case.methods if sweep for config in method.sweep]
     return [*((method, None) for method in case.methods), *swept]
-
-
-def code_of(method: Method) -> str | None:
-    return fingerprint(method.prepare) if method.role in ("labkit", "lesson") else None
 
 
 def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
@@ -49,7 +45,7 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
             "torch": str(torch.__version__),
             "triton": triton.__version__,
             "cuda": str(torch.version.cuda),
-            **_installed("triton-labkit"),
+            "triton-labkit": labkit.__version__,
         },
         chapter=case.chapter,
         case=case.name,
@@ -73,7 +69,6 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
             role=method.role,
             config=None if config is None else dict(config),
             versions=blank.versions | _installed(method.package),
-            code=code_of(method),
         )
         try:
             call = method.prepare(*inputs, **({} if config is None else {"config": config}))

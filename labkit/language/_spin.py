@@ -1,26 +1,17 @@
-"""The inline PTX that waiting needs, each piece after its CPU twin.
+"""The inline PTX that waiting needs.
 
 A single flag is watched by thread 0 alone, so the threads of a program can hold different answers.
 They meet in `anyone`, and only its result may steer a loop that has a barrier in it.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from labkit.sim._triton import twins
-from labkit.sim._triton.twins import launch_option, simulated_by
+from labkit._triton.language import launch_option, needs_nvidia
 
 TIMEOUT = tl.constexpr(20.0)  # seconds
 
 
-def _watch_twin(flags: Any, low: Any, span: Any, pending: Any, sem: str, scope: str) -> Any:
-    seen = twins.ordered_load(flags, pending, sem, scope).to(tl.uint32)
-    return pending & (seen - low > span)
-
-
-@simulated_by(_watch_twin)
 @triton.jit
 def watch(
     flags: tl.tensor, low: tl.tensor, span: tl.tensor, pending: tl.tensor,
@@ -30,6 +21,7 @@ def watch(
 
     It only loads. Polling by an atomic could undo a write by the host, if the bus has no atomics.
     """
+    needs_nvidia()
     PTX: tl.constexpr = _watch_ptx(len(flags.shape) == 0, SEM, SCOPE)
     arguments = [flags, low, span, pending.to(tl.int32)]
     return tl.inline_asm_elementwise(PTX, "=r,l,r,r,r", arguments, tl.int32, False, 1) != 0
@@ -57,12 +49,6 @@ def _watch_ptx(single: bool, sem: str, scope: str) -> str:
 
 
 @triton.jit
-def _arrive_twin(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
-    return tl.atomic_add(counter, amount.to(counter.dtype.element_ty), sem="release").to(tl.uint32)
-
-
-@simulated_by(_arrive_twin)
-@triton.jit
 def arrive(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
     """A releasing add whose old value only thread 0 gets: telling the others would take time."""
     return tl.inline_asm_elementwise(
@@ -76,10 +62,10 @@ def arrive(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
     )  # fmt: skip
 
 
-@simulated_by(lambda condition: condition)
 @triton.jit
 def anyone(condition: tl.tensor) -> tl.tensor:
     """A barrier for the program's threads, which tells all whether it is true in any of them."""
+    needs_nvidia()
     tl.static_assert(launch_option("num_ctas") == 1, "waiting needs num_ctas=1")
     PTX: tl.constexpr = _anyone_ptx(32 * launch_option("num_warps"))
     return tl.inline_asm_elementwise(PTX, "=r,r", [condition.to(tl.int32)], tl.int32, False, 1) != 0
@@ -95,12 +81,6 @@ def _anyone_ptx(threads: int) -> str:
     }}"""
 
 
-def _overdue_twin(deadline: Any, timeout: Any, status: Any) -> tuple[Any, Any]:
-    """Simulated time runs out when nothing else can happen. With no status, it is a deadlock."""
-    return deadline, tl.full([], status is not None and twins.machine().timed_out(), tl.int1)
-
-
-@simulated_by(_overdue_twin)
 @triton.jit
 def overdue(deadline: tl.tensor, timeout: tl.tensor, status: tl.tensor) -> tl.tuple:
     """Call after each failed look, first with a `deadline` of 0. Gives it back, and if it is past.
@@ -108,6 +88,7 @@ def overdue(deadline: tl.tensor, timeout: tl.tensor, status: tl.tensor) -> tl.tu
     With no `status` cell, a wait that is overdue stops the kernel here. With one that holds a
     failure already, the wait is overdue at once, so a kernel pays for one timeout and not for many.
     """
+    needs_nvidia()
     now = tl.extra.cuda.globaltimer()
     nanoseconds = tl.minimum(tl.cast(timeout, tl.float32), 1e9) * 1e9  # 30 years at most
     deadline = tl.where(deadline == 0, now + nanoseconds.to(tl.int64), deadline)

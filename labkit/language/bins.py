@@ -1,4 +1,4 @@
-"""Bins in a program's shared memory, with atomic adds: inline PTX, and its CPU twins.
+"""Bins in a program's shared memory, with atomic adds: inline PTX.
 
 Inline PTX runs once for every register of every thread that holds an element, and the compiler is
 free to keep an element in several. So each add elects one holder. In every layout that Triton
@@ -12,8 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from labkit.sim._triton.aggregates import aggregate
-from labkit.sim._triton.twins import launch_option, machine, pointer, simulated_by
+from labkit._triton.language import aggregate, launch_option, needs_nvidia, to_tensor
 
 BUDGET = 32 * 1024  # bytes in one set of bins
 _BUDGET = tl.constexpr(BUDGET)
@@ -73,7 +72,7 @@ def shared_bins(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr =
 def update(
     bins: SharedBins, OP: tl.constexpr, index: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> None:
-    index, mask = tl.core.to_tensor(index), tl.core.to_tensor(True if mask is None else mask)
+    index, mask = to_tensor(index), to_tensor(True if mask is None else mask)
     values *= tl.full([], 1, bins.element)  # makes a constant a tensor, at the bins' precision
     _check_lanes(index.dtype, values.dtype, mask.dtype, bins.element)
     index, values = tl.broadcast(index, values.to(bins.element))
@@ -85,7 +84,7 @@ def update(
 @triton.jit
 def combine(bins: SharedBins, OP: tl.constexpr, index: tl.tensor) -> tl.tensor:
     which = tl.arange(0, triton.next_power_of_2(bins.count)) if index is None else index
-    which = tl.core.to_tensor(which)
+    which = to_tensor(which)
     tl.static_assert(which.dtype.is_int(), "the index of shared bins must be an integer")
     which = which.to(tl.int64 if which.dtype.primitive_bitwidth == 64 else tl.int32)
     exists = (which >= 0) & (which < bins.count)
@@ -131,17 +130,12 @@ def _check_lanes(index: Any, values: Any, mask: Any, bins: Any) -> None:
         raise TypeError(f"these bins are {bins}, so adding {values} would drop the fractions")
 
 
-# The four primitives, each after its twin.
+# The four primitives. The simulator has a stand-in for each.
 
 
-def _allocate_twin(count: int, dtype: Any, copies: int) -> Any:
-    shape = (count,) if copies == 1 else (count, copies)
-    return pointer(machine().shared.allocate(shape, dtype.name), dtype)
-
-
-@simulated_by(_allocate_twin)
 @triton.jit
 def _allocate(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr) -> tl.tensor:
+    needs_nvidia()
     tl.static_assert(launch_option("num_ctas") == 1, "shared bins need num_ctas=1")
     SIZE: tl.constexpr = _size(count, dtype, copies)
     PTX: tl.constexpr = _allocate_ptx(SIZE, 32 * launch_option("num_warps"))
@@ -162,11 +156,6 @@ def _allocate_ptx(size: int, threads: int) -> str:
     }}"""
 
 
-def _zero_twin(base: Any, size: int) -> None:
-    machine().shared.zero(base.handle.data.item())
-
-
-@simulated_by(_zero_twin)
 @triton.jit
 def _zero(base: tl.tensor, SIZE: tl.constexpr) -> None:
     offset = tl.arange(0, triton.next_power_of_2((SIZE + 15) // 16)) * 16
@@ -176,14 +165,6 @@ def _zero(base: tl.tensor, SIZE: tl.constexpr) -> None:
     )  # fmt: skip
 
 
-@triton.jit
-def _fetch_twin(
-    base: tl.tensor, cell: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
-) -> tl.tensor:
-    return tl.load(base + tl.where(mask, cell, 0), mask, other=0)
-
-
-@simulated_by(_fetch_twin)
 @triton.jit
 def _fetch(base: tl.tensor, cell: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = dtype.primitive_bitwidth
@@ -199,14 +180,6 @@ def _sized(text: str, bits: int) -> str:
     return text.replace("BITS", str(bits)).replace("REGISTER", "r" if bits == 32 else "l")
 
 
-def _reduce_twin(
-    base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int
-) -> None:
-    lanes = (block.handle.data for block in (index, values, mask))
-    machine().shared.update(op, base.handle.data.item(), *lanes)
-
-
-@simulated_by(_reduce_twin)
 @triton.jit
 def _reduce(
     base: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor,

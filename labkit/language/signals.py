@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from labkit._triton.language import to_tensor
 from labkit.language import _spin
 from labkit.language._spin import TIMEOUT
 
@@ -166,7 +167,7 @@ def _program() -> tl.tensor:
 @triton.jit
 def _each(flags: tl.tensor, value: tl.tensor) -> tl.tensor:
     """`value` for each flag, in the flags' type."""
-    value = tl.core.to_tensor(value)
+    value = to_tensor(value)
     tl.static_assert(value.dtype.is_int(), "the value of a flag must be an integer")
     each = tl.zeros(flags.shape, flags.dtype.element_ty) + value.to(flags.dtype.element_ty)
     tl.static_assert(each.numel == flags.numel, "there are more values than flags")

@@ -42,7 +42,6 @@ def backward(forward: Callable[..., Call]) -> Callable[..., Call]:
             call()
         return call
 
-    vars(prepare)["times_backward"] = True
     return prepare
 
 

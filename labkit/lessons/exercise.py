@@ -10,8 +10,8 @@ import torch
 from IPython.display import display
 
 import labkit
+from labkit._triton.launches import jit_function
 from labkit.sim import Compiled, Launch
-from labkit.sim._triton.launches import jit_function
 from labkit.ui import marks
 from labkit.ui.footprint import touched
 from labkit.ui.picture import Picture

@@ -6,19 +6,18 @@ and each is always made of the same parts, so the result is the same on every ru
 """
 
 import math
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from labkit import _checks
+from labkit._runtime import checks, layout
+from labkit._runtime.dispatch import operator
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.repeat import repeatable
 from labkit.language import _spin
-from labkit.ops import _layout
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
-
-_CONFIG_LIMITS = {"BLOCK": 16384, "num_warps": 32}
 
 
 @triton.jit
@@ -35,8 +34,8 @@ def cumsum_kernel(
     start = (tiles - 1 - tile if REVERSE else tile).to(tl.int64) * BLOCK
     r = row.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     c = tl.arange(0, BLOCK)[None, :]
-    x_ptrs = x_ptr + _layout.offsets(start + c, r, sizes, x_strides, 1)
-    out_ptrs = out_ptr + _layout.offsets(start + c, r, sizes, out_strides, 1)
+    x_ptrs = x_ptr + layout.offsets(start + c, r, sizes, x_strides, 1)
+    out_ptrs = out_ptr + layout.offsets(start + c, r, sizes, out_strides, 1)
     if LEVELS:
         scratch_ptr += 1 + row.to(tl.int64) * slots
     left = tl.minimum(length - start, BLOCK).to(tl.int32)
@@ -71,11 +70,11 @@ def look_back(
     before, last = tl.zeros_like(total), tl.full([], True, tl.int1)
     for _ in tl.static_range(LEVELS):  # at each level, `tile` counts groups of the one below
         _publish(slots_ptr + tile * WORDS, total, last)
-        place = tile % GROUP
-        earlier = tl.sum(_collect(slots_ptr + (tile - place + lane) * WORDS, lane < place, total))
+        rank = tile % GROUP  # how many tiles of its group come before it
+        earlier = tl.sum(_collect(slots_ptr + (tile - rank + lane) * WORDS, lane < rank, total))
         before += earlier
         total += earlier
-        last &= place == GROUP - 1  # only then is `total` that of the whole group
+        last &= rank == GROUP - 1  # only then is `total` that of the whole group
         slots_ptr += tiles * WORDS
         tile, tiles = tile // GROUP, tl.cdiv(tiles, GROUP)
     return before
@@ -111,45 +110,42 @@ def _words(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return (words >> 32).to(tl.uint32)
 
 
-@lru_cache(PLANS)
-def _plan(
-    shape: tuple[int, ...],
-    out_strides: tuple[int, ...],
-    x_strides: tuple[int, ...],
-    words: int,
-    reverse: bool,
-    config: tuple[int, ...],
-) -> tuple[Plan, int]:
+class Config(NamedTuple):
+    BLOCK: int | None = None
+    num_warps: int | None = None
+
+
+_LIMITS = Config(BLOCK=16384, num_warps=32)
+
+
+@planned
+def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
     """A launch, and the words of scratch that it needs."""
+    shape, x_strides = x.shape or (1,), x.stride() or (1,)
+    out_strides = layout.contiguous_strides(shape)
+    words = 1 if x.is_floating_point() and x.itemsize < 8 else 2  # of 32 bits, in one sum
     rows, length = math.prod(shape[:-1]), shape[-1]
     # To `row_layout`, the scanned axis is the one that is indexed, and the others are flattened.
     turned = [(strides[-1], *strides[:-1]) for strides in (out_strides, x_strides)]
-    layout = _layout.row_layout(shape[:-1], turned[0], turned[1], itemsize=16)
-    block, warps = config
-    block = block or min(power_of_two(length), 8192 // words)
+    between = layout.row_layout(shape[:-1], turned[0], turned[1], itemsize=16)
+    block = config.BLOCK or min(power_of_two(length), 8192 // words)
     tiles = cdiv(length, block)
     block_r = min(power_of_two(rows), max(2048 // block, 1)) if tiles == 1 else 1
-    warps = warps or (4 if tiles > 1 else warps_for(block_r * block, 512))
+    warps = config.num_warps or (4 if tiles > 1 else warps_for(block_r * block, 512))
     counts = [tiles]
     while counts[-1] > 1:
         counts.append(cdiv(counts[-1], 32 * warps))
     levels, slots = len(counts) - 1, words * sum(counts[:-1])
-    programs = cdiv(rows, block_r) * tiles
     plan = Plan(
-        "cumsum",
         cumsum_kernel,
-        programs,
-        Work(
-            programs * (10 + 60 * levels * words),
-            programs * (2 * block_r * block + 640 * warps * levels * words),
-        ),
+        cdiv(rows, block_r) * tiles,
         rows=rows,
         length=length,
         tiles=tiles,
         slots=slots,
-        sizes=layout.sizes,
-        out_strides=layout.dst_strides if rows > 1 else (out_strides[-1], 0),
-        x_strides=layout.src_strides if rows > 1 else (x_strides[-1], 0),
+        sizes=between.sizes,
+        out_strides=between.dst_strides if rows > 1 else (out_strides[-1], 0),
+        x_strides=between.src_strides if rows > 1 else (x_strides[-1], 0),
         REVERSE=reverse,
         LEVELS=levels,
         GROUP=32 * warps,
@@ -160,32 +156,43 @@ def _plan(
     return plan, levels and 1 + rows * slots
 
 
-def _empty_sums(x: torch.Tensor, *_: object) -> torch.Tensor:
+_SUMMABLE = (
+    *checks.FLOATS, torch.complex64, torch.complex128, torch.bool,
+    torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.uint8, torch.uint16, torch.uint32, torch.uint64,
+)  # fmt: skip
+
+
+def check_arguments(x: Tensor) -> None:
+    checks.data("x", x)
+    if x.dtype not in _SUMMABLE:
+        raise TypeError(f"x is {x.dtype}; use bool, an integer, or a float of 16 bits or more")
+
+
+def _empty_sums(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape, dtype=x.dtype if x.is_floating_point() else torch.int64)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, ctx.reverse, ctx.config = inputs
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _cumsum(grad.resolve_neg(), not ctx.reverse, ctx.config), None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _cumsum(grad, not ctx.reverse, ctx.config), None, None
 
 
 @operator("cumsum", fake=_empty_sums, gradient=(_remember, _backward))
-def _cumsum(x: torch.Tensor, reverse: bool, config: list[int]) -> torch.Tensor:
+def _cumsum(x: Tensor, reverse: bool, config: Config) -> Tensor:
     if not x.numel():
         return _empty_sums(x)
-    shape, words = x.shape or (1,), 1 if x.is_floating_point() and x.itemsize < 8 else 2
-    strides = _layout.contiguous_strides(shape), x.stride() or (1,)
-    plan, scratch = _plan(shape, *strides, words, reverse, (*config,))
-    plan.check_size(x.device)
+    plan, scratch = _plan(x, reverse, config)
     out = _empty_sums(x)
     plan(out, x, x.new_zeros(scratch, dtype=torch.int64) if scratch else None)
     return out
 
 
-def cumsum(x: torch.Tensor, *, config: _checks.Config | None = None) -> torch.Tensor:
+@repeatable()
+def cumsum(x: Tensor, *, config: checks.Config | None = None) -> Tensor:
     """`torch.cumsum(x, -1)` in one pass, with the same bits on every run. Differentiable.
 
     Args:
@@ -193,8 +200,8 @@ def cumsum(x: torch.Tensor, *, config: _checks.Config | None = None) -> torch.Te
             Integers and bools give int64.
         config: Any of `BLOCK` (elements per tile) and `num_warps`.
     """
-    _checks.cumsum(x)
-    blocks = _checks.config(config, _CONFIG_LIMITS)
+    check_arguments(x)
+    sizes = checks.config(config, _LIMITS)
     if x.is_complex():
-        return torch.complex(_cumsum(x.real, False, blocks), _cumsum(x.imag, False, blocks))
-    return _cumsum(x, False, blocks)
+        return torch.complex(_cumsum(x.real, False, sizes), _cumsum(x.imag, False, sizes))
+    return _cumsum(x, False, sizes)

@@ -4,17 +4,17 @@ A tile that moves down and right by its own height keeps every lane on one diago
 sums many tiles in registers, with aligned loads, and needs atomics only once, at its end.
 """
 
-from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from labkit import _checks
-from labkit.ops import _layout
-from labkit.ops._launch import PLANS, Plan, Work, cdiv, operator, power_of_two, warps_for
+from labkit._runtime import checks, layout
+from labkit._runtime.dispatch import operator
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 
-_CONFIG_LIMITS = {"BLOCK_M": 64, "BLOCK_N": 4096, "TILES": 2**20, "num_warps": 32}
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _ENOUGH_PROGRAMS = 4096
 _MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
@@ -64,9 +64,19 @@ def diagonals_kernel(
         tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
 
 
-def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> tuple[int, int, int]:
+class Config(NamedTuple):
+    BLOCK_M: int | None = None
+    BLOCK_N: int | None = None
+    TILES: int | None = None  # per program
+    num_warps: int | None = None
+
+
+_LIMITS = Config(BLOCK_M=64, BLOCK_N=4096, TILES=2**20, num_warps=32)
+
+
+def _choose(rows: int, columns: int, itemsize: int, given: Config) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
-    block_m, block_n, _, warps = given
+    block_m, block_n = given.BLOCK_M, given.BLOCK_N
     block_m = block_m or min(32, power_of_two(rows), block_n or 32, 4096 // (block_n or 1))
     block_n = block_n or max(min(power_of_two(columns), 128 if block_m > 1 else 1024), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
@@ -74,21 +84,17 @@ def _choose(rows: int, columns: int, itemsize: int, given: tuple[int, ...]) -> t
             f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
             f"and a tile can have at most {_LARGEST_TILE // itemsize:,} elements"
         )
-    return block_m, block_n, warps or min(warps_for(block_m * block_n, 512), 4)
+    return block_m, block_n, given.num_warps or min(warps_for(block_m * block_n, 512), 4)
 
 
-@lru_cache(PLANS)
-def _plan(
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    itemsize: int,
-    deterministic: bool,
-    config: tuple[int, ...],
-) -> tuple[Plan, int]:
+@planned
+def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]:
     """A launch, and how many rows of partial sums it needs."""
+    full = grad[None, None] if grad.ndim == 2 else grad[:, None] if grad.ndim == 3 else grad
+    shape, strides, itemsize = full.shape, full.stride(), checks.sum_dtype(grad).itemsize
     batch, heads, rows, columns = shape
     length = rows + columns - 1
-    if turned := _layout.by_columns(shape[2:], strides[2:]):  # that only reverses the result
+    if turned := layout.by_columns(shape[2:], strides[2:]):  # that only reverses the result
         rows, columns, strides = columns, rows, (*strides[:2], strides[3], strides[2])
     block_m, block_n, warps = _choose(rows, columns, itemsize, config)
     steps = cdiv(rows, block_m)
@@ -97,7 +103,7 @@ def _plan(
     total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
     # With a row for each share, a cell gets two adds at most, and a + b is b + a.
     most = min(max(_SCRATCH_CELLS // (heads * length), 2), _MOST_SHARES)
-    tiles = config[2] or (8 if total > _ENOUGH_PROGRAMS else 2)
+    tiles = config.TILES or (8 if total > _ENOUGH_PROGRAMS else 2)
     while True:
         depth = min(tiles, batch)
         walk = tiles // depth
@@ -105,12 +111,9 @@ def _plan(
         if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
             break
         tiles *= 2
-    programs = heads * shares * bands
     plan = Plan(
-        "diagonal_sums",
         diagonals_kernel,
-        programs,
-        Work(8 * total + 12 * programs, total * block_m * block_n + 2 * programs * block_n),
+        heads * shares * bands,
         Z=batch,
         M=rows,
         N=columns,
@@ -129,27 +132,37 @@ def _plan(
     return plan, shares if deterministic else 1
 
 
-def _empty_sums(grad: torch.Tensor, *_: object) -> torch.Tensor:
-    return grad.new_empty(_checks.diagonals_shape(grad), dtype=_checks.sum_dtype(grad))
+def check_arguments(grad: Tensor) -> None:
+    checks.floats("grad", grad)
+    if grad.ndim not in (2, 3, 4):
+        raise ValueError(
+            f"grad has shape {tuple(grad.shape)}; it must be (M, N), (Z, M, N) or (Z, H, M, N)"
+        )
+
+
+def result_shape(grad: Tensor) -> tuple[int, ...]:
+    return (*grad.shape[1:-2], max(grad.shape[-2] + grad.shape[-1] - 1, 0))
+
+
+def _empty_sums(grad: Tensor, *_: object) -> Tensor:
+    return grad.new_empty(result_shape(grad), dtype=checks.sum_dtype(grad))
 
 
 @operator("diagonal_sums", fake=_empty_sums)
-def _diagonal_sums(grad: torch.Tensor, deterministic: bool, config: list[int]) -> torch.Tensor:
-    shape, dtype = _checks.diagonals_shape(grad), _checks.sum_dtype(grad)
+def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
+    shape, dtype = result_shape(grad), checks.sum_dtype(grad)
     if not grad.numel():
         return grad.new_zeros(shape, dtype=dtype)
-    full = grad[None, None] if grad.ndim == 2 else grad[:, None] if grad.ndim == 3 else grad
     deterministic |= torch.are_deterministic_algorithms_enabled()
-    plan, rows = _plan(full.shape, full.stride(), dtype.itemsize, deterministic, (*config,))
-    plan.check_size(grad.device)
+    plan, rows = _plan(grad, deterministic, config)
     out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=dtype)
     plan(out, grad)
     return out.sum(0) if rows > 1 else out
 
 
 def diagonal_sums(
-    grad: torch.Tensor, *, deterministic: bool = False, config: _checks.Config | None = None
-) -> torch.Tensor:
+    grad: Tensor, *, deterministic: bool = False, config: checks.Config | None = None
+) -> Tensor:
     """`out[n - m + M - 1] += grad[..., m, n]`: the gradient of a relative-position bias.
 
     Args:
@@ -163,6 +176,7 @@ def diagonal_sums(
     Returns:
         The sums in float32, or float64 if `grad` is.
     """
-    _checks.diagonal_sums(grad)
-    _checks.no_gradient("diagonal_sums", "use labkit.reference.diagonal_sums", grad=grad)
-    return _diagonal_sums(grad, bool(deterministic), _checks.config(config, _CONFIG_LIMITS))
+    check_arguments(grad)
+    checks.no_gradient("diagonal_sums", "use labkit.reference.diagonal_sums", grad=grad)
+    sizes = checks.config(config, _LIMITS, counts=["TILES"])
+    return _diagonal_sums(grad, bool(deterministic), sizes)

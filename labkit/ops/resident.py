@@ -1,16 +1,15 @@
 """Launch a kernel whose programs wait for each other, so that all must be on the GPU at once."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from labkit.ops._launch import processors
-from labkit.sim._triton.compiler import programs_per_sm
-from labkit.sim._triton.launches import jit_function
-from labkit.sim.simulation import checked_grid, current_settings, run_on
+from labkit._runtime import checks, simulated
+from labkit._runtime.launch import on_device, processors
+from labkit._triton.driver import programs_per_sm
+from labkit._triton.launches import jit_function
 
 _COUNTER = "barrier_ptr"
 
@@ -22,11 +21,9 @@ def resident_programs(kernel: Any, /, *args: Any, **meta: Any) -> int:
     For CPU tensors it is the simulator's `resident`.
     """
     first, meta = _complete(kernel, args, meta)
-    if settings := current_settings():
-        return settings.resident
-    if first.is_cpu:
-        return processors(first.device)
-    with torch.cuda.device(first.device):
+    if simulated.takes(first):
+        return simulated.settings().resident
+    with on_device(first.get_device()):
         return processors(first.device) * programs_per_sm(kernel.warmup(*args, grid=(1,), **meta))
 
 
@@ -41,15 +38,19 @@ def launch_resident(kernel: Any, grid: Any, /, *args: Any, **meta: Any) -> None:
     first, meta = _complete(kernel, args, meta)
     if callable(grid):
         grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | meta)
-    wanted, fit = math.prod(checked_grid(kernel, grid)), resident_programs(kernel, *args, **meta)
+    wanted, fit = math.prod(checks.grid(grid)), resident_programs(kernel, *args, **meta)
+    if min(grid) < 0:
+        raise ValueError(f"grid={tuple(grid)} must have no negative size")
     if wanted > fit:
         raise ValueError(
             f"grid={tuple(grid)} has {wanted:,} programs, and only {fit:,} of {kernel.__name__} "
             f"can be resident on {first.device}. Launch at most {fit:,}, and let each loop."
         )
-    on_device = torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext()
-    with on_device, run_on(first):
-        kernel[grid](*args, **meta)
+    if simulated.takes(first):
+        simulated.run(lambda: kernel[grid](*args, **meta), headroom=1)
+    else:
+        with on_device(first.get_device()):
+            kernel[grid](*args, **meta)
 
 
 def _complete(

@@ -27,8 +27,8 @@ def bits(values: Array) -> Array:
     return values.view(_UNSIGNED[values.itemsize])
 
 
-def apply(op: str, memory: Array, at: Ints, values: Array, compare: Array | None) -> Array:
-    """Update `memory[at]` and return the value that each lane found there."""
+def apply(op: str, memory: Array, cells: Ints, values: Array, compare: Array | None) -> Array:
+    """Update `memory[cells]` and return the value that each lane found there."""
     update: Callable[[Array, Any], Array]
     if compare is not None:
         wanted = bits(compare)
@@ -38,25 +38,25 @@ def apply(op: str, memory: Array, at: Ints, values: Array, compare: Array | None
     else:
         update = lambda old, i: _UFUNCS[op](old, values[i])  # noqa: E731
 
-    if at.size == 1 or (at[1:] > at[:-1]).all():
-        found: Array = memory[at]
-        memory[at] = update(found, slice(None))
+    if cells.size == 1 or (cells[1:] > cells[:-1]).all():
+        found: Array = memory[cells]
+        memory[cells] = update(found, slice(None))
         return found
 
     found = np.empty_like(values)
-    by_address = np.argsort(at, kind="stable")
-    starts = np.flatnonzero(np.diff(at[by_address], prepend=-1))
-    lengths = np.diff(starts, append=at.size)
+    by_address = np.argsort(cells, kind="stable")
+    starts = np.flatnonzero(np.diff(cells[by_address], prepend=-1))
+    lengths = np.diff(starts, append=cells.size)
     if op in _UFUNCS:
         long = lengths > _LONG_QUEUE
         for start, length in zip(starts[long], lengths[long], strict=True):
             lanes = by_address[start : start + length]
-            queue = np.concatenate([memory[at[lanes[:1]]], values[lanes]])
+            queue = np.concatenate([memory[cells[lanes[:1]]], values[lanes]])
             running = _UFUNCS[op].accumulate(queue, dtype=queue.dtype)
-            found[lanes], memory[at[lanes[0]]] = running[:-1], running[-1]
+            found[lanes], memory[cells[lanes[0]]] = running[:-1], running[-1]
         starts, lengths = starts[~long], lengths[~long]
     for turn in range(lengths.max(initial=0)):
         lanes = by_address[starts[lengths > turn] + turn]
-        found[lanes] = memory[at[lanes]]
-        memory[at[lanes]] = update(found[lanes], lanes)
+        found[lanes] = memory[cells[lanes]]
+        memory[cells[lanes]] = update(found[lanes], lanes)
     return found

@@ -7,7 +7,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from labkit.sim._triton.compiler import ARCHITECTURES, compile_offline, cuobjdump
+from labkit._triton.compiler import ARCHITECTURES, compile_offline, cuobjdump
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*\b0x([0-9a-f]+)")

@@ -1,26 +1,10 @@
-"""What the simulator raises, and how it points at a line of a kernel."""
+"""What the simulator raises."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import PurePath
+
+from labkit._triton.interpreter.contract import Site as Site
 
 Index = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Site:
-    """One line of a kernel's source."""
-
-    function: str
-    file: str
-    line: int
-    text: str
-
-    def __str__(self) -> str:
-        # A notebook cell's file is a temporary name that would tell the reader nothing.
-        in_cell = "ipykernel_" in self.file or self.file.startswith("<")
-        where = "line " if in_cell else f"{PurePath(self.file).name}:"
-        return f"  {self.function}, {where}{self.line}\n    {self.text}"
 
 
 class KernelError(Exception):

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from labkit._runtime.simulated import H100_SMS
+from labkit._triton.interpreter import contract
+from labkit._triton.interpreter.functions import current_site
+from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
 from labkit.sim.atomics import Array, bits
 from labkit.sim.errors import KernelError, Site
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
 from labkit.sim.scheduler import Reading, Scheduler
 from labkit.sim.shared import SharedMemory
+from labkit.sim.stand_ins import STAND_INS
 from labkit.sim.trace import Access, Kind, Launch, Order
 
 MAX_STEPS = 500_000
@@ -24,33 +30,52 @@ Lanes = Mask | slice
 
 @dataclass(frozen=True)
 class Settings:
-    resident: int
-    shuffle: bool
-    undefined: float
-    max_steps: int
-    max_lanes: int
+    resident: int = H100_SMS
+    shuffle: bool = False
+    undefined: float = 0.0
+    max_steps: int = MAX_STEPS
+    max_lanes: int = MAX_LANES
 
 
 class Machine:
-    """Pointers come in their block's shape; other arrays are flat. No mask means all lanes."""
+    """The interpreter's `contract.Machine`."""
 
-    def __init__(
-        self, launch: Launch, settings: Settings, rng: random.Random, site: Callable[[], Site]
-    ) -> None:
+    def __init__(self, launch: Launch, settings: Settings, rng: random.Random) -> None:
         self.launch = launch
         self.settings = settings
+        self.undefined = settings.undefined
         self.space = AddressSpace()
         self.shared = SharedMemory(self)
-        self.site = site
+        self.site = current_site
+        self._rng = rng
         self._steps = self._lanes = 0
         launch._buffers = self.space.buffers
-        count = math.prod(launch.grid)
-        if count > settings.max_steps:
-            raise reports.too_large(
-                launch, f"has {count:,} programs", "max_steps", settings.max_steps
-            )
-        ids = rng.sample(range(count), count) if settings.shuffle else range(count)
-        self.scheduler = Scheduler(iter(ids), settings.resident, rng)
+
+    def execute(self) -> None:
+        """Run the launch. An error inside a program is restated at the kernel's own line."""
+        launch = self.launch
+        if launch.kernel.is_gluon():
+            name = launch.kernel.__name__
+            raise KernelError(f"the simulator cannot run {name}, which is a Gluon kernel")
+        self.scheduler = self._schedule(math.prod(launch.grid))
+        try:
+            interpret(launch.kernel, launch.grid, launch.arguments, self, STAND_INS)
+        except KernelError:
+            raise
+        except Exception as error:
+            if explained := explain(error):
+                raise self.fault(*explained) from None
+            raise
+
+    def _schedule(self, count: int) -> Scheduler:
+        if count > (limit := self.settings.max_steps):
+            raise reports.too_large(self.launch, f"has {count:,} programs", "max_steps", limit)
+        ids = self._rng.sample(range(count), count) if self.settings.shuffle else range(count)
+        return Scheduler(iter(ids), self.settings.resident, self._rng)
+
+    @property
+    def program(self) -> int:
+        return self.scheduler.current.id
 
     def run(self, body: Callable[[], object]) -> None:
         with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
@@ -61,12 +86,36 @@ class Machine:
         """An error in the running program, at `site` or else at the line that it has reached."""
         return reports.fault(self.launch, self.scheduler.current.id, site or self.site(), problem)
 
-    def step(self) -> None:
-        """Count one memory access or one trip round a loop."""
+    def pointer_to(self, name: str, tensor: torch.Tensor) -> int:
+        return self.space.add(name, tensor).pointer
+
+    def to_addresses(self, pointers: Ints) -> Ints:
+        return self.space.to_addresses(pointers)
+
+    def to_pointers(self, addresses: Ints) -> Ints:
+        return self.space.to_pointers(addresses)
+
+    def computed(self) -> None:
+        """Arithmetic has no limit of its own."""
+
+    def for_loop(self, values: range) -> Iterator[int]:
+        for value in values:
+            self._count(0)
+            yield value
+
+    def while_loop(self, same: Callable[[Any, Any], bool]) -> contract.Loop:
+        return Loop(self, same)
+
+    def _count(self, lanes: int) -> None:
+        """Count one memory access of so many lanes, or with none, one trip round a loop."""
         self._steps += 1
+        self._lanes += lanes
         if self._steps > (limit := self.settings.max_steps):
             problem = f"is still going after {limit:,} memory accesses and loop trips"
             raise reports.too_large(self.launch, problem, "max_steps", limit, self.site())
+        if self._lanes > (limit := self.settings.max_lanes):
+            problem = f"has accessed more than {limit:,} elements"
+            raise reports.too_large(self.launch, problem, "max_lanes", limit, self.site())
 
     def timed_out(self) -> bool:
         """For a loop that can give up, once a trip: whether nothing else is left to happen."""
@@ -78,18 +127,18 @@ class Machine:
     def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None:
         """Fill the unmasked lanes of `out`."""
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
-            memory, at = access._buffer.cells(access._offsets, out.dtype)
-            out[lanes] = values = memory[at]
+            memory, cells = access._buffer.cells(access._offsets, out.dtype)
+            out[lanes] = values = memory[cells]
             if (readings := self.scheduler.current.readings) is not None:
-                readings.append(Reading(access, memory, at, values))
+                readings.append(Reading(access, memory, cells, values))
         self.scheduler.pause()
 
     def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
         for access, lanes in self._check("store", pointers, mask, values.itemsize, order):
-            memory, at = access._buffer.cells(access._offsets, values.dtype)
-            before = memory[at] if self.scheduler.current.readings is not None else None
-            memory[at] = access._values = values[lanes]
-            self._wrote(access, memory, at, before)
+            memory, cells = access._buffer.cells(access._offsets, values.dtype)
+            before = memory[cells] if self.scheduler.current.readings is not None else None
+            memory[cells] = access._values = values[lanes]
+            self._wrote(access, memory, cells, before)
         self.scheduler.pause()
 
     def atomic(
@@ -104,20 +153,20 @@ class Machine:
         """Returns what each lane found in memory."""
         found = np.zeros_like(values)
         for access, lanes in self._check("atomic", pointers, mask, values.itemsize, order):
-            memory, at = access._buffer.cells(access._offsets, values.dtype)
-            before = memory[at]
+            memory, cells = access._buffer.cells(access._offsets, values.dtype)
+            before = memory[cells]
             wanted = None if compare is None else compare[lanes]
-            found[lanes] = atomics.apply(op, memory, at, values[lanes], wanted)
+            found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
             if wanted is not None:
                 access._swapped = bits(found[lanes]) == bits(wanted)
-            self._wrote(access, memory, at, before)
+            self._wrote(access, memory, cells, before)
         self.scheduler.pause()
         return found
 
-    def _wrote(self, access: Access, memory: Array, at: Ints, before: Array | None) -> None:
+    def _wrote(self, access: Access, memory: Array, cells: Ints, before: Array | None) -> None:
         program = self.scheduler.current
         if before is not None and program.readings is not None:
-            reading = Reading(access, memory, at, before)
+            reading = Reading(access, memory, cells, before)
             program.readings.append(reading)
             if not reading.outdated():
                 return
@@ -129,11 +178,7 @@ class Machine:
         self, kind: Kind, pointers: Ints, mask: Mask | None, width: int, order: Order | None
     ) -> list[tuple[Access, Lanes]]:
         """Check every lane before any is performed. Returns one access per tensor touched."""
-        self.step()
-        self._lanes += pointers.size
-        if self._lanes > (limit := self.settings.max_lanes):
-            problem = f"has accessed more than {limit:,} elements"
-            raise reports.too_large(self.launch, problem, "max_lanes", limit, self.site())
+        self._count(pointers.size)
         program, site, step = self.scheduler.current.id, self.site(), len(self.launch.accesses)
         checked = []
         ends = _ends(pointers)
@@ -202,7 +247,7 @@ class Loop:
         """Call before each test of the loop's condition. False when a timeout has run out."""
         machine, program = self._machine, self._program
         asked = program.time_checks > self._time_checks  # the last trip called `timed_out`
-        machine.step()
+        machine._count(0)
         if self._trips > (limit := machine.settings.max_steps // 10):
             raise machine.fault(
                 f"has gone round this loop {limit:,} times, so it probably never ends. If it "

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from labkit._runtime import checks
+from labkit._triton.interpreter.contract import Ints as Ints
+from labkit._triton.interpreter.contract import Mask as Mask
 from labkit.sim.errors import Index
-
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 TAG_SHIFT = 51
 _MIDDLE = 1 << (TAG_SHIFT - 1)  # leaves room for wild offsets of either sign below the tag
@@ -119,6 +119,7 @@ class AddressSpace:
                 f"{name} is on {tensor.device}, but the simulator runs CPU tensors. "
                 "Pass tensor.cpu(), or launch outside `with labkit.simulate()` to use the GPU."
             )
+        checks.in_memory(name, tensor)
         if len(self.buffers) == _MAX_BUFFERS:
             raise ValueError(f"a simulated launch can reach at most {_MAX_BUFFERS} tensors")
         self.buffers.append(Buffer(name, tensor, len(self.buffers) + 1))

@@ -13,15 +13,15 @@ from labkit.sim.trace import Access
 
 
 class Reading(NamedTuple):
-    """What one access saw: `memory[at]` held `values`."""
+    """What one access saw: `memory[cells]` held `values`."""
 
     access: Access
     memory: NDArray[Any]
-    at: Ints
+    cells: Ints
     values: NDArray[Any]
 
     def outdated(self) -> bool:
-        return self.memory[self.at].tobytes() != self.values.tobytes()
+        return self.memory[self.cells].tobytes() != self.values.tobytes()
 
 
 @dataclass(eq=False)
@@ -92,7 +92,8 @@ class Scheduler:
     def park(self, readings: list[Reading]) -> None:
         """Called by a program: sleep until one of `readings` is out of date."""
         key = tuple(
-            (r.access.site, r.access.argument, r.at.tobytes(), r.values.tobytes()) for r in readings
+            (r.access.site, r.access.argument, r.cells.tobytes(), r.values.tobytes())
+            for r in readings
         )
         if key not in self.queues:
             self.queues[key] = Queue(key, readings)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from labkit._runtime import checks
+from labkit._triton import launches
+from labkit._triton.warmup import WarmedUp
 from labkit.sim import races
-from labkit.sim._triton import launches
-from labkit.sim._triton.functions import current_site
-from labkit.sim._triton.interpreter import interpret
-from labkit.sim._triton.warmup import WarmedUp
+from labkit.sim.compiled import compile
 from labkit.sim.errors import KernelError, RaceError
-from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine, Settings
+from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine
+from labkit.sim.machine import Settings as Settings
 from labkit.sim.trace import Launch, Trace
 
-RESIDENT = 132  # one program for each SM of an H100
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 
 
@@ -47,7 +47,7 @@ def simulate(
         OutOfBoundsError, RaceError, DeadlockError: From the launch that is at fault.
         KernelError: For a launch past a limit, or one that cannot be simulated.
     """
-    resident = RESIDENT if resident is None else resident
+    resident = Settings().resident if resident is None else resident
     if not isinstance(seed, int):
         raise TypeError(f"seed={seed!r} must be an integer")
     if not isinstance(undefined, int | float):
@@ -88,13 +88,16 @@ class _Simulation(AbstractContextManager[Trace]):
 
     def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp | None:
         if grid is None:
-            return WarmedUp(kernel, arguments)
-        launch = Launch(kernel, checked_grid(kernel, grid), arguments)
-        machine = Machine(launch, self.settings, self._rng, current_site)
+            return WarmedUp(kernel, arguments, compile)
+        self._run(Launch(kernel, _checked_grid(kernel, grid), arguments))
+        return None
+
+    def _run(self, launch: Launch) -> None:
+        machine = Machine(launch, self.settings, self._rng)
         for name, tensor in self._tensors.items():
             machine.space.add(name, tensor)
         self._trace.launches.append(launch)
-        interpret(machine)
+        machine.execute()
         launch.findings = findings = races.find(launch)
         if self._strict and findings and (worst := findings[0]).kind != "same-value":
             raise RaceError(
@@ -104,7 +107,6 @@ class _Simulation(AbstractContextManager[Trace]):
                 programs=worst.programs,
                 site=worst.accesses[-1].site,
             )
-        return None
 
 
 def current_settings() -> Settings | None:
@@ -118,15 +120,12 @@ def run_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
     return nullcontext() if tensor.is_cuda or current_settings() else simulate()
 
 
-def checked_grid(kernel: Any, grid: Any) -> tuple[int, ...]:
-    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= len(_GRID_LIMITS):
-        raise TypeError(f"grid={grid!r} must be a tuple of one to three integers, such as (4,)")
-    for axis, (size, limit) in enumerate(zip(grid, _GRID_LIMITS, strict=False)):
-        if not hasattr(size, "__index__"):
-            raise TypeError(f"grid={grid!r} must hold integers; triton.cdiv(n, BLOCK) gives one")
+def _checked_grid(kernel: Any, grid: Any) -> tuple[int, ...]:
+    sizes = checks.grid(grid)
+    for axis, (size, limit) in enumerate(zip(sizes, _GRID_LIMITS, strict=False)):
         if not 0 <= size <= limit:
             raise KernelError(
                 f"{kernel.__name__} has {size:,} programs on grid axis {axis}, where a GPU allows "
                 f"0 to {limit:,}. Put a large count on axis 0."
             )
-    return tuple(map(int, grid))
+    return sizes

@@ -7,32 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from labkit._runtime.layout import SECTOR as SECTOR
+from labkit._triton.interpreter.contract import Order as Order
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import Index, Site
 from labkit.sim.memory import Buffer, Ints, Mask
 
-SECTOR = 32  # bytes: the least that a GPU moves to or from memory
-
 Kind = Literal["load", "store", "atomic"]
-
-
-class Order(NamedTuple):
-    """How an atomic operation, or a volatile load, relates to the accesses around it."""
-
-    sem: str = "relaxed"
-    scope: str = "gpu"
-
-    @property
-    def crosses_programs(self) -> bool:
-        return self.scope != "cta"
-
-    @property
-    def acquires(self) -> bool:
-        return self.crosses_programs and self.sem in ("acquire", "acq_rel")
-
-    @property
-    def releases(self) -> bool:
-        return self.crosses_programs and self.sem in ("release", "acq_rel")
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import labkit
 from labkit import bench
 from labkit.bench.runner import error_of
 from labkit.lessons.atomics import benchmarks as atomics
@@ -81,3 +82,4 @@ def test_only_right_answers_are_timed(clock):
     assert [r.status for r in records] == ["ok", "ok", "wrong", "ok", "failed", "missing"]
     assert [r.median_us is not None for r in records] == [r.status == "ok" for r in records]
     assert (records[1].extra_bytes, records[3].extra_bytes) == (0, 2**22)
+    assert {r.versions["triton-labkit"] for r in records} == {labkit.__version__}

@@ -20,6 +20,7 @@ from labkit.lessons.tiles.explorer import explore_tiles, explore_window
         explore_waits,
     ],
 )
+@pytest.mark.sweep
 def test_every_control_redraws_at_both_ends(explore):
     explorer = explore()
     for name, control in explorer.controls.items():

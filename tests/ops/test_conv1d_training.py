@@ -98,6 +98,7 @@ def test_random_packings_and_shares(device, by_time, seed):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.sweep
 def test_mambas_own_case_in_short_blocks(device, packed):
     shapes, options = [(250, 520), (520, 4), (520,)], {"activation": "silu"}
     inputs = [data(*s, device=device, dtype=torch.bfloat16).requires_grad_() for s in shapes]
@@ -109,6 +110,7 @@ def test_mambas_own_case_in_short_blocks(device, packed):
 
 
 @layouts
+@pytest.mark.sweep
 def test_several_time_blocks_and_a_wider_state(device, by_time):
     x = data(2, 700, 2, by_time=by_time, device=device, dtype=torch.bfloat16)
     check(x, data(2, 3, device=device), None, data(2, 2, 2, device=device))

@@ -49,6 +49,7 @@ def test_empty_inputs_and_sizes_of_one(device, shape):
     check(whole(*shape, device=device).float())
 
 
+@pytest.mark.broad
 def test_three_levels_of_groups(device):
     check(whole(1100, device=device).float(), config={"BLOCK": 1, "num_warps": 1})
 

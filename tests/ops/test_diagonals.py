@@ -30,6 +30,7 @@ def test_it_is_the_gradient_of_a_position_bias(device, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float64])
+@pytest.mark.sweep
 def test_sums_are_kept_in_32_bits_or_more(device, dtype):
     ones = torch.ones(1, dtype=dtype, device=device).expand(3, 700, 700)[:, :, :33]
     check(ones)
@@ -40,6 +41,7 @@ def test_sums_are_kept_in_32_bits_or_more(device, dtype):
 
 @both_ways
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sweep
 def test_random_shapes_strides_and_configs(device, deterministic, seed):
     rng = np.random.default_rng(seed)
     shape = [*rng.integers(1, 4, 2), *rng.choice([1, 2, 7, 16, 33, 50], 2)]

@@ -6,7 +6,8 @@ import torch
 
 import labkit
 from labkit import copy_rows, gather_rows, reference
-from labkit.ops import _indices, _layout
+from labkit._runtime import indices, layout
+from labkit.ops.rows import check_rows
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.uint32),
@@ -169,11 +170,11 @@ def test_the_validating_kernel_agrees_with_the_host(device, seed, length):
     pool = [0, 3, 31, 32, length - 1, 7, 8, 9, 10, 11, *rng.choice([[], [], [-1], [length]])]
     targets, sources = (on(device, *rng.choices(pool, k=3)) for _ in "ts")
     try:
-        labkit._checks.row_values(targets, length, sources, length, pad)
+        check_rows(targets, length, sources, length, pad)
         bad = 0
     except (IndexError, ValueError):
         bad = 1
-    assert _indices.validate(sources, length, targets, length, pad).item() == bad
+    assert indices.validate(sources, length, targets, length, pad).item() == bad
 
 
 @pytest.mark.parametrize("config", [None, {"BLOCK_R": 1}])
@@ -215,9 +216,9 @@ def test_overlap_is_never_missed(seed):
             )
             for _ in "ab"
         )
-        assert _layout.overlap(a, b) or not torch.isin(a.contiguous(), b.contiguous()).any()
+        assert layout.overlap(a, b) or not torch.isin(a.contiguous(), b.contiguous()).any()
     shared = storage.numpy()
-    assert _layout.overlap(torch.from_numpy(shared[:9]), torch.from_numpy(shared[8:]))
+    assert layout.overlap(torch.from_numpy(shared[:9]), torch.from_numpy(shared[8:]))
 
 
 @pytest.mark.parametrize(
@@ -305,9 +306,9 @@ def test_compiles_to_the_widest_load_that_the_rows_allow(arch, dtype, width, byt
 def test_the_validating_kernel_compiles(arch):
     rows = torch.arange(8)
     with labkit.simulate() as trace:
-        _indices.validate(rows, 8, None, 0, None)
-        _indices.validate(rows, 8, rows.int(), 8, 2**40)
-        _indices.validate(rows, 8, rows, 2**30, -1)
+        indices.validate(rows, 8, None, 0, None)
+        indices.validate(rows, 8, rows.int(), 8, 2**40)
+        indices.validate(rows, 8, rows, 2**30, -1)
     assert [launch.compile(arch).spills for launch in trace.launches] == [0, 0, 0]
 
 

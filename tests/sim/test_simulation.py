@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.sim._triton.builder import Builder
+from labkit._triton.interpreter.builder import Builder
 
 
 @triton.jit

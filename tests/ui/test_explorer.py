@@ -35,6 +35,7 @@ def test_a_block_size_that_does_not_compile_shows_its_reason():
 
 
 @pytest.mark.parametrize("chapter", cli.CHAPTERS)
+@pytest.mark.sweep
 def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter, tmp_path):
     cases = [case for case in cli.all_cases().values() if case.chapter == chapter]
     explorer = ui.BenchmarkExplorer(cases, tmp_path / "none")

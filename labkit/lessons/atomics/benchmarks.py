@@ -9,10 +9,10 @@ import torch
 import triton
 
 import labkit
+from labkit._runtime.launch import processors
 from labkit.bench.cases import Call, Case, Method
 from labkit.lessons._peers import CUPY, calling, compiled, cuda_kernel
 from labkit.lessons.atomics import steps
-from labkit.ops._launch import processors
 
 CHAPTER = "atomics"
 SIDES = (128, 256, 512, 1024, 2048)

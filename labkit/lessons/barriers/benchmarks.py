@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import labkit
+from labkit._runtime.launch import processors
 from labkit.bench.cases import Call, Case, Method
 from labkit.lessons._peers import CUPY, calling, compiled, cuda_kernel
 from labkit.lessons.barriers import steps
-from labkit.ops._launch import processors
 
 CHAPTER = "barriers"
 GRAPH = "CUDA graph"

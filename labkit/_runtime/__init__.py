@@ -1,0 +1,1 @@
+"""What the operations share. A call passes through `repeat`, `checks`, `dispatch` and `launch`."""

@@ -1,0 +1,40 @@
+"""A compiled kernel on a real GPU: launching it again, and asking how many programs fit."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+from triton import knobs
+
+Launcher = Callable[[Sequence[int | None]], None]  # takes the addresses of the tensors
+
+
+def direct_launcher(compiled: Any, programs: int, device: int, tail: Sequence[Any]) -> Launcher:
+    """Launch `compiled` again on the current stream, given only its leading arguments."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    stream = triton.runtime.driver.active.get_current_stream
+    runtime = knobs.runtime
+
+    def launch(head: Sequence[int | None]) -> None:
+        if getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook):
+            compiled[programs, 1, 1](*head, *tail)  # a profiler is listening
+        else:
+            run(programs, 1, 1, stream(device), function, metadata, None, None, None, *head, *tail)
+
+    return launch
+
+
+def programs_per_sm(compiled: Any) -> int:
+    """How many programs of a compiled kernel the driver would keep on one SM of the current GPU."""
+    compiled._init_handles()
+    count, metadata = ctypes.c_int(), compiled.metadata
+    error = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        ctypes.byref(count),
+        ctypes.c_void_p(compiled.function),
+        32 * metadata.num_warps,
+        ctypes.c_size_t(metadata.shared),
+    )
+    if error:
+        raise RuntimeError(f"the CUDA driver cannot say how many programs fit (error {error})")
+    return count.value

@@ -1,0 +1,1 @@
+"""Triton's interpreter, made to compute as a GPU does and to leave memory to a `Machine`."""

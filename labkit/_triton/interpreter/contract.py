@@ -1,0 +1,100 @@
+"""What the interpreter asks of the simulated GPU, and the terms in which it asks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Site:
+    """One line of a kernel's source."""
+
+    function: str
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        # A notebook cell's file is a temporary name that would tell the reader nothing.
+        in_cell = "ipykernel_" in self.file or self.file.startswith("<")
+        where = "line " if in_cell else f"{PurePath(self.file).name}:"
+        return f"  {self.function}, {where}{self.line}\n    {self.text}"
+
+
+class Order(NamedTuple):
+    """How an atomic operation, or a volatile load, relates to the accesses around it."""
+
+    sem: str = "relaxed"
+    scope: str = "gpu"
+
+    @property
+    def crosses_programs(self) -> bool:
+        return self.scope != "cta"
+
+    @property
+    def acquires(self) -> bool:
+        return self.crosses_programs and self.sem in ("acquire", "acq_rel")
+
+    @property
+    def releases(self) -> bool:
+        return self.crosses_programs and self.sem in ("release", "acq_rel")
+
+
+class Loop(Protocol):
+    def trip(self, state: object, has_timeout: bool = False) -> bool:
+        """Called before each test of a `while` loop's condition. False ends the loop."""
+
+
+class Machine(Protocol):
+    """Pointers come in their block's shape; other arrays are flat. No mask means all lanes."""
+
+    undefined: float  # what a masked load with no `other` gives
+
+    @property
+    def program(self) -> int:
+        """The number of the running program."""
+
+    def run(self, body: Callable[[], object]) -> None:
+        """Call `body` once for each program."""
+
+    def fault(self, problem: str) -> Exception:
+        """An error to raise at the running program's line."""
+
+    def pointer_to(self, name: str, tensor: torch.Tensor) -> int: ...
+
+    def to_addresses(self, pointers: Ints) -> Ints: ...
+
+    def to_pointers(self, addresses: Ints) -> Ints: ...
+
+    def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None: ...
+
+    def store(
+        self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None
+    ) -> None: ...
+
+    def atomic(
+        self,
+        op: str,
+        pointers: Ints,
+        mask: Mask | None,
+        values: Array,
+        order: Order,
+        compare: Array | None = None,
+    ) -> Array: ...
+
+    def computed(self) -> None:
+        """Called for each arithmetic operation."""
+
+    def for_loop(self, values: range) -> Iterator[int]: ...
+
+    def while_loop(self, same: Callable[[Any, Any], bool]) -> Loop:
+        """`same` says whether two states of the loop's variables are certainly equal."""

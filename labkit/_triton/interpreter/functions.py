@@ -1,0 +1,174 @@
+"""Turns a `@triton.jit` function into Python that behaves as the compiled code would.
+
+Triton's interpreter runs a kernel's source nearly as it stands, so `and`, `not`, `range` and
+`assert` keep their Python meanings. Here they are rewritten to calls, which `syntax.py`
+implements, and each `while` loop reports its trips. The kernel's own globals are never written.
+"""
+
+import ast
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from labkit._triton.interpreter.contract import Site
+
+_SOURCE = "__labkit_source__"
+# Errors are shown at the line that called these.
+_LIBRARIES = ("triton.", "labkit.language", "labkit.sim")
+
+
+class Source:
+    """One function's rewritten code."""
+
+    def __init__(self, function: Any) -> None:
+        self.raw_lines = function.raw_src
+        self.is_library = (function.fn.__module__ or "").startswith(_LIBRARIES)
+        self._name = function.__name__
+        self._file = function.fn.__code__.co_filename
+        self._first_line = function.starting_line_number
+        self._sites: dict[int, Site] = {}
+        definition = ast.parse(textwrap.dedent("".join(self.raw_lines))).body[0]
+        ast.increment_lineno(definition, self._first_line - 1)
+        self.names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+        module = ast.fix_missing_locations(ast.Module([_Rewriter().visit(definition)], []))
+        constants = compile(module, self._file, "exec").co_consts
+        self.code = next(c for c in constants if getattr(c, "co_name", None) == self._name)
+
+    def site(self, line: int) -> Site:
+        if line not in self._sites:
+            text = self.raw_lines[line - self._first_line].strip()
+            self._sites[line] = Site(self._name, self._file, line, text)
+        return self._sites[line]
+
+
+_sources: dict[CodeType, Source] = {}
+
+
+def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]) -> Any:
+    """`function`, rewritten, with its globals as they are now, each passed through `adapt`."""
+    source = _sources.get(function.fn.__code__)
+    if source is None or source.raw_lines is not function.raw_src:
+        source = _sources[function.fn.__code__] = Source(function)
+    scope = function.get_capture_scope()
+    used = {name: adapt(scope[name]) for name in source.names if name in scope}
+    python = FunctionType(source.code, {**syntax, **used, _SOURCE: source})
+    python.__defaults__ = function.fn.__defaults__
+    python.__kwdefaults__ = function.fn.__kwdefaults__
+    return python
+
+
+def site_among(frames: Iterator[tuple[FrameType, int]]) -> Site | None:
+    """The innermost kernel line among `frames`, passing over library code if there is other."""
+    site = None
+    for frame, line in frames:
+        if source := frame.f_globals.get(_SOURCE):
+            site = source.site(line)
+            if not source.is_library:
+                break
+    return site
+
+
+def is_kernel_frame(frame: FrameType) -> bool:
+    return _SOURCE in frame.f_globals
+
+
+def current_site() -> Site:
+    """The line that the running program has reached."""
+
+    def stack() -> Iterator[tuple[FrameType, int]]:
+        frame: FrameType | None = sys._getframe(3)
+        while frame:
+            if _SOURCE in frame.f_globals:
+                yield frame, frame.f_lineno
+            frame = frame.f_back
+
+    site = site_among(stack())
+    assert site, "called outside a kernel"
+    return site
+
+
+def _call(helper: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(f"__{helper}__", ast.Load()), list(args), [])
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        node.value = _call("assigned", node.value)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if node.attr in ("value", "type") and isinstance(node.ctx, ast.Load):
+            node.value = ast.copy_location(
+                _call("boxed", node.value, ast.Constant(node.attr)), node
+            )
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        self.generic_visit(node)
+        return ast.copy_location(_call("tuple", node), node)
+
+    def visit_List(self, node: ast.List) -> ast.AST:
+        self.generic_visit(node)
+        return ast.copy_location(ast.Tuple(node.elts, node.ctx), node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        lazy = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), v) for v in node.values]
+        is_and = ast.Constant(isinstance(node.op, ast.And))
+        return ast.copy_location(_call("logical", is_and, *lazy), node)
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        node.test = ast.copy_location(_call("truth", node.test), node.test)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return self.visit_If(node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return ast.copy_location(_call("negated", node.operand), node)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        check = _call("check", node.test, node.msg or ast.Constant(""))
+        return ast.copy_location(ast.Expr(check), node)
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
+        self.generic_visit(node)
+        test = _call("truth", node.test)
+        watch = f"__loop_{node.lineno}__"
+        start = ast.Assign([ast.Name(watch, ast.Store())], _call("watch", names))
+        variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
+        trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
+        node.test = ast.copy_location(ast.BoolOp(ast.And(), [trip, test]), node.test)
+        return [ast.copy_location(start, node), node]
+
+
+def _loop_state(loop: ast.While) -> list[str]:
+    """The variables that the loop changes and that can steer it.
+
+    One that only feeds itself, such as a count of polls, cannot end a wait and is left out.
+    """
+
+    def names(node: ast.AST, context: type) -> set[str]:
+        return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
+
+    steering = names(loop.test, ast.Load)
+    arithmetic = []
+    for statement in loop.body:
+        assigns = isinstance(statement, ast.Assign | ast.AugAssign)
+        if assigns and not any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+            arithmetic.append((names(statement, ast.Store), names(statement, ast.Load)))
+        else:
+            steering |= names(statement, ast.Load)
+    for _ in arithmetic:
+        steering = steering.union(*(inputs for outputs, inputs in arithmetic if outputs & steering))
+    return sorted(steering & names(loop, ast.Store))

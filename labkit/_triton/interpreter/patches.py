@@ -1,0 +1,184 @@
+"""Points `triton.language` at the interpreter for the length of one launch, and back."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+import triton.language as tl
+import triton.language.extra.cuda
+import triton.language.extra.libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from labkit._triton.compiler import check_options
+from labkit._triton.interpreter import functions, numerics, syntax
+from labkit._triton.interpreter.builder import Builder
+from labkit._triton.interpreter.contract import Machine, Site
+from labkit._triton.interpreter.values import scalar
+from labkit._triton.launches import language_lock
+
+_ABSENT = object()
+Patch = tuple[Any, str, Any, Any]  # owner, name, the original (or _ABSENT), its replacement
+
+_running: dict[int, Callable[..., Any]] = {}  # this launch's functions, by id of their JITFunction
+
+
+def interpret(
+    kernel: Any,
+    grid: tuple[int, ...],
+    arguments: Mapping[str, Any],
+    machine: Machine,
+    stand_ins: Mapping[Any, Any],
+) -> None:
+    """Run a launch on `machine`. `stand_ins` replaces jitted functions, known by their `fn`."""
+    check_options(kernel, dict(arguments))
+    with language_lock, _interpreting(machine, grid, arguments.get("num_warps", 4)):
+        interpreter.interpreter_builder.stand_ins = stand_ins
+        values = {}
+        for p in kernel.params:
+            value = arguments[p.name]
+            if not p.is_constexpr:
+                value = _argument(machine, p.name, value, p.annotation_type)
+            values[p.name] = value
+        machine.run(partial(_python(kernel), **values))
+
+
+def explain(error: Exception) -> tuple[str, Site] | None:
+    """What an error from inside a program comes to, and the kernel's own line. Or None."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    site = functions.site_among(iter(frames))
+    if site is None:
+        return None
+    if not isinstance(error, numerics.Unsupported):
+        return f"fails with {type(error).__name__}: {error}", site
+    called = "this operation"
+    for frame, _ in frames:
+        if functions.is_kernel_frame(frame):
+            break
+        if frame.f_globals["__name__"] == tl.core.__name__ and frame.f_code.co_name != "wrapper":
+            called = frame.f_code.co_qualname
+    problem = f"uses {str(error) or called}, which the simulator cannot run."
+    return f"{problem} labkit.compile can still compile it.", site
+
+
+def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> Any:
+    """A launch argument as the kernel sees it."""
+    if isinstance(value, torch.Tensor | TensorWrapper):
+        tensor = value.base if isinstance(value, TensorWrapper) else value
+        dtype = tl.str_to_ty(annotation or mangle_type(value), None)
+        return scalar(machine.pointer_to(name, tensor), dtype)
+    if isinstance(value, int | float):
+        kind = "u1" if isinstance(value, bool) else mangle_type(value)
+        return scalar(value, tl.str_to_ty(annotation or kind, None))
+    if isinstance(value, tuple):
+        items = [_argument(machine, f"{name}[{i}]", item) for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, TensorDescriptor):
+        return interpreter.interpreter_semantic.make_tensor_descriptor(
+            base=_argument(machine, name, value.base),
+            shape=[scalar(size, tl.int32) for size in value.shape],
+            strides=[*(scalar(stride, tl.int64) for stride in value.strides[:-1]), tl.constexpr(1)],
+            block_shape=[tl.constexpr(size) for size in value.block_shape],
+            padding_option=value.padding,
+        )
+    if value is None or isinstance(value, str | tl.constexpr | tl.dtype | JITFunction):
+        return value
+    raise TypeError(f"{name} is a {type(value).__name__}; a kernel takes torch tensors and numbers")
+
+
+def _python(function: Any) -> Callable[..., Any]:
+    function = interpreter.interpreter_builder.stand_ins.get(function.fn, function)
+    if not isinstance(function, JITFunction):
+        return lambda *args: function(*map(tl.core._unwrap_if_constexpr, args))
+    if id(function) not in _running:
+        # A module may hold its own name for a builtin (`exp = tl.exp`), which patching misses.
+        _running[id(function)] = functions.as_python(
+            function, syntax.NAMES, lambda value: _replacements().get(id(value), value)
+        )
+    return _running[id(function)]
+
+
+@cache
+def _replacements() -> dict[int, Any]:
+    return {id(old): new for _, _, old, new in _patches() if callable(old)}
+
+
+@cache
+def _patches() -> list[Patch]:
+    """Triton's own patches and ours. They are worked out once, since that is the slow part."""
+    # Triton imports its code generator on first use, and that keeps the builtins it finds then.
+    import_module("triton.compiler.code_generator")
+    mangle_type(0)  # imports Gluon, which does the same
+    own = set(vars(tl.tensor))
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        cuda, generic = triton.language.extra.cuda, triton.language.extra.libdevice
+        for module in (cuda, cuda.libdevice):
+            interpreter._patch_builtin(module, interpreter.interpreter_builder, scope)
+        for name, function in vars(cuda.libdevice).items():
+            if callable(function) and hasattr(generic, name):
+                scope.set_attr(generic, name, function)
+        for owner in (tl, tl.core):
+            scope.set_attr(owner, "range", syntax.run_time_range)
+            scope.set_attr(owner, "device_assert", syntax.check)
+            scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
+            scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
+        scope.set_attr(tl.tensor, "__setitem__", syntax.assign_item)
+        scope.set_attr(tl.tensor, "__bool__", lambda self: True)  # Triton's own `if other`
+        scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
+        scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
+        scope.set_attr(JITFunction, "__call__", lambda self, *a, **k: _python(self)(*a, **k))
+        scope.set_attr(JITFunction, "__get__", _bind)
+        changed = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+        changed[tl.tensor, "T"] = vars(tl.tensor)["T"]
+    finally:
+        scope.restore()
+        for name in vars(tl.tensor).keys() - own:  # inherited ones come back as the class's own
+            delattr(tl.tensor, name)
+    return [(o, name, vars(o).get(name, _ABSENT), new) for (o, name), new in changed.items()]
+
+
+def _bind(function: Any, instance: Any, _: type | None = None) -> Any:
+    """Makes `block.sum()` work, where `sum` is itself a `@triton.jit` function."""
+    return function if instance is None else MethodType(function, instance)
+
+
+def _restore(patches: list[Patch], builder_type: type, builder_state: dict[str, Any]) -> None:
+    for owner, name, old, _ in patches:
+        if old is not _ABSENT:
+            setattr(owner, name, old)
+        elif name in vars(owner):
+            delattr(owner, name)
+    interpreter.interpreter_builder.__class__ = builder_type
+    interpreter.interpreter_builder.__dict__ = builder_state
+    _running.clear()
+
+
+@contextmanager
+def _interpreting(machine: Machine, grid: tuple[int, ...], num_warps: int) -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    saved = _patches(), type(builder), dict(vars(builder))
+    try:
+        for owner, name, _, new in _patches():
+            setattr(owner, name, new)
+        builder.__class__ = Builder
+        builder.machine = machine
+        builder.grid_dim = (*grid, 1, 1)[:3]
+        # The overflow checks only feed assertions that are switched off, and triple the time.
+        builder.options = SimpleNamespace(**vars(builder.options) | {"sanitize_overflow": False})
+        builder.options.num_warps = num_warps
+        yield
+    finally:
+        try:
+            _restore(*saved)
+        except KeyboardInterrupt:
+            _restore(*saved)
+            raise

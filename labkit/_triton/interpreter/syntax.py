@@ -1,0 +1,158 @@
+"""Python's own constructs, with the meaning that Triton's compiler gives them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
+
+from labkit._triton.interpreter.values import scalar
+
+
+def assigned(value: Any) -> Any:
+    """A number becomes a run-time value when it is assigned to a name."""
+    if type(value) is tl.tensor:
+        return value
+    return interpreter_semantic.to_tensor(value, False)
+
+
+def boxed(value: Any, attribute: str) -> Any:
+    """Constants are plain Python values here, but `tl.constexpr`'s attributes must still work."""
+    return value if hasattr(value, attribute) else tl.constexpr(value)
+
+
+def truth(value: Any) -> bool:
+    if isinstance(value, tl.condition):
+        value = value.condition
+    if not isinstance(value, tl.tensor):
+        return bool(value)
+    if value.handle.data.size > 1:
+        raise ValueError(
+            f"a condition must be one value, not a block of {value.handle.data.size}. "
+            "Use tl.where to choose per lane, or reduce the block first"
+        )
+    return bool(value.handle.data)
+
+
+def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def get_item(block: Any, index: Any) -> Any:
+        for item in index if isinstance(index, tuple | tl.tuple) else (index,):
+            whole_axis = all(getattr(item, end, 0) is None for end in ("start", "stop", "step"))
+            if not whole_axis and getattr(item, "value", item) is not None:
+                raise _not_indexable(block)
+        return original(block, index)
+
+    return get_item
+
+
+def assign_item(block: Any, *_: Any) -> None:
+    raise _not_indexable(block)
+
+
+def _not_indexable(block: Any) -> TypeError:
+    if block.dtype.is_ptr():
+        return TypeError(
+            "a pointer cannot be indexed. Use tl.load(ptr + i) and tl.store(ptr + i, x)"
+        )
+    return TypeError(
+        "a block cannot be indexed, sliced or assigned to. Build a new one with tl.where"
+    )
+
+
+def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
+    """`and` and `or` stop early only on constants. Run-time values combine lane by lane."""
+    blocks = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            blocks.append(value)
+        elif bool(value) != is_and:
+            return value
+    combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
+    return functools.reduce(combine, blocks) if blocks else value
+
+
+def negated(value: Any) -> Any:
+    return value.__not__() if isinstance(value, tl.tensor) else not value
+
+
+def check(condition: Any, msg: str = "", mask: Any = None) -> None:
+    """`assert` and `tl.device_assert`. A GPU checks them only in debug mode."""
+    holds = assigned(condition).handle.data.astype(bool)
+    if not (holds if mask is None else holds | ~assigned(mask).handle.data).all():
+        raise interpreter_builder.machine.fault(f"fails an assertion{f': {msg}' if msg else ''}")
+
+
+def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[Any]:
+    """The loop variable of `range` is a run-time integer, which wraps and divides as in C."""
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    bounds = [assigned(bound) for bound in (start, stop, 1 if step is None else step)]
+    if not all(bound.dtype.is_int() for bound in bounds):
+        raise TypeError("the bounds and step of a range must be integers")
+    dtype = functools.reduce(interpreter_semantic.integer_promote_impl, (b.dtype for b in bounds))
+    for value in interpreter_builder.machine.for_loop(range(*bounds)):
+        yield scalar(value, dtype)
+
+
+def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) -> Any:
+    """Call `scalar_fn` on `pack` lanes of each block at a time."""
+    blocks = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    calls = []
+    for start in range(0, blocks[0].size, pack):
+        pairs = zip(args, blocks, strict=True)
+        lanes = [scalar(x, a.dtype) for a, block in pairs for x in block.flat[start : start + pack]]
+        returned = scalar_fn(*lanes)
+        several = isinstance(returned, tuple | tl.tuple)
+        calls.append([assigned(value) for value in (returned if several else [returned])])
+    shape = list(blocks[0].shape) if any(arg.type.is_block() for arg in args) else None
+    results = []
+    for first in range(0, len(calls[0]), pack):
+        dtype = calls[0][first].dtype
+        data = np.array([x.handle.data for call in calls for x in call[first : first + pack]])
+        handle = TensorHandle(data.reshape(blocks[0].shape), dtype)
+        results.append(tl.tensor(handle, tl.block_type(dtype, shape) if shape else dtype))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def extreme(*values: Any) -> Any:
+        if any(isinstance(value, tl.tensor) for value in values):
+            return functools.reduce(getattr(tl, name), values)
+        return python(*values)
+
+    return extreme
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values of a kernel's variable are certainly equal."""
+    if a is b:
+        return True
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, tl.tensor) and isinstance(b, tl.tensor):
+        plain = isinstance(a.handle, TensorHandle) and isinstance(b.handle, TensorHandle)
+        return plain and bool(a.handle.data.tobytes() == b.handle.data.tobytes())
+    return isinstance(a, int | float) and isinstance(b, int | float) and a == b
+
+
+def watch(names: tuple[str, ...]) -> Callable[[dict[str, Any]], bool]:
+    loop = interpreter_builder.machine.while_loop(same)
+    return lambda variables: loop.trip(tuple(map(variables.get, names)))
+
+
+NAMES: dict[str, Any] = {
+    "__assigned__": assigned,
+    "__boxed__": boxed,
+    "__check__": check,
+    "__locals__": locals,
+    "__logical__": logical,
+    "__negated__": negated,
+    "__truth__": truth,
+    "__tuple__": tuple,
+    "__watch__": watch,
+    "max": _extreme(max, "maximum"),
+    "min": _extreme(min, "minimum"),
+    "range": run_time_range,
+}

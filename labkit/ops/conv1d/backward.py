@@ -1,0 +1,233 @@
+"""The gradients of a conv1d in one pass, with a ring of inputs and a ring of gradients.
+
+Each program sums its own share of the weights' gradient, and a second small kernel adds the shares
+in a fixed order. With no atomics, every run gives the same bits.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import labkit.language as ll
+from labkit._runtime import checks
+from labkit._runtime.dispatch import operator
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, processors, warps_for
+from labkit._runtime.layout import contiguous_strides
+from labkit.ops.conv1d import packing, parts, time_major
+
+
+@triton.jit
+def backward_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, state_ptr: tl.tensor,
+    dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor,  # dnew: of the state returned
+    dx_ptr: tl.tensor, dstate_ptr: tl.tensor, sums_ptr: tl.tensor,  # sums: (share, K + 1, N)
+    T: tl.tensor, N: tl.tensor, blocks: tl.tensor, shares: tl.tensor,
+    x_strides: tl.tuple, state_strides: tl.tuple, dy_strides: tl.tuple, dnew_strides: tl.tuple,
+    dx_strides: tl.tuple, dstate_strides: tl.tuple,
+    W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    STEPS: tl.constexpr,  # the time strides of x, dy and dx: as constants they cost no additions
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = sums_ptr.dtype.element_ty
+    n_blocks = (N - 1) // BLOCK_N + 1
+    share = tl.program_id(0) // n_blocks
+    n = (tl.program_id(0) % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    live = n < N
+    bias = None if bias_ptr is None else tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
+    taps = parts.load_taps(w_ptr, n, live, W_STRIDES, K, ACC)
+    turned, sums = parts.backwards(taps), ll.ring_zeros(K + 1, BLOCK_N, ACC)
+
+    for block in range(share, blocks, shares):
+        sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T)
+        steps = tl.minimum(length - start, BLOCK_T).to(tl.int32)
+        readable = tl.minimum(length - start, BLOCK_T + K - 1).to(tl.int32)
+        x_ptrs = parts.pointers(x_ptr, x_strides, sequence, first, n)
+        state_ptrs = (
+            None if state_ptr is None else parts.pointers(state_ptr, state_strides, sequence, 0, n)
+        )
+        ring = parts.load_history(
+            x_ptrs, STEPS[0], state_ptrs, state_strides[1], start, length, live, K, ACC
+        )
+        grads = ll.ring_zeros(K, BLOCK_N, ACC)
+        x_ptrs += start * STEPS[0]
+        dy_ptrs = parts.pointers(dy_ptr, dy_strides, sequence, first + start, n)
+        dx_ptrs = parts.pointers(dx_ptr, dx_strides, sequence, first + start - (K - 1), n)
+
+        # An input's gradient is complete K - 1 steps later, so the loop overruns by that many.
+        # It has much arithmetic, during which the loads of the next trip are under way.
+        next_xs = ll.load_rows(x_ptrs, STEPS[0], 0, readable, UNROLL, live)
+        next_dys = ll.load_rows(dy_ptrs, STEPS[1], 0, readable, UNROLL, live)
+        for t in range(0, steps + K - 1, UNROLL):
+            xs, dys = next_xs, next_dys
+            next_xs = ll.load_rows(x_ptrs, STEPS[0], t + UNROLL, readable, UNROLL, live)
+            next_dys = ll.load_rows(dy_ptrs, STEPS[1], t + UNROLL, readable, UNROLL, live)
+            for u in tl.static_range(UNROLL):
+                ring = ll.ring_push(ring, xs[u])
+                grad = parts.before_activation(dys[u], ring, taps, bias, SILU)
+                grads = ll.ring_push(grads, grad)
+                sums = parts.add_products(sums, ring, tl.where(t + u < steps, grad, 0))
+                done = t + u - (K - 1)  # the step whose gradient this is; below 0 it is the state's
+                dx = ll.ring_dot(grads, turned)
+                dx = parts.add_state_gradient(
+                    dx, dnew_ptr, dnew_strides, sequence, start + done - length, n, live, K
+                )
+                tl.store(dx_ptrs, dx, mask=live & (done >= 0) & (done < steps))
+                dx_ptrs += STEPS[2]
+                if dstate_ptr is not None:
+                    ptrs = parts.pointers(dstate_ptr, dstate_strides, sequence, start + t + u, n)
+                    tl.store(ptrs, dx, mask=live & (done < 0) & (start == 0))
+
+    for j in tl.static_range(K + 1):
+        tl.store(sums_ptr + (share.to(tl.int64) * (K + 1) + j) * N + n, sums[j], mask=live)
+
+
+@triton.jit
+def shares_kernel(
+    dw_ptr: tl.tensor, dbias_ptr: tl.tensor, sums_ptr: tl.tensor, N: tl.tensor, shares: tl.tensor,
+    K: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    j = tl.program_id(0) % (K + 1)
+    n = (tl.program_id(0) // (K + 1)).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros([BLOCK_S, BLOCK_N], sums_ptr.dtype.element_ty)
+    for first in range(0, shares, BLOCK_S):
+        s = first + tl.arange(0, BLOCK_S)[:, None].to(tl.int64)
+        total += tl.load(sums_ptr + (s * (K + 1) + j) * N + n, (s < shares) & (n < N), other=0)
+    sums = tl.sum(total, 0)
+    tl.store(dw_ptr + n * K + j, sums, mask=(n < N) & (j < K))
+    if dbias_ptr is not None:
+        tl.store(dbias_ptr + n, sums, mask=(n < N) & (j == K))
+
+
+def _choose(steps: int, channels: int, width: int, itemsize: int, one_wave: bool) -> dict[str, Any]:
+    """By rules drawn from sweeps. A thread holds four values for each tap of each channel."""
+    per_thread = 4 if one_wave else 2 if width <= 16 and itemsize < 8 else 1
+    block_n = min(128 * per_thread, power_of_two(channels))
+    # A wide kernel has enough arithmetic to hide its loads, and unrolled it takes long to compile.
+    unroll = min(8 if width <= 16 else 2, steps + width)
+    trips = min(cdiv(32 if one_wave else max(128, 17 * width), unroll), cdiv(steps + width, unroll))
+    return {
+        "BLOCK_T": trips * unroll - (width - 1),
+        "BLOCK_N": block_n,
+        "UNROLL": unroll,
+        "num_warps": warps_for(block_n, 32 * per_thread),
+    }
+
+
+@planned
+def _plan(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    dy: Tensor,
+    dnew: Tensor | None,
+    silu: bool,
+) -> tuple[Plan, Plan]:
+    """The launch that sums the shares, and the one that adds them up."""
+    sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
+    packed, width, itemsize = cu_seqlens is not None, weight.shape[-1], x.itemsize
+    x_strides, dy_strides = parts.strides_of(x), parts.strides_of(dy)
+    dx_strides = (0, *parts.strides_like(x.shape, x.stride()))[-3:]
+    if parts.time_is_contiguous(x_strides) and width <= time_major.WIDEST_BACKWARD:
+        kernel, one_wave, enough_warps = time_major.time_backward_kernel, False, 2**16
+        whole = [] if packed else [x_strides, dy_strides, dx_strides]
+        sizes = time_major.choose(steps, channels, itemsize, whole, parts.Config())
+    else:
+        # Mamba's own case fits three programs on an SM of an H100. One wave of them, which takes
+        # short blocks in turn, reads the memory almost in order.
+        stateless = not any(parts.strides_of(state) + parts.strides_of(dnew))
+        hopper = x.is_cpu or torch.cuda.get_device_capability(x.device)[0] == 9
+        one_wave = hopper and stateless and width <= 4 and itemsize == 2 and channels >= 512
+        kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize, one_wave)
+        sizes["STEPS"] = x_strides[1], dy_strides[1], dx_strides[1]
+        sizes["maxnreg"] = 168 if one_wave else None
+        enough_warps = 12 * processors(x.device) if one_wave else 2**13
+    blocks = packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
+    channel_blocks = cdiv(channels, sizes["BLOCK_N"])
+
+    wanted = enough_warps // (max(channel_blocks, 1) * sizes["num_warps"])
+    # The shares of the weights' gradient may take a twelfth of the memory that that of x does.
+    channel_bytes = (steps if packed else sequences * steps) * itemsize
+    affordable = channel_bytes // (12 * max(itemsize, 4) * (width + 1))
+    shares = min(max(min(wanted, affordable), 1), blocks)
+    if shares and not one_wave:
+        shares = cdiv(blocks, cdiv(blocks, shares))  # equal ones
+    first = Plan(
+        kernel,
+        shares * channel_blocks,
+        T=steps,
+        N=channels,
+        blocks=blocks,
+        shares=shares,
+        x_strides=x_strides,
+        state_strides=parts.strides_of(state),
+        dy_strides=dy_strides,
+        dnew_strides=parts.strides_of(dnew),
+        dx_strides=dx_strides,
+        dstate_strides=(0, 0, 0) if state is None else (0, *contiguous_strides(state.shape))[-3:],
+        **parts.filter_arguments(weight, bias, silu),
+        **sizes,
+    )
+    block_s = min(power_of_two(shares), 32)
+    block_n = min(2048 // block_s, power_of_two(channels))
+    second = Plan(
+        shares_kernel,
+        (width + 1) * cdiv(channels, block_n),
+        N=channels,
+        shares=shares,
+        K=width,
+        BLOCK_S=block_s,
+        BLOCK_N=block_n,
+    )
+    return first, second
+
+
+def _empty_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An operator cannot return None, so an empty tensor stands for it."""
+    dw, dbias, dstate = (
+        x.new_empty(0) if t is None else t.new_empty(t.shape) for t in (weight, bias, state)
+    )
+    return parts.empty_like(x), dw, dbias, dstate
+
+
+def _refuse(*_: object) -> None:
+    raise NotImplementedError(
+        "labkit.causal_conv1d has no second derivative; labkit.reference.causal_conv1d has"
+    )
+
+
+@operator(
+    "causal_conv1d_backward",
+    _empty_gradients,
+    gradient=(lambda *_: None, _refuse),
+    part_of="causal_conv1d",
+)
+def gradients(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    dy: Tensor,
+    dnew: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    dx, dw, dbias, dstate = _empty_gradients(x, weight, bias, state)
+    first, second = _plan(x, weight, bias, state, cu_seqlens, dy, dnew, silu)
+    table, _ = packing.blocks(cu_seqlens, x, first.arguments["BLOCK_T"], "none")
+    shares, width = first.arguments["shares"], weight.shape[-1]
+    sums = x.new_empty((shares, width + 1, x.shape[-1]), dtype=checks.sum_dtype(x))
+    first(x, weight, bias, state, dy, dnew, table, dx, None if state is None else dstate, sums)
+    if weight.ndim == 2 and (bias is None or bias.ndim == 1):
+        second(dw, None if bias is None else dbias, sums)
+    else:  # something is shared by the channels, so it is summed over them too
+        dw.copy_(sums[:, :width].sum((0, 2)) if weight.ndim == 1 else sums[:, :width].sum(0).T)
+        if bias is not None:
+            dbias.copy_(sums[:, width].sum(0 if bias.ndim else None))
+    return dx, dw, dbias, dstate

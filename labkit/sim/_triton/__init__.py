@@ -1,1 +1,0 @@
-"""The only code in labkit that touches Triton's private names."""

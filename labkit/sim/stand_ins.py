@@ -1,0 +1,65 @@
+"""What the simulator runs in place of the inline PTX in `labkit.language`.
+
+Each takes the arguments of the function that it replaces. Only a test on a GPU proves the PTX.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from labkit._triton.interpreter.contract import Order
+from labkit._triton.interpreter.values import array, ordered_load, running_machine, scalar
+from labkit.language import _spin, bins
+
+
+def _watch(flags: Any, low: Any, span: Any, pending: Any, sem: str, scope: str) -> Any:
+    seen = ordered_load(flags, pending, Order(sem, scope)).to(tl.uint32)
+    return pending & (seen - low > span)
+
+
+@triton.jit
+def _arrive(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(counter, amount.to(counter.dtype.element_ty), sem="release").to(tl.uint32)
+
+
+def _anyone(condition: Any) -> Any:
+    return condition
+
+
+def _overdue(deadline: Any, timeout: Any, status: Any) -> tuple[Any, Any]:
+    """Simulated time runs out when nothing else can happen. With no status, it is a deadlock."""
+    return deadline, tl.full([], status is not None and running_machine().timed_out(), tl.int1)
+
+
+def _allocate(count: int, dtype: Any, copies: int) -> Any:
+    shape = (count,) if copies == 1 else (count, copies)
+    return scalar(running_machine().shared.allocate(shape, dtype.name), tl.pointer_type(dtype))
+
+
+def _zero(base: Any, size: int) -> None:
+    running_machine().shared.zero(array(base).item())
+
+
+@triton.jit
+def _fetch(base: tl.tensor, cell: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(base + tl.where(mask, cell, 0), mask, other=0)
+
+
+def _reduce(
+    base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int
+) -> None:
+    running_machine().shared.update(op, array(base).item(), *map(array, (index, values, mask)))
+
+
+# By the Python function inside the jitted one, since hashing a jitted function parses its source.
+STAND_INS = {
+    _spin.watch.fn: _watch,
+    _spin.arrive.fn: _arrive,
+    _spin.anyone.fn: _anyone,
+    _spin.overdue.fn: _overdue,
+    bins._allocate.fn: _allocate,
+    bins._zero.fn: _zero,
+    bins._fetch.fn: _fetch,
+    bins._reduce.fn: _reduce,
+}
