@@ -2,15 +2,17 @@
 
     python tools/launch_cost.py [CHECKOUT]
 
-With the folder of another checkout, that one's times are printed too. The two take turns.
+With the folder of another checkout, that one's times are printed too. A host's speed drifts, so
+all the variants of a call take turns, in short bursts.
 """
 
 import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,9 +21,18 @@ from unittest.mock import patch
 import torch
 
 import labkit
-from labkit.bench import report, timing
+from labkit.bench import report
 
-ROUNDS = 7
+ROUNDS, BURST = 40, 50
+# Each column does without one more cache than the last.
+WITHOUT = {
+    "no repeats": ("labkit._runtime.repeat.is_watched", lambda: True),
+    "nor a kept kernel": (
+        "labkit._runtime.launch.Plan._compiled",
+        property(lambda _: None, lambda *_: None),
+    ),
+    "nor plans": ("labkit._runtime.launch.Cache.get", lambda *_: None),
+}
 
 
 def calls() -> dict[str, Callable[[], object]]:
@@ -51,50 +62,49 @@ def calls() -> dict[str, Callable[[], object]]:
     }
 
 
-def without(cache: str) -> AbstractContextManager[Any]:
-    if cache == "repeats":
-        return patch("labkit._runtime.repeat.is_watched", lambda: True)
-    if cache == "plans":  # and so nothing to repeat either
-        return patch("labkit._runtime.launch.Cache.get", lambda *_: None)
-    return nullcontext()
-
-
 def serve() -> None:
-    """Time a call for each line of input, which names it and the cache to do without."""
+    """Time a burst for each line of input, which names the call and how many caches to drop."""
     known = calls()
     for line in sys.stdin:
-        name, cache = json.loads(line)
-        with without(cache):
-            print(median(timing.wall(known[name])), flush=True)
+        name, dropped = json.loads(line)
+        with ExitStack() as stack:
+            for target, replacement in list(WITHOUT.values())[:dropped]:
+                stack.enter_context(patch(target, replacement, create=True))
+            for count in (10, BURST):  # the first few warm up
+                start = time.perf_counter()
+                for _ in range(count):
+                    known[name]()
+                torch.cuda.synchronize()
+            print((time.perf_counter() - start) * 1e6 / BURST, flush=True)
 
 
-def timer(checkout: Path) -> Callable[[str, str], float]:
+def timer(checkout: Path) -> Callable[[str, int], float]:
     command = [sys.executable, __file__, "--serve"]
     path = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     child = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes)
 
-    def time(name: str, cache: str) -> float:
+    def ask(name: str, dropped: int) -> float:
         assert child.stdin and child.stdout
-        print(json.dumps([name, cache]), file=child.stdin, flush=True)
+        print(json.dumps([name, dropped]), file=child.stdin, flush=True)
         return float(child.stdout.readline())
 
-    return time
+    return ask
 
 
 def main() -> None:
     if sys.argv[1:] == ["--serve"]:
         return serve()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # the same cores for every child
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1:])  # the same core for every child
     ours = timer(Path(__file__).parents[1])
     others = {f"in {folder}": timer(Path(folder).resolve()) for folder in sys.argv[1:]}
     rows = []
     for name in calls():
-        rounds = [[time(name, "") for time in (ours, *others.values())] for _ in range(ROUNDS)]
-        mine, *theirs = map(median, zip(*rounds, strict=True))
-        times = mine, ours(name, "repeats"), ours(name, "plans"), *theirs
-        rows.append([name, *(f"{us:.1f} µs" for us in times)])
-    header = ["call", "as it is", "without repeats", "without plans either", *others]
+        variants = [(ours, dropped) for dropped in range(len(WITHOUT) + 1)]
+        variants += [(other, 0) for other in others.values()]
+        rounds = [[ask(name, dropped) for ask, dropped in variants] for _ in range(ROUNDS)]
+        rows.append([name, *(f"{median(times):.1f}" for times in zip(*rounds, strict=True))])
+    header = ["µs per call", "as it is", *WITHOUT, *others]
     print(report.markdown_table(header, rows))
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
 

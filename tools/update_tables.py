@@ -13,7 +13,7 @@ from labkit import bench
 from labkit.bench import report
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 _KINDS: dict[str, Callable[..., str]] = {
     "headline": report.headline,
     "comparison": report.comparison,

@@ -185,8 +185,10 @@ class _Operator:
 
         self.op.register_autograd(backward, setup_context=setup_dispatched)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(name, (torch.autograd.Function,), methods)
-        return function.apply  # type: ignore[no-any-return]
+        function = type(name, (torch.autograd.Function,), methods)
+        # What `Function.apply` adds to its base is for torch.func, which never comes this way.
+        base: Any = super(torch.autograd.Function, function)
+        return base.apply  # type: ignore[no-any-return]
 
 
 def _for_dispatcher(args: Sequence[Any], has_config: bool) -> Sequence[Any]:

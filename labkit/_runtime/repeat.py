@@ -7,6 +7,7 @@ shapes, strides and types of an earlier one's, it passes the same checks and get
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from labkit._triton.launches import interceptor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OPTIONS = (type(None), bool, int, str)
+_OPTIONS = {type(None), bool, int, str}
 
 
 def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -90,35 +91,40 @@ class _Call:
         launches: Sequence[tuple[Launcher | None, launch.Tensors]],
     ) -> None:
         self._written = written
-        self._extents = {i: extent(v) for i, v in enumerate(values) if torch.is_tensor(v)}
+        self._extents = [(i, extent(v)) for i, v in enumerate(values) if torch.is_tensor(v)]
+        # For each other tensor: how far from the one written it must start, to be clear of it.
+        self._overlapping = [
+            (i, -size, extent(values[written]))
+            for i, size in self._extents
+            if written is not None and i != written
+        ]
         self.launcher: Launcher | None = None  # stays None if the call cannot be repeated
         if len(launches) != 1 or not torch.is_tensor(result):
             return
         launcher, tensors = launches[0]
         self._makes_result = written is None or result is not values[written]
         candidates = [*values, result if self._makes_result else ...]
-        self._positions: list[int | None] = []
+        positions: list[int | None] = []
         for tensor in tensors:
             found = [i for i, candidate in enumerate(candidates) if candidate is tensor]
             if tensor is not None and len(found) != 1:
                 return  # a temporary, or a tensor that was passed twice
-            self._positions.append(None if tensor is None else found[0])
+            positions.append(None if tensor is None else found[0])
+        self._in_order = itemgetter(*positions)
         self.launcher, self._device = launcher, result.get_device()
-        self._layout = result.shape, result.stride()
+        self._layout = tuple(result.shape), result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
 
     def addresses(self, values: Sequence[Any]) -> dict[int | None, Any] | None:
         """By position. None if a tensor lacks its memory, or may overlap the one written."""
         addresses: dict[int | None, Any] = {None: None}
-        for position, size in self._extents.items():
+        for position, size in self._extents:
             if not (address := real_address(values[position], size)):
                 return None
             addresses[position] = address
-        if (written := self._written) is not None:
-            for position, size in self._extents.items():
-                gap = addresses[position] - addresses[written]
-                if -size < gap < self._extents[written] and position != written:
-                    return None
+        for position, low, high in self._overlapping:
+            if low < addresses[position] - addresses[self._written] < high:
+                return None
         if self.launcher and self._device != launch.current_device():
             return None
         return addresses
@@ -132,5 +138,5 @@ class _Call:
         if self._makes_result:
             result = torch.empty_strided(*self._layout, **self._options)
             addresses[len(values)] = result.data_ptr()
-        self.launcher([addresses[position] for position in self._positions])
+        self.launcher(self._in_order(addresses))
         return result

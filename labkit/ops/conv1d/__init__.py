@@ -96,7 +96,6 @@ def _plan(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    y: Tensor,
     state: Tensor | None,
     cu_seqlens: Tensor | None,
     silu: bool,
@@ -105,7 +104,7 @@ def _plan(
     sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
     packed = cu_seqlens is not None
     x_strides = parts.strides_of(x)
-    y_strides = (0 if packed else steps * channels, *y.stride()[-2:])
+    y_strides = (0 if packed else steps * channels, *parts.strides_like(x.shape, x_strides)[-2:])
     by_time = parts.time_is_contiguous(x_strides)
     if by_time:
         whole = [] if packed else [x_strides, y_strides]
@@ -224,7 +223,7 @@ def _forward(
     config: Config,
 ) -> tuple[Tensor, Tensor]:
     y, new_state = _outputs(x, weight, bias, state, cu_seqlens, return_state)
-    plan = _plan(x, weight, bias, y, state, cu_seqlens, silu, config)
+    plan = _plan(x, weight, bias, state, cu_seqlens, silu, config)
     table, finish = packing.blocks(cu_seqlens, x, plan.arguments["BLOCK_T"], check)
     plan(x, weight, bias, y, state, table)
     if return_state:
