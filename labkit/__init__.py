@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from labkit.sim import (
         DeadlockError,
         KernelError,
+        KernelWarning,
         OutOfBoundsError,
         RaceError,
         compile,
@@ -31,6 +32,7 @@ __version__ = "0.2.0"
 __all__ = [
     "DeadlockError",
     "KernelError",
+    "KernelWarning",
     "OutOfBoundsError",
     "RaceError",
     "bincount",

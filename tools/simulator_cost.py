@@ -25,13 +25,17 @@ GROWTH = 10
 
 
 @triton.jit
-def add(x_ptr: Any, y_ptr: Any, out_ptr: Any, n: Any, BLOCK: tl.constexpr) -> None:
+def add(
+    x_ptr: tl.tensor, y_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out_ptr + i, tl.load(x_ptr + i, i < n) + tl.load(y_ptr + i, i < n), i < n)
 
 
 @triton.jit
-def matmul(a_ptr: Any, b_ptr: Any, c_ptr: Any, n: Any, TILE: tl.constexpr) -> None:
+def matmul(
+    a_ptr: tl.tensor, b_ptr: tl.tensor, c_ptr: tl.tensor, n: tl.tensor, TILE: tl.constexpr
+) -> None:
     lanes = tl.arange(0, TILE)
     rows = (tl.program_id(0) * TILE + lanes)[:, None]
     cols = (tl.program_id(1) * TILE + lanes)[None, :]
@@ -43,20 +47,22 @@ def matmul(a_ptr: Any, b_ptr: Any, c_ptr: Any, n: Any, TILE: tl.constexpr) -> No
 
 
 @triton.jit
-def transpose(x_ptr: Any, out_ptr: Any, m: Any, n: Any, TILE: tl.constexpr) -> None:
+def transpose(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, m: tl.tensor, n: tl.tensor, TILE: tl.constexpr
+) -> None:
     rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
     cols = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
     tl.store(out_ptr + cols * m + rows, tl.load(x_ptr + rows * n + cols))
 
 
 @triton.jit
-def histogram(x_ptr: Any, counts_ptr: Any, BLOCK: tl.constexpr) -> None:
+def histogram(x_ptr: tl.tensor, counts_ptr: tl.tensor, BLOCK: tl.constexpr) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.atomic_add(counts_ptr + tl.load(x_ptr + i), 1)
 
 
 @triton.jit
-def locked_sum(lock_ptr: Any, total_ptr: Any, BLOCK: tl.constexpr) -> None:
+def locked_sum(lock_ptr: tl.tensor, total_ptr: tl.tensor, BLOCK: tl.constexpr) -> None:
     i = tl.arange(0, BLOCK)
     while tl.atomic_cas(lock_ptr, 0, 1) == 1:
         pass
@@ -65,21 +71,21 @@ def locked_sum(lock_ptr: Any, total_ptr: Any, BLOCK: tl.constexpr) -> None:
 
 
 @triton.jit
-def double_tiles(x_ptr: Any, n: Any, TILE: tl.constexpr) -> None:
+def double_tiles(x_ptr: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> None:
     rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
     cols = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
     tl.store(x_ptr + rows * n + cols, 2 * tl.load(x_ptr + rows * n + cols))
 
 
 @triton.jit
-def barrier(arrived_ptr: Any) -> None:
+def barrier(arrived_ptr: tl.tensor) -> None:
     tl.atomic_add(arrived_ptr, 1)
     while tl.atomic_add(arrived_ptr, 0) < tl.num_programs(0):
         pass
 
 
 @triton.jit
-def count_forever(out_ptr: Any) -> None:
+def count_forever(out_ptr: tl.tensor) -> None:
     i = 1
     while i != 0:
         i += 2

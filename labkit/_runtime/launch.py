@@ -34,6 +34,7 @@ class Plan:
     """
 
     takes_addresses = True  # whether the compiled kernel can be launched on bare addresses
+    _compiled: tuple[list[Any], Launcher] | None = None  # what it was compiled for, and the kernel
 
     def __init__(
         self,
@@ -47,7 +48,6 @@ class Plan:
         self.arguments = arguments
         self._kernel = kernel
         self._wrappers = wrappers
-        self._compiled: tuple[list[Any], Launcher] | None = None  # and what it was compiled for
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """The first tensor decides the device; the others may be None."""

@@ -1,6 +1,6 @@
 """Triton's compiler, without a driver."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,22 +18,28 @@ from labkit._triton.launches import intercepting, jit_function, language_lock
 ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
 
 
-def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch: int) -> Any:
-    """Specialise and compile as a real launch would, through any autotuner or heuristics."""
-    jit_function(kernel)
+def specialise(function: Any, arguments: Mapping[str, Any], arch: int) -> tuple[Any, Any, Any]:
+    """The source, target and options that a real launch with these arguments would compile."""
     target = GPUTarget("cuda", arch, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    # These are the defaults. Triton 3.9 warns if the second is left for it to choose.
+    fusion = knobs.language.default_fp_fusion
+    arguments = {"debug": bool(function.debug), "enable_fp_fusion": fusion, **arguments}
+    options, *source = function._pack_args(backend, arguments, *bind(**arguments))
+    kind = ASTSource
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as kind  # type: ignore[no-redef]
+    return kind(function, *source), target, options
+
+
+def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch: int) -> Any:
+    """Compile as a real launch would, through any autotuner or heuristics."""
+    jit_function(kernel)
 
     def compile_(function: Any, _: None, arguments: dict[str, Any]) -> Any:
-        backend = make_backend(target)
-        bind = create_function_from_signature(function.signature, function.params, backend)
-        # These are the defaults. Triton 3.9 warns if the second is left for it to choose.
-        fusion = knobs.language.default_fp_fusion
-        arguments = {"debug": bool(function.debug), "enable_fp_fusion": fusion, **arguments}
-        options, *source = function._pack_args(backend, arguments, *bind(**arguments))
-        kind = ASTSource
-        if function.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as kind  # type: ignore[no-redef]
-        return triton.compile(kind(function, *source), target=target, options=options.__dict__)
+        source, target, options = specialise(function, arguments, arch)
+        return triton.compile(source, target=target, options=options.__dict__)
 
     with language_lock, intercepting(compile_):
         try:

@@ -1,7 +1,7 @@
 """Run and compile Triton kernels on a machine that has no GPU."""
 
 from labkit.sim.compiled import Compiled, compile
-from labkit.sim.errors import DeadlockError, KernelError, OutOfBoundsError, RaceError
+from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
 from labkit.sim.simulation import simulate
 from labkit.sim.trace import Access, Finding, Launch, Trace
 
@@ -11,6 +11,7 @@ __all__ = [
     "DeadlockError",
     "Finding",
     "KernelError",
+    "KernelWarning",
     "Launch",
     "OutOfBoundsError",
     "RaceError",

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from labkit._triton.compiler import ARCHITECTURES, compile_offline, cuobjdump
+from labkit._triton.threads.assembly import load_width
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*\b0x([0-9a-f]+)")
@@ -56,8 +57,7 @@ class Compiled:
     def load_width(self) -> int:
         """Bytes that a thread gets from one global load: the width that carries the most bytes."""
         loads = [text for _, text in self._instructions if _opcode(text) in ("LDG", "LDGSTS")]
-        bits = (re.search(r"LDG\S*?\.[US]?(8|16|64|128|256)\b", text) for text in loads)
-        widths = Counter(int(found[1]) // 8 if found else 4 for found in bits)
+        widths = Counter(map(load_width, loads))
         return max(widths, key=lambda width: (width * widths[width], width), default=0)
 
     def opcodes(self, *, loop: bool = False) -> Counter[str]:
@@ -98,6 +98,14 @@ def _opcode(instruction: str) -> str:
     return "MOV" if name.startswith("IMAD.MOV") else name.split(".")[0]
 
 
+def arch_number(arch: str) -> int:
+    number = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
+    if not number or int(number[1]) not in ARCHITECTURES:
+        known = ", ".join(f"sm_{n}" for n in ARCHITECTURES)
+        raise ValueError(f"arch={arch!r} must be one of {known}")
+    return int(number[1])
+
+
 _by_hash: dict[str, Compiled] = {}
 _REMEMBERED = 64  # disassembling takes longer than an explorer has for a redraw
 
@@ -108,11 +116,7 @@ def compile(kernel: Any, /, *args: Any, arch: str = "sm_90", **meta: Any) -> Com
     The arguments matter as they do in a real launch: their types, whether they are multiples of
     16, and whether they are 1. Tensors may be on any device. Errors are the compiler's own.
     """
-    number = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
-    if not number or int(number[1]) not in ARCHITECTURES:
-        known = ", ".join(f"sm_{n}" for n in ARCHITECTURES)
-        raise ValueError(f"arch={arch!r} must be one of {known}")
-    result = compile_offline(kernel, args, meta, int(number[1]))
+    result = compile_offline(kernel, args, meta, arch_number(arch))
     earlier = _by_hash.pop(result.hash, None)
     compiled = _by_hash[result.hash] = earlier or Compiled(result, arch)
     if len(_by_hash) > _REMEMBERED:

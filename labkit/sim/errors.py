@@ -42,11 +42,26 @@ class OutOfBoundsError(KernelError):
 
 
 class RaceError(KernelError):
-    """The result depends on which of two programs, or two lanes, gets there first."""
+    """The result depends on which of two programs, warps or lanes gets there first."""
 
 
 class DeadlockError(KernelError):
     """Every running program waits for something that can no longer happen."""
+
+
+class KernelWarning(UserWarning):
+    """Probably a mistake, or something that could not be checked. The launch goes on.
+
+    Attributes:
+        kind: ``"lane-race"`` or ``"threads-unknown"``.
+        site: The source line.
+    """
+
+    def __init__(self, message: str, kind: str = "", site: Site | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.kind = kind
+        self.site = site
 
 
 def element(argument: str, index: Index) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from labkit._runtime.simulated import H100_SMS
 from labkit._triton.interpreter import contract
-from labkit._triton.interpreter.functions import current_site
+from labkit._triton.interpreter.functions import whereabouts
 from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
 from labkit.sim.atomics import Array, bits
@@ -46,8 +46,8 @@ class Machine:
         self.undefined = settings.undefined
         self.space = AddressSpace()
         self.shared = SharedMemory(self)
-        self.site = current_site
         self._rng = rng
+        self._places: dict[contract.Place, contract.Place] = {}  # one copy of each
         self._steps = self._lanes = 0
         launch._buffers = self.space.buffers
 
@@ -76,6 +76,13 @@ class Machine:
     @property
     def program(self) -> int:
         return self.scheduler.current.id
+
+    @property
+    def route(self) -> contract.Route:
+        return self.scheduler.current.route
+
+    def site(self) -> Site:
+        return whereabouts(self.route)[0]
 
     def run(self, body: Callable[[], object]) -> None:
         with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
@@ -179,7 +186,10 @@ class Machine:
     ) -> list[tuple[Access, Lanes]]:
         """Check every lane before any is performed. Returns one access per tensor touched."""
         self._count(pointers.size)
-        program, site, step = self.scheduler.current.id, self.site(), len(self.launch.accesses)
+        program, step = self.program, len(self.launch.accesses)
+        route = self.launch._routes[program] = self.route
+        site, place = whereabouts(route)
+        where = self._places.setdefault(place, place), route.trips, route.barriers
         checked = []
         ends = _ends(pointers)
         for buffer, lanes in self._by_tensor(pointers.ravel(), mask, ends):
@@ -193,8 +203,9 @@ class Machine:
                 low, last = _ends(offsets) if offsets.size else (0, -width)
             high = last + width
             access = Access(
-                step, program, kind, site, width, order, buffer, offsets, whole, on, low, high
-            )
+                step, program, kind, site, width, order, buffer, offsets, whole, on, low, high,
+                *where, route.in_descriptor,
+            )  # fmt: skip
             if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
                 raise reports.out_of_bounds(self.launch, access)
             if width != buffer.itemsize and ((offsets + buffer.address) % width).any():

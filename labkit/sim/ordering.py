@@ -1,9 +1,11 @@
 """Happens-before between the accesses of one launch, through release and acquire atomics."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from labkit.sim.trace import Access
+
+InOrder = Callable[[Access, Access], bool]
 
 
 class Ordering:
@@ -11,13 +13,24 @@ class Ordering:
 
     Each release that publishes a contested access gets one bit. What a program has acquired, and
     what an address has had released to it, are sets of those bits, held in Python integers.
+
+    A program counts as one thread, unless `publishes(access, release)` or `receives(acquire,
+    access)` is given. Those say whether two accesses of one program are in order for all threads.
     """
 
-    def __init__(self, accesses: list[Access], contested: Container[Access]) -> None:
+    def __init__(
+        self,
+        accesses: list[Access],
+        contested: Container[Access],
+        publishes: InOrder | None = None,
+        receives: InOrder | None = None,
+    ) -> None:
         self._published_by: dict[Access, int] = {}  # the bit of the next release of its program
         self._sees: dict[Access, int] = {}
         known: dict[int, int] = defaultdict(int)
         unpublished: dict[int, list[Access]] = defaultdict(list)
+        received: dict[int, int] = defaultdict(int)  # the part of `known` that all threads have
+        arriving: dict[int, list[tuple[Access, int]]] = defaultdict(list)
         released: dict[int, int] = {}
         releases = 0
         for access in accesses:
@@ -26,15 +39,23 @@ class Ordering:
                 for address in _addresses(access):
                     if news := released.get(address):
                         known[program] |= news
+                if receives and known[program]:
+                    arriving[program].append((access, known[program]))
             if access in contested:
-                self._sees[access] = known[program]
+                while receives and (queue := arriving[program]) and receives(queue[0][0], access):
+                    received[program] = queue.pop(0)[1]
+                self._sees[access] = received[program] if receives else known[program]
                 unpublished[program].append(access)
             if access.kind == "store" and released and (order or access in contested):
                 # A store cuts the chain of releases; a read-modify-write passes it on.
                 for address in _addresses(access):
                     released.pop(address, None)
             if order and order.releases and access.kind != "load":
-                if earlier := unpublished.pop(program, None):
+                earlier = unpublished.pop(program, [])
+                if publishes:
+                    unpublished[program] = [a for a in earlier if not publishes(a, access)]
+                    earlier = list(set(earlier).difference(unpublished[program]))
+                if earlier:
                     self._published_by.update(dict.fromkeys(earlier, releases))
                     known[program] |= 1 << releases
                     releases += 1

@@ -9,6 +9,7 @@ distinct history of such an address, the pairs.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,22 +30,31 @@ class History:
     values: Array  # what each store wrote: one row per address, one column per access
 
 
-def find(launch: Launch) -> list[Finding]:
-    """One finding per kind, argument and pair of source lines, the harmful ones first."""
+class HandOver(NamedTuple):
+    """Two programs' accesses that would race, but for a release and an acquire."""
+
+    first: Access
+    second: Access
+    addresses: Ints
+
+
+def find(launch: Launch) -> tuple[list[Finding], list[HandOver]]:
+    """One finding per kind, argument and pair of source lines; and the pairs that are in order."""
     findings = {}
+    hand_overs: list[HandOver] = []
     for access in launch.accesses:
         key: object = (access.argument, access.site)
         if key not in findings and (offset := _lanes_collide(access)) is not None:
             findings[key] = reports.lanes_collide(launch, access, offset)
-    histories = [history for run in _overlapping(launch.accesses) for history in _histories(run)]
+    histories = [history for run in _contested(launch.accesses) for history in _histories(run)]
     if histories:
         ordering = Ordering(launch.accesses, {a for history in histories for a in history.accesses})
         for history in histories:
-            for first, second, address, same in _unordered(history, ordering):
+            for first, second, address, same in _unordered(history, ordering, hand_overs):
                 key = (second.argument, frozenset((first.site, second.site)), same)
                 if key not in findings:
                     findings[key] = reports.conflict(launch, first, second, address, same)
-    return sorted(findings.values(), key=lambda finding: finding.kind == "same-value")
+    return list(findings.values()), hand_overs
 
 
 def _lanes_collide(access: Access) -> int | None:
@@ -61,8 +71,8 @@ def _is_atomic(access: Access) -> bool:
     return access.order is not None and access.order.crosses_programs
 
 
-def _overlapping(accesses: list[Access]) -> Iterator[list[Access]]:
-    """Runs of accesses with overlapping ranges, where a race is at least conceivable."""
+def overlapping(accesses: list[Access]) -> list[list[Access]]:
+    """Runs of accesses with overlapping ranges."""
     runs: list[list[Access]] = []
     end = 0
     for access in sorted(accesses, key=lambda a: a._buffer.address + a._low):
@@ -71,7 +81,12 @@ def _overlapping(accesses: list[Access]) -> Iterator[list[Access]]:
                 runs.append([])
             runs[-1].append(access)
             end = max(end, access._buffer.address + access._high)
-    for run in runs:
+    return runs
+
+
+def _contested(accesses: list[Access]) -> Iterator[list[Access]]:
+    """The runs in which a race between programs is at least conceivable."""
+    for run in overlapping(accesses):
         if (
             any(a.program != run[0].program for a in run)
             and any(a.kind != "load" for a in run)
@@ -80,33 +95,40 @@ def _overlapping(accesses: list[Access]) -> Iterator[list[Access]]:
             yield sorted(run, key=lambda a: a.step)
 
 
-def _histories(run: list[Access]) -> Iterator[History]:
-    # Accesses of different widths meet in cells of the narrowest.
+def by_address(run: list[Access]) -> tuple[int, Ints, Ints, Ints]:
+    """Every touch of a cell, sorted. Accesses of different widths meet in cells of the narrowest.
+
+    Gives the cell's size; then each touch's address, its access, and its place before sorting.
+    """
     cell = min(access.width for access in run)
     cells = [(a._offsets + a._buffer.address)[:, None] + np.arange(0, a.width, cell) for a in run]
     address = np.concatenate(cells, axis=None)
     who = np.repeat(np.arange(len(run), dtype=np.int32), [c.size for c in cells])
     del cells
     order = np.argsort(address, kind="stable")
-    address, who = address[order], who[order]
+    return cell, address[order], who[order].astype(np.int64), order
+
+
+def _histories(run: list[Access]) -> Iterator[History]:
+    cell, address, who, order = by_address(run)
     if (address[1:] > address[:-1]).all():
         return
-    writes = np.concatenate([_writes(a).repeat(a.width // cell) for a in run])[order]
+    written = np.concatenate([writes(a).repeat(a.width // cell) for a in run])[order]
 
     starts = np.flatnonzero(np.diff(address, prepend=0))
     program = np.array([a.program for a in run])[who]
     contested = (
         (np.minimum.reduceat(program, starts) != np.maximum.reduceat(program, starts))
-        & np.logical_or.reduceat(writes, starts)
+        & np.logical_or.reduceat(written, starts)
         & ~np.logical_and.reduceat(np.array([_is_atomic(a) for a in run])[who], starts)
     )
     if not contested.any():
         return
-    values = np.concatenate([_stored(a).view(f"u{cell}") for a in run])[order]
+    values = np.concatenate([stored(a).view(f"u{cell}") for a in run])[order]
 
     # Addresses with the same history get the same sum of random labels, one per (access, writes).
     labels = np.random.default_rng(0).integers(2**63, size=2 * len(run), dtype=np.uint64)
-    signature = np.add.reduceat(labels[2 * who + writes], starts)[contested]
+    signature = np.add.reduceat(labels[2 * who + written], starts)[contested]
     lengths = np.diff(starts, append=address.size)[contested]
     starts = starts[contested]
     by_signature = np.argsort(signature, kind="stable")
@@ -114,22 +136,24 @@ def _histories(run: list[Access]) -> Iterator[History]:
     for group in sorted(groups, key=lambda group: group[0]):
         entries = starts[group, None] + np.arange(lengths[group[0]])
         accesses = [run[i] for i in who[entries[0]].tolist()]
-        yield History(address[starts[group]], accesses, writes[entries[0]], values[entries])
+        yield History(address[starts[group]], accesses, written[entries[0]], values[entries])
 
 
-def _writes(access: Access) -> Mask:
+def writes(access: Access) -> Mask:
     if access._swapped is not None:
         return access._swapped
     return np.full(access._offsets.size, access.kind != "load")
 
 
-def _stored(access: Access) -> Array:
+def stored(access: Access) -> Array:
     if access._values is None:
         return np.zeros(access._offsets.size, f"u{access.width}")
     return np.ascontiguousarray(access._values)
 
 
-def _unordered(history: History, ordering: Ordering) -> Iterator[tuple[Access, Access, int, bool]]:
+def _unordered(
+    history: History, ordering: Ordering, hand_overs: list[HandOver]
+) -> Iterator[tuple[Access, Access, int, bool]]:
     """Yield (first, second, address, stored the same value), up to the first harmful pair."""
     accesses, values = history.accesses, history.values
     # An access that misses an earlier one also misses any plain store that came between them,
@@ -145,15 +169,22 @@ def _unordered(history: History, ordering: Ordering) -> Iterator[tuple[Access, A
         return both_store and bool((values[:, a] == values[:, b]).all())
 
     def missed(earlier: list[int], now: int) -> list[int]:
-        return [then for then in earlier if not ordering.before(accesses[then], accesses[now])]
+        unordered = []
+        for then in earlier:
+            first, second = accesses[then], accesses[now]
+            if not ordering.before(first, second):
+                unordered.append(then)
+            elif first.program != second.program and not agree(then, now):
+                hand_overs.append(HandOver(first, second, history.addresses))
+        return unordered
 
-    for now, (access, writes) in enumerate(zip(accesses, history.writes.tolist(), strict=True)):
+    for now, (access, is_write) in enumerate(zip(accesses, history.writes.tolist(), strict=True)):
         atomic = _is_atomic(access)
-        plain_store = writes and not atomic
+        plain_store = is_write and not atomic
         repeats = bool(stores) and agree(stores[-1], now)
         rivals = stores[-1:] if repeats else list(stores)
         for (other_writes, other_atomic), by_program in since.items():
-            if (writes or other_writes) and not (atomic and other_atomic):
+            if (is_write or other_writes) and not (atomic and other_atomic):
                 rivals += by_program.values()
         unordered = missed(rivals, now)
         if unordered and all(agree(then, now) for then in unordered):
@@ -170,7 +201,7 @@ def _unordered(history: History, ordering: Ordering) -> Iterator[tuple[Access, A
         elif plain_store:
             stores, dissent = [*unordered, now], None
         else:
-            since[writes, atomic][access.program] = now
+            since[is_write, atomic][access.program] = now
             if dissent is not None:
                 dissent.append(now)
         if plain_store:

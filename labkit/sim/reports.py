@@ -13,7 +13,7 @@ from labkit.sim.memory import Buffer
 from labkit.sim.scheduler import Scheduler
 from labkit.sim.trace import Access, Finding, Launch
 
-_VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
+VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
 _MOST_QUEUES = 4
 
 
@@ -55,7 +55,7 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
     else:
         advice = "Check the index arithmetic, and switch off lanes past the end with mask=."
     return OutOfBoundsError(
-        f"{launch._name_programs([access.program])} {_VERBS[access.kind]} {target}, "
+        f"{launch._name_programs([access.program])} {VERBS[access.kind]} {target}, "
         f"but that tensor has {layout}.\n{access.site}\n"
         f"Lanes outside: {outside.size} of {access._offsets.size}. {advice}",
         argument=buffer.name,
@@ -90,7 +90,7 @@ def unknown_address(launch: Launch, program: int, site: Site) -> OutOfBoundsErro
 
 def misaligned(launch: Launch, access: Access) -> KernelError:
     problem = (
-        f"{_VERBS[access.kind]} {access.width} bytes of {access.argument} at an address that is "
+        f"{VERBS[access.kind]} {access.width} bytes of {access.argument} at an address that is "
         f"no multiple of {access.width}, which is a fault on a GPU"
     )
     error = fault(launch, access.program, access.site, problem)
@@ -142,7 +142,7 @@ def conflict(launch: Launch, first: Access, second: Access, address: int, same: 
         lines = [f"{who} race on {target}: nothing makes one of them go first."]
     for access in (first, second):
         alias = "" if access.argument == second.argument else f" through {access.argument}"
-        verb = f"{_VERBS[access.kind]} it{alias}"
+        verb = f"{VERBS[access.kind]} it{alias}"
         lines.append(f"Program {launch.program_id(access.program)} {verb}:\n{access.site}")
     if not same:
         lines.append(_race_advice(launch, first, second))

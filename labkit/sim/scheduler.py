@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from greenlet import getcurrent, greenlet
 from numpy.typing import NDArray
 
+from labkit._triton.interpreter.contract import Route
 from labkit.sim.memory import Ints
 from labkit.sim.trace import Access
 
@@ -28,6 +29,7 @@ class Reading(NamedTuple):
 class Program:
     id: int
     fiber: greenlet
+    route: Route = field(default_factory=Route)
     readings: list[Reading] | None = None  # kept from the program's first `while` loop on
     changes: int = 0  # how many of its writes changed memory, from then on too
     has_timeout: bool = False

@@ -1,6 +1,7 @@
 """`labkit.simulate`: the context in which Triton launches run on the CPU."""
 
 import random
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,10 +12,11 @@ from labkit._runtime import checks
 from labkit._triton import launches
 from labkit._triton.warmup import WarmedUp
 from labkit.sim import races
-from labkit.sim.compiled import compile
+from labkit.sim.compiled import arch_number, compile
 from labkit.sim.errors import KernelError, RaceError
 from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine
 from labkit.sim.machine import Settings as Settings
+from labkit.sim.threads import hazards
 from labkit.sim.trace import Launch, Trace
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -25,6 +27,7 @@ def simulate(
     resident: int | None = None,
     strict: bool = True,
     *,
+    arch: str | None = "sm_90",
     shuffle: bool = False,
     undefined: float = 0.0,
     tensors: Iterable[torch.Tensor] | Mapping[str, torch.Tensor] = (),
@@ -37,6 +40,7 @@ def simulate(
         seed: Picks the order in which the programs' memory accesses interleave.
         resident: How many programs run at once, 132 by default.
         strict: Whether a race raises. If not, it is only listed in `trace.findings`.
+        arch: The GPU whose threads are checked for races. None takes a program as one thread.
         shuffle: Start the programs in a random order instead of by id.
         undefined: What a masked load with no `other` gives. Try NaN: no result should change.
         tensors: Tensors that kernels reach through a table of pointers, with or without names.
@@ -48,6 +52,8 @@ def simulate(
         KernelError: For a launch past a limit, or one that cannot be simulated.
     """
     resident = Settings().resident if resident is None else resident
+    if arch is not None:
+        arch_number(arch)
     if not isinstance(seed, int):
         raise TypeError(f"seed={seed!r} must be an integer")
     if not isinstance(undefined, int | float):
@@ -65,16 +71,23 @@ def simulate(
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensors= takes torch tensors, but {name} is {type(tensor).__name__}")
     return _Simulation(
-        seed, strict, tensors, Settings(resident, shuffle, undefined, max_steps, max_lanes)
+        seed, strict, arch, tensors, Settings(resident, shuffle, undefined, max_steps, max_lanes)
     )
 
 
 class _Simulation(AbstractContextManager[Trace]):
     def __init__(
-        self, seed: int, strict: bool, tensors: Mapping[str, torch.Tensor], settings: Settings
+        self,
+        seed: int,
+        strict: bool,
+        arch: str | None,
+        tensors: Mapping[str, torch.Tensor],
+        settings: Settings,
     ) -> None:
         self._rng = random.Random(seed)
         self._strict = strict
+        self._arch = arch
+        self._warned: set[object] = set()
         self._tensors = tensors
         self._trace = Trace()
         self.settings = settings
@@ -98,7 +111,15 @@ class _Simulation(AbstractContextManager[Trace]):
             machine.space.add(name, tensor)
         self._trace.launches.append(launch)
         machine.execute()
-        launch.findings = findings = races.find(launch)
+        findings, hand_overs = races.find(launch)
+        if self._arch:
+            between_warps, launch.warnings = hazards.find(launch, hand_overs, self._arch)
+            findings += between_warps
+        launch.findings = findings = sorted(findings, key=lambda each: each.kind == "same-value")
+        for warning in launch.warnings:
+            if (site := warning.site) and (warning.kind, site) not in self._warned:
+                self._warned.add((warning.kind, site))
+                warnings.warn_explicit(warning, type(warning), site.file, site.line)
         if self._strict and findings and (worst := findings[0]).kind != "same-value":
             raise RaceError(
                 worst.message,

@@ -24,6 +24,7 @@ def _arrive(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
 
 
 def _anyone(condition: Any) -> Any:
+    running_machine().route.barriers += 1
     return condition
 
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from labkit._runtime.layout import SECTOR as SECTOR
 from labkit._triton.interpreter.contract import Order as Order
+from labkit._triton.interpreter.contract import Place, Route, Trips
 from labkit.sim.compiled import Compiled, compile
-from labkit.sim.errors import Index, Site
+from labkit.sim.errors import Index, KernelWarning, Site
 from labkit.sim.memory import Buffer, Ints, Mask
+
+if TYPE_CHECKING:
+    from labkit.sim.profile import Profile
 
 Kind = Literal["load", "store", "atomic"]
 
@@ -32,6 +36,10 @@ class Access:
     _on: Mask | None  # which of those are on
     _low: int  # the lanes that are on lie in these bytes, `_high` excluded
     _high: int
+    _place: Place
+    _trips: Trips
+    _barriers: int  # how many calls of `tl.debug_barrier()` its program had passed
+    _by_descriptor: bool  # for a write
     _values: NDArray[Any] | None = None  # what a store wrote
     _swapped: Mask | None = None  # the lanes of a compare-and-swap that succeeded
 
@@ -77,6 +85,7 @@ class Finding:
     index: Index
     programs: tuple[int, ...]
     accesses: tuple[Access, ...] = field(repr=False, compare=False)
+    warps: tuple[int, ...] = ()  # for a race within a program: a warp of each access
 
     def __str__(self) -> str:
         return self.message
@@ -103,12 +112,20 @@ class Launch:
     arguments: Mapping[str, Any]  # by name, options such as `num_warps` included
     accesses: list[Access] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    warnings: list[KernelWarning] = field(default_factory=list, kw_only=True)
     _buffers: list[Buffer] = field(default_factory=list)
     _waits: list[tuple[int, int]] = field(default_factory=list)  # (program, from which step)
+    _routes: dict[int, Route] = field(default_factory=dict)  # by program
 
     def compile(self, arch: str = "sm_90") -> Compiled:
         """Compile this very launch for a GPU, which need not be present."""
         return compile(self.kernel, arch=arch, **self.arguments)
+
+    def profile(self, arch: str = "sm_90") -> "Profile":
+        """What a profiler would count for this launch on a GPU, which need not be present."""
+        from labkit.sim.profile import profile  # which reads launches, and so imports this file
+
+        return profile(self, arch)
 
     def select(self, argument: str | None = None, kind: Kind | None = None) -> list[Access]:
         """The accesses to one argument, of one kind, or both."""
@@ -170,3 +187,12 @@ class Trace:
     @property
     def findings(self) -> list[Finding]:
         return [finding for launch in self.launches for finding in launch.findings]
+
+    @property
+    def warnings(self) -> list[KernelWarning]:
+        """Probable mistakes, and anything that could not be checked: one for each kind and line."""
+        first: dict[object, KernelWarning] = {}
+        for launch in self.launches:
+            for warning in launch.warnings:
+                first.setdefault((warning.kind, warning.site), warning)
+        return list(first.values())

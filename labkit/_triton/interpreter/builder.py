@@ -1,5 +1,7 @@
 """Sends the interpreter's memory operations to the simulated machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -101,7 +103,22 @@ class Builder(Arithmetic):
 
     def create_descriptor_reduce(self, op: Any, descriptor: Any, values: Any, index: Any) -> None:
         pointers, mask = descriptor.materialize_pointers(index)
-        self._atomic(op.name.lower(), pointers, _mask(mask, pointers), values, Order(), None)
+        with self._through_descriptor():
+            self._atomic(op.name.lower(), pointers, _mask(mask, pointers), values, Order(), None)
+
+    def create_descriptor_store(self, *args: Any) -> None:
+        with self._through_descriptor():
+            super().create_descriptor_store(*args)
+
+    @contextmanager
+    def _through_descriptor(self) -> Iterator[None]:
+        route = self.machine.route
+        route.in_descriptor = True
+        yield
+        route.in_descriptor = False
+
+    def create_barrier(self) -> None:
+        self.machine.route.barriers += 1
 
     def create_atomic_poll(self, pointers: Any, expected: Any, timeout: Any, *order: Any) -> Any:
         loop = self.machine.while_loop(same)

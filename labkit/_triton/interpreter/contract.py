@@ -1,7 +1,7 @@
 """What the interpreter asks of the simulated GPU, and the terms in which it asks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +28,34 @@ class Site:
         in_cell = "ipykernel_" in self.file or self.file.startswith("<")
         where = "line " if in_cell else f"{PurePath(self.file).name}:"
         return f"  {self.function}, {where}{self.line}\n    {self.text}"
+
+
+class Place(NamedTuple):
+    """One call, branch or loop of a kernel, once helpers are inlined and static loops unrolled."""
+
+    calls: tuple[tuple[int, int], ...]  # the line and column at which each ends, outermost first
+    unrolled: tuple[int, ...]  # which copy it is in, for each `tl.static_range` around it
+
+
+# The run-time loops that a program is in, and its trip of each. One on its first is left out, so
+# that it makes no difference if the compiler does away with a loop of one trip.
+Trips = tuple[tuple[Place, int], ...]
+
+
+def on_trip(outer: Trips, loop: Place, trip: int) -> Trips:
+    return (*outer, (loop, trip)) if trip else outer
+
+
+@dataclass(slots=True)
+class Route:
+    """Where one program is in its kernel, and the way that it has come."""
+
+    unrolled: tuple[int, ...] = ()
+    trips: Trips = ()
+    barriers: int = 0  # how many calls of `tl.debug_barrier()` it has passed
+    in_descriptor: bool = False  # whether its access is made through a tensor descriptor
+    # Whether each branch was taken, and how many trips (or for a `while`, tests) each loop made.
+    turns: dict[tuple[Place | None, Trips], int] = field(default_factory=dict)
 
 
 class Order(NamedTuple):
@@ -62,6 +90,10 @@ class Machine(Protocol):
     @property
     def program(self) -> int:
         """The number of the running program."""
+
+    @property
+    def route(self) -> Route:
+        """That of the running program."""
 
     def run(self, body: Callable[[], object]) -> None:
         """Call `body` once for each program."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from labkit._triton.interpreter.contract import Site
+from labkit._triton.interpreter.contract import Place, Route, Site
 
 _SOURCE = "__labkit_source__"
 # Errors are shown at the line that called these.
@@ -24,16 +24,20 @@ class Source:
 
     def __init__(self, function: Any) -> None:
         self.raw_lines = function.raw_src
-        self.is_library = (function.fn.__module__ or "").startswith(_LIBRARIES)
+        module = function.fn.__module__ or ""
+        self.is_library = module.startswith(_LIBRARIES)
+        self.is_stand_in = module.startswith("labkit.sim")  # the compiler never sees it
         self._name = function.__name__
         self._file = function.fn.__code__.co_filename
         self._first_line = function.starting_line_number
         self._sites: dict[int, Site] = {}
         definition = ast.parse(textwrap.dedent("".join(self.raw_lines))).body[0]
         ast.increment_lineno(definition, self._first_line - 1)
+        self._line_of_def = definition.lineno
+        self._ends: dict[int, list[Any]] = {}
         self.names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
-        module = ast.fix_missing_locations(ast.Module([_Rewriter().visit(definition)], []))
-        constants = compile(module, self._file, "exec").co_consts
+        rewritten = ast.fix_missing_locations(ast.Module([_Rewriter().visit(definition)], []))
+        constants = compile(rewritten, self._file, "exec").co_consts
         self.code = next(c for c in constants if getattr(c, "co_name", None) == self._name)
 
     def site(self, line: int) -> Site:
@@ -41,6 +45,16 @@ class Source:
             text = self.raw_lines[line - self._first_line].strip()
             self._sites[line] = Site(self._name, self._file, line, text)
         return self._sites[line]
+
+    def end_of_call(self, frame: FrameType) -> tuple[int, int]:
+        """The line, counted from the `def`, and column at which a frame's current call ends."""
+        if (key := id(frame.f_code)) not in self._ends:
+            self._ends[key] = [
+                ((line or 0) - self._line_of_def + 1, column)
+                for _, line, _, column in frame.f_code.co_positions()
+            ]
+        end: tuple[int, int] = self._ends[key][frame.f_lasti // 2]
+        return end
 
 
 _sources: dict[CodeType, Source] = {}
@@ -74,19 +88,21 @@ def is_kernel_frame(frame: FrameType) -> bool:
     return _SOURCE in frame.f_globals
 
 
-def current_site() -> Site:
-    """The line that the running program has reached."""
-
-    def stack() -> Iterator[tuple[FrameType, int]]:
-        frame: FrameType | None = sys._getframe(3)
-        while frame:
-            if _SOURCE in frame.f_globals:
-                yield frame, frame.f_lineno
-            frame = frame.f_back
-
-    site = site_among(stack())
+def whereabouts(route: Route) -> tuple[Site, Place]:
+    """The line that the running program has reached, and its place in the compiled kernel."""
+    site, settled, nested, calls = None, False, False, []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if source := frame.f_globals.get(_SOURCE):
+            if not settled:
+                site, settled = source.site(frame.f_lineno), not source.is_library
+            if not nested and not source.is_stand_in:
+                calls.append(source.end_of_call(frame))
+            # A lambda or a comprehension has a frame of its own, and has spoken for the next.
+            nested = frame.f_code is not source.code
+        frame = frame.f_back
     assert site, "called outside a kernel"
-    return site
+    return site, Place(tuple(calls[::-1]), route.unrolled)
 
 
 def _call(helper: str, *args: ast.expr) -> ast.Call:
@@ -109,6 +125,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         self.generic_visit(node)
+        node.generators[0].iter = _call("unrolled", node.generators[0].iter)
         return ast.copy_location(_call("tuple", node), node)
 
     def visit_List(self, node: ast.List) -> ast.AST:
@@ -123,7 +140,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        node.test = ast.copy_location(_call("truth", node.test), node.test)
+        node.test = ast.copy_location(_call("branch", node.test), node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
@@ -143,13 +160,17 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
         self.generic_visit(node)
-        test = _call("truth", node.test)
         watch = f"__loop_{node.lineno}__"
-        start = ast.Assign([ast.Name(watch, ast.Store())], _call("watch", names))
+        new = ast.copy_location(_call("watch", names), node.test)
+        start = ast.Assign([ast.Name(watch, ast.Store())], new)
         variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
         trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
-        node.test = ast.copy_location(ast.BoolOp(ast.And(), [trip, test]), node.test)
-        return [ast.copy_location(start, node), node]
+        test = ast.BoolOp(ast.And(), [trip, _call("truth", node.test)])
+        node.test = ast.copy_location(test, node.test)
+        end = ast.Expr(
+            ast.Call(ast.Attribute(ast.Name(watch, ast.Load()), "end", ast.Load()), [], [])
+        )
+        return [ast.copy_location(start, node), node, ast.copy_location(end, node)]
 
 
 def _loop_state(loop: ast.While) -> list[str]:

@@ -126,6 +126,7 @@ def _patches() -> list[Patch]:
                 scope.set_attr(generic, name, function)
         for owner in (tl, tl.core):
             scope.set_attr(owner, "range", syntax.run_time_range)
+            scope.set_attr(owner, "static_range", syntax.static_range)
             scope.set_attr(owner, "device_assert", syntax.check)
             scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
             scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)

@@ -1,13 +1,15 @@
 """Python's own constructs, with the meaning that Triton's compiler gives them."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
+from labkit._triton.interpreter.contract import Place, on_trip
+from labkit._triton.interpreter.functions import whereabouts
 from labkit._triton.interpreter.values import scalar
 
 
@@ -34,6 +36,14 @@ def truth(value: Any) -> bool:
             "Use tl.where to choose per lane, or reduce the block first"
         )
     return bool(value.handle.data)
+
+
+def branch(condition: Any) -> bool:
+    taken = truth(condition)
+    if isinstance(condition, tl.tensor):
+        route = interpreter_builder.machine.route
+        route.turns[whereabouts(route)[1], route.trips] = taken
+    return taken
 
 
 def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -92,8 +102,33 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
     if not all(bound.dtype.is_int() for bound in bounds):
         raise TypeError("the bounds and step of a range must be integers")
     dtype = functools.reduce(interpreter_semantic.integer_promote_impl, (b.dtype for b in bounds))
-    for value in interpreter_builder.machine.for_loop(range(*bounds)):
+    return _trips(whereabouts(interpreter_builder.machine.route)[1], range(*bounds), dtype)
+
+
+def _trips(loop: Place, values: range, dtype: Any) -> Iterator[Any]:
+    machine = interpreter_builder.machine
+    route, outer = machine.route, machine.route.trips
+    route.turns[loop, outer] = len(values)
+    for trip, value in enumerate(machine.for_loop(values)):
+        route.trips = on_trip(outer, loop, trip)
         yield scalar(value, dtype)
+    route.trips = outer
+
+
+def static_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> Iterator[int]:
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    return unrolled(range(start, stop, 1 if step is None else step))
+
+
+def unrolled(items: Iterable[Any]) -> Iterator[Any]:
+    route = interpreter_builder.machine.route
+    outer = route.unrolled
+    try:
+        for copy, item in enumerate(items):
+            route.unrolled = (*outer, copy)
+            yield item
+    finally:  # a helper may return from inside the loop
+        route.unrolled = outer
 
 
 def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) -> Any:
@@ -137,21 +172,37 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, int | float) and isinstance(b, int | float) and a == b
 
 
-def watch(names: tuple[str, ...]) -> Callable[[dict[str, Any]], bool]:
-    loop = interpreter_builder.machine.while_loop(same)
-    return lambda variables: loop.trip(tuple(map(variables.get, names)))
+class Watch:
+    """One run of a `while` loop. It is called with the kernel's variables before each test."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        machine = interpreter_builder.machine
+        self._names, self._loop = names, machine.while_loop(same)
+        self._route, self._outer = machine.route, machine.route.trips
+        self._place, self._tests = whereabouts(machine.route)[1], 0
+
+    def __call__(self, variables: dict[str, Any]) -> bool:
+        self._route.trips = on_trip(self._outer, self._place, self._tests)
+        self._tests += 1
+        self._route.turns[self._place, self._outer] = self._tests
+        return bool(self._loop.trip(tuple(map(variables.get, self._names))))
+
+    def end(self) -> None:
+        self._route.trips = self._outer
 
 
 NAMES: dict[str, Any] = {
     "__assigned__": assigned,
     "__boxed__": boxed,
+    "__branch__": branch,
     "__check__": check,
     "__locals__": locals,
     "__logical__": logical,
     "__negated__": negated,
     "__truth__": truth,
     "__tuple__": tuple,
-    "__watch__": watch,
+    "__unrolled__": unrolled,
+    "__watch__": Watch,
     "max": _extreme(max, "maximum"),
     "min": _extreme(min, "minimum"),
     "range": run_time_range,

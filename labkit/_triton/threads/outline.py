@@ -1,0 +1,293 @@
+"""A compiled kernel with nothing left but its control flow, memory accesses and barriers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from labkit._triton import compiler
+from labkit._triton.interpreter.contract import Ints, Mask, Place
+from labkit._triton.launches import language_lock
+from labkit._triton.threads import ThreadsUnknown, assembly, ttgir
+from labkit._triton.threads.liveness import Liveness
+from labkit._triton.threads.lowering import LAID_OUT, Layout, Lowered, lower
+from labkit._triton.threads.ttgir import Op
+
+WARP = 32
+
+# A "stores" barrier is a wait until the descriptor stores made so far have reached memory.
+Barrier = Literal["program", "warp", "stores"]
+_BARRIERS: dict[Barrier, re.Pattern[str]] = {
+    "program": re.compile(r"nvvm\.barrier|\bbar(rier)?(\.cta)?\.(sync|red)\b"),
+    "warp": re.compile(r"nvvm\.(shfl|redux|vote|bar\.warp)|\b(shfl|redux|bar\.warp)\.sync"),
+    "stores": re.compile(r"cp\.async\.bulk\.wait_group 0(?! *\{?read)"),
+}
+_ACCESS = re.compile(
+    r"\b(?:ld|st|atom|red)\.[\w.:]*(?:global|shared)[\w.:]*|cp\.async\.(?:c[ag]|bulk)\.|cp\.reduce\."
+)
+_AS_WRITTEN = re.compile(r"tt\.(load|descriptor_(load|gather))$")
+_UNFOLLOWED = {
+    "tt.call": "it calls a function that is not inlined",
+    "ttg.warp_specialize": "its warps are specialised",
+}
+_REMEMBERED = 256
+
+
+@dataclass(eq=False)
+class Instruction:
+    """One access in the compiled kernel, which each thread makes for the elements that it holds."""
+
+    place: Place | None
+    opcode: str  # in PTX: "ld", "st", "atom", "red" or "cp"
+    path: Literal["direct", "async", "tma"]  # "async" is a load straight into shared memory
+    layout: Layout
+    threads: Mask  # those that make it
+    users: Mask  # of those, the ones whose access can make a difference
+    width: int  # bytes that a thread moves at once
+    requests: int  # how many times it does so
+    address_inputs: frozenset[str] = frozenset()  # the kernel's arguments that decide each
+    mask_inputs: frozenset[str] = frozenset()
+    # For a direct load in a kernel that was assembled:
+    assembled: list[int] | None = None  # the width of each machine instruction
+    put_off: int = 0  # how many of those come after the exit of the threads that skip `last_store`
+    last_store: "Instruction | None" = None
+
+    @cached_property
+    def elements(self) -> Ints:
+        return self.layout.elements()
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.elements.max()) + 1
+
+    @cached_property
+    def lowest_and_highest(self) -> tuple[Ints, Ints]:
+        """For each element, the first and the last of its `users`. With none, the last is -1."""
+        numbers = np.flatnonzero(self.users)
+        lowest, highest = np.full(self.size, len(self.users)), np.full(self.size, -1)
+        np.minimum.at(lowest, self.elements[numbers], numbers[:, None])
+        np.maximum.at(highest, self.elements[numbers], numbers[:, None])
+        return lowest, highest
+
+
+class Loop(NamedTuple):
+    place: Place | None
+    test: list["Step"] | None  # only a `while` loop has one
+    body: list["Step"]
+
+
+class Branch(NamedTuple):
+    place: Place | None
+    taken: list["Step"]
+    otherwise: list["Step"]
+    rejoins: bool = True  # if not, each side holds all the rest of the kernel
+
+
+Step = Instruction | Barrier | Loop | Branch | list["Step"]
+LOADED = "<loaded>"  # among an instruction's inputs: a value from memory
+
+
+@dataclass
+class Outline:
+    warps: int
+    kernel: Any  # as in `Lowered`
+    steps: list[Step] = field(default_factory=list)
+    instructions: dict[Place | None, list[Instruction]] = field(default_factory=dict)
+    loops: set[Place | None] = field(default_factory=set)
+    # The calls that load, as written. The compiler drops a load that is unused or repeated.
+    droppable: set[tuple[int, int]] = field(default_factory=set)
+
+
+_outlines: dict[tuple[str, str, int, bool], Outline | str] = {}
+
+
+def outline(function: Any, arguments: Mapping[str, Any], arch: int, assemble: bool) -> Outline:
+    """Compile a launch, or remember it. Raises `ThreadsUnknown`."""
+    with language_lock:
+        try:
+            source, target, options = compiler.specialise(function, arguments, arch)
+            key = source.hash(), options.hash(), arch, assemble
+        except Exception as error:
+            raise ThreadsUnknown(_refusal(error, arch)) from None
+        if key not in _outlines:
+            if len(_outlines) >= _REMEMBERED:
+                del _outlines[next(iter(_outlines))]
+            _outlines[key] = _outline_or_reason(source, target, options, assemble)
+    if isinstance(found := _outlines[key], str):
+        raise ThreadsUnknown(found)
+    return found
+
+
+def _outline_or_reason(source: Any, target: Any, options: Any, assemble: bool) -> Outline | str:
+    if options.num_ctas > 1:
+        return "num_ctas is above 1"
+    try:
+        lowered = lower(source, target, options, assemble)
+    except Exception as error:
+        return _refusal(error, target.arch)
+    try:
+        return _Reader(lowered, options.num_warps).outline
+    except ThreadsUnknown as error:
+        return str(error)
+
+
+def _refusal(error: BaseException, arch: int) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    reason = getattr(error, "error_message", None) or f"{type(error).__name__}: {error}"
+    return f"it does not compile for sm_{arch} ({reason.strip().splitlines()[0]})"
+
+
+class _Reader:
+    def __init__(self, lowered: Lowered, warps: int) -> None:
+        self._places, self._warps = lowered.places, warps
+        functions = ttgir.parse(lowered.ttgir, lowered.llvm)
+        ops = list(ttgir.walk(functions))
+        for op in ops:
+            if op.name in _UNFOLLOWED:
+                raise ThreadsUnknown(_UNFOLLOWED[op.name])
+        laid_out = [op for op in ops if op.name.startswith(LAID_OUT)]
+        layouts = dict(zip(laid_out, lowered.layouts, strict=True))
+        self._instructions = {op: i for op in ops if (i := self._instruction(op, layouts.get(op)))}
+        kernel = next(op for op in functions if op.name == "tt.func")
+        self._find_users(kernel.regions[0], ops)
+        self._find_inputs(kernel, ops)
+        if lowered.kernel:
+            self._find_assembled(lowered.kernel.asm["cubin"])
+
+        by_place = defaultdict(list)
+        for instruction in self._instructions.values():
+            by_place[instruction.place].append(instruction)
+        loops = {self._place(op.numbers) for op in ops if op.name in ("scf.for", "scf.while")}
+        self.outline = Outline(
+            warps, lowered.kernel, self._steps(kernel.regions[0]), dict(by_place), loops
+        )
+        written = ttgir.walk(ttgir.parse(lowered.written))
+        loads = {op.numbers[-1] for op in written if _AS_WRITTEN.match(op.name) and op.numbers}
+        # If a load has been rebuilt under another place, one that is missing may be that one.
+        if all(op.numbers[-1] in loads for op in ops if op.name == "tt.load"):
+            self.outline.droppable = {self._places[number].calls[0] for number in loads}
+
+    def _place(self, numbers: tuple[int, ...]) -> Place | None:
+        if not numbers or -1 in numbers:
+            return None
+        parts = [self._places[number] for number in numbers]
+        return Place(tuple(p.calls[0] for p in parts), sum((p.unrolled for p in parts), ()))
+
+    def _instruction(self, op: Op, layout: Layout | None) -> Instruction | None:
+        is_tma = op.name.startswith("ttng.async_tma_") and "wait" not in op.name
+        found = next(filter(None, map(_ACCESS.search, op.lowered)), None)
+        is_asm = op.name == "tt.elementwise_inline_asm"
+        if not (is_tma or op.name.startswith(LAID_OUT)) or (is_asm and not found):
+            return None
+        if not found:
+            raise ThreadsUnknown(f"this Triton compiles {op.name} in a way that labkit cannot read")
+        opcode = found[0].partition(".")[0]
+        # Every thread that holds an element loads it, and only the first does anything else.
+        by_all = op.name == "tt.load" or (is_asm and opcode == "ld" and layout is not None)
+        layout = layout or Layout((), (0,) * (WARP * self._warps - 1).bit_length())
+        threads = layout.first_holders() | by_all
+        width = 0 if is_tma else _width(found)
+        accesses = sum(bool(_ACCESS.search(text)) for text in op.lowered)
+        return Instruction(
+            # The simulator stands in for the whole function that holds inline PTX.
+            self._place(op.numbers[:-1] if is_asm else op.numbers),
+            opcode,
+            "tma" if is_tma else "async" if "async" in op.name else "direct",
+            layout,
+            threads,
+            threads,
+            width,
+            min(accesses, layout.elements().shape[1]),
+        )
+
+    def _find_users(self, body: list[Op], ops: list[Op]) -> None:
+        count = WARP * self._warps
+        writers = {
+            op: sum(1 << int(thread) for thread in np.flatnonzero(instruction.threads))
+            for op, instruction in self._instructions.items()
+            if op.name.startswith(("tt.store", "tt.atomic_"))
+        }
+        barriers: dict[Op, str] = {}
+        for op in ops:
+            for level in ("warp", "program"):
+                if level in _barriers(op.lowered):
+                    barriers[op] = level
+        liveness = Liveness(body, count, writers, barriers)
+        for op, instruction in self._instructions.items():
+            if op.name == "tt.load":
+                users = liveness.users(op.results[0])
+                instruction.users = np.array([users >> t & 1 for t in range(count)], bool)
+
+    def _find_inputs(self, kernel: Op, ops: list[Op]) -> None:
+        """Leaves out the arguments that are known to be multiples of 16."""
+        inputs: dict[str, frozenset[str]] = defaultdict(frozenset)
+        for value, rest, name in re.findall(r'(%[\w.$-]+): (.*?)loc\("(.*?)"', kernel.text):
+            if "tt.divisibility" not in rest:
+                inputs[value] = frozenset([name])
+        for op in ops:
+            known = [inputs[operand] for operand in op.operands]
+            if instruction := self._instructions.get(op):
+                mask = 1 if op.name == "tt.load" else 2
+                instruction.address_inputs = frozenset().union(*known[:1])
+                instruction.mask_inputs = frozenset().union(*known[mask : mask + 1])
+                known = [frozenset([LOADED])]
+            if op.name == "scf.for":
+                inputs[op.arguments[0]] = known[0] | known[2]
+                inputs.update(zip(op.arguments[1:], known[3:], strict=True))
+            inputs.update(dict.fromkeys(op.results, frozenset().union(*known)))
+
+    def _find_assembled(self, cubin: bytes) -> None:
+        loads = assembly.loads_by_line(cubin)
+        stores = {op.line: each for op, each in self._instructions.items() if each.opcode != "ld"}
+        if loads.keys() - {op.line for op in self._instructions}:
+            return  # some load has lost its line, so one that seems to be gone may not be
+        for op, instruction in self._instructions.items():
+            if op.name == "tt.load":
+                instruction.assembled = [load.width for load in loads[op.line]]
+                for load in loads[op.line]:
+                    if load.after_exit in stores:
+                        instruction.put_off += 1
+                        instruction.last_store = stores[load.after_exit]
+
+    def _steps(self, ops: list[Op]) -> list[Step]:
+        blocks: dict[str, list[Step]] = defaultdict(list)  # by label
+        first = steps = blocks[ops[0].text if ops and ops[0].name == ttgir.LABEL else ""]
+        for op in ops:
+            place, targets = self._place(op.numbers), re.findall(r"\^\w+", op.text)
+            if op.name == ttgir.LABEL:
+                steps = blocks[op.text]
+            elif instruction := self._instructions.get(op):
+                at = next((i for i, text in enumerate(op.lowered) if _ACCESS.search(text)), 0)
+                steps += [*_barriers(op.lowered[:at]), instruction, *_barriers(op.lowered[at:])]
+            else:
+                steps += _barriers(op.lowered)
+            if op.name == "cf.br":
+                steps.append(blocks[targets[0]])
+            elif op.name == "cf.cond_br":
+                steps.append(Branch(place, blocks[targets[0]], blocks[targets[1]], rejoins=False))
+            elif op.name.startswith("scf.") and any(regions := [*map(self._steps, op.regions)]):
+                if op.name == "scf.if":
+                    steps.append(Branch(place, regions[0], regions[1] if regions[1:] else []))
+                else:
+                    test = regions[0] if op.name == "scf.while" else None
+                    steps.append(Loop(place, test, regions[-1]))
+        return first
+
+
+def _barriers(lowered: list[str]) -> list[Barrier]:
+    found = [level for text in lowered for level, form in _BARRIERS.items() if form.search(text)]
+    return list(dict.fromkeys(found))
+
+
+def _width(access: re.Match[str]) -> int:
+    """In bytes, from a PTX instruction such as `ld.global.v4.b32`."""
+    if access[0].startswith("cp."):
+        return int(re.findall(r"\], (\w+)", access.string)[-1], 0)
+    vector = re.search(r"\.v(\d+)", access[0])
+    bits, pair = re.findall(r"\.(?:[bfsu]|bf)(\d+)(x2)?", access[0])[-1]
+    return (int(vector[1]) if vector else 1) * int(bits) // 8 * (2 if pair else 1)

@@ -1,0 +1,211 @@
+"""Cuts each access into requests: one instruction of one warp, with at least one live thread."""
+
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from labkit._runtime.layout import SECTOR
+from labkit._triton.threads import ThreadsUnknown
+from labkit._triton.threads.outline import WARP, Instruction
+from labkit.sim.errors import Site
+from labkit.sim.memory import Ints
+from labkit.sim.threads.placement import Placement, block_size, lanes_of
+from labkit.sim.trace import Access, Launch
+
+OFF = -1  # the address of a thread that takes no part
+_BANKS, _BANK_BYTES = 32, 4
+_KINDS = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
+
+
+@dataclass
+class Line:
+    """What one source line did to one tensor, over the whole launch."""
+
+    site: Site
+    kind: str  # "load", "store", "atomic", "shared add", or "TMA" and one of the first three
+    argument: str
+    requests: int = 0
+    sectors: int = 0
+    bytes: int = 0  # wanted. Those that several threads of a request want count once
+    vector_bytes: int = 0  # what a thread moves at once: the width that carries the most
+    atomics: int = 0  # lanes
+    longest_queue: int = 0  # the most of those on one address
+    bank_conflicts: int = 0  # the turns that its requests take, beyond one each
+    exact: bool = True  # not if the compiler has merged its loads with others, or copied them
+    _widths: Counter[int] = field(default_factory=Counter, repr=False, compare=False)
+    _samples: dict[int, tuple[Access, Instruction]] = field(
+        default_factory=dict, repr=False, compare=False
+    )  # for each width, the access that had the most live lanes
+
+    @property
+    def wanted(self) -> float:
+        """The share of the bytes moved that were asked for."""
+        return self.bytes / (self.sectors * SECTOR) if self.sectors else 1.0
+
+    @property
+    def load_requests(self) -> int:
+        return self.requests * (self.kind == "load")
+
+    @property
+    def load_sectors(self) -> int:
+        return self.sectors * (self.kind == "load")
+
+    @property
+    def store_requests(self) -> int:
+        return self.requests * (self.kind == "store")
+
+    @property
+    def store_sectors(self) -> int:
+        return self.sectors * (self.kind == "store")
+
+
+def count(launch: Launch, placement: Placement) -> list[Line]:
+    lines: dict[tuple[Site, str, str], Line] = {}
+    targets: dict[object, list[Ints]] = defaultdict(list)  # of each line's atomics
+    assembler = _Assembler(launch, placement)
+    # Pointers into several tensors make several accesses, of one step.
+    for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
+        access, *_ = parts = list(group)
+        if access._buffer.on_chip and access.kind == "load":
+            continue
+        for instruction in instructions(access, placement):
+            key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
+            line = lines.setdefault(key, Line(*key))
+            if instruction.path == "tma":
+                line.bytes += access.bytes
+                continue
+            if access._buffer.on_chip:
+                _count_bank_conflicts(line, access, instruction)
+            else:
+                starts, widths = assembler.remake(
+                    addresses(parts, instruction), instruction, access
+                )
+                _count_sectors(line, starts, widths)
+                line.exact &= assembler.is_exact(instruction, access)
+            line._widths[instruction.width] += access.bytes
+            sample = line._samples.setdefault(instruction.width, (access, instruction))
+            if access._offsets.size > sample[0]._offsets.size:
+                line._samples[instruction.width] = access, instruction
+            if line.kind in ("atomic", "shared add"):
+                targets[key] += [a._offsets + a._buffer.address for a in parts]
+    for key, line in lines.items():
+        line.vector_bytes = max(line._widths, key=line._widths.__getitem__, default=0)
+        if key in targets:
+            hits = np.unique(np.concatenate(targets[key]), return_counts=True)[1]
+            line.atomics, line.longest_queue = int(hits.sum()), int(hits.max(initial=0))
+    first_use = {a.site: a._place.calls for a in reversed(launch.accesses)}
+    return sorted(lines.values(), key=lambda line: first_use[line.site])
+
+
+def instructions(access: Access, placement: Placement) -> list[Instruction]:
+    try:
+        return [issue.instruction for issue in placement.issues(access, hoisted=False)]
+    except ThreadsUnknown:
+        # The compiler has rebuilt its loop. That does not matter here, if all copies are alike.
+        copies = placement.outline.instructions.get(access._place, [])
+        if len({(each.layout, each.width) for each in copies}) != 1:
+            raise
+        if copies[0].path != "tma" and copies[0].size != block_size(access):
+            raise
+        return copies[:1]
+
+
+def addresses(parts: list[Access], instruction: Instruction) -> Ints:
+    """Where each thread's vector starts, or `OFF`: indexed by warp, request and thread."""
+    block = np.full(instruction.size, OFF)
+    for access in parts:
+        # A GPU starts each allocation on a sector's edge, which the CPU need not have done.
+        storage = access._buffer.tensor.untyped_storage().data_ptr()
+        block[lanes_of(access)] = access._offsets + access._buffer.address - storage % SECTOR
+    per_vector = instruction.elements.shape[1] // instruction.requests
+    starts = block[instruction.elements[:, ::per_vector]]
+    starts[~instruction.threads] = OFF
+    return starts.reshape(-1, WARP, starts.shape[1]).transpose(0, 2, 1)
+
+
+def _kind(access: Access, instruction: Instruction) -> str:
+    if instruction.path == "tma":
+        return f"TMA {access.kind}"
+    return "shared add" if access._buffer.on_chip else _KINDS[instruction.opcode]
+
+
+class _Assembler:
+    """Follows what the assembler did to loads, which it does to no store."""
+
+    def __init__(self, launch: Launch, placement: Placement) -> None:
+        self._placement = placement
+        self._last_of = {(access.program, access._place): access for access in launch.accesses}
+        self._loaded: dict[int, set[bytes]] = defaultdict(set)  # each thread's element, by program
+        self._merging = any(
+            self._merged(each)
+            for copies in placement.outline.instructions.values()
+            for each in copies
+        )
+
+    @staticmethod
+    def _merged(load: Instruction) -> bool:
+        return load.assembled is not None and sum(load.assembled) < load.requests * load.width
+
+    def is_exact(self, instruction: Instruction, access: Access) -> bool:
+        """An unrolled loop's invariant load is made again for the trips that are left over."""
+        issues = self._placement.walk(access.program).issues
+        copies = [issue.instruction.layout for issue in issues.get((access._place, ()), [])]
+        last = self._last_of[access.program, access._place]
+        hoisted = (last._place, last._trips) not in issues
+        twice = hoisted and instruction.path == "direct" and len(set(copies)) < len(copies)
+        return not (twice or (self._merged(instruction) and instruction.assembled))
+
+    def remake(self, starts: Ints, load: Instruction, access: Access) -> tuple[Ints, list[int]]:
+        """`starts` as the machine code has them, and the width of each request."""
+        widths = [load.width] * starts.shape[1]
+        if load.assembled is None:
+            return starts, widths
+        if self._merging:
+            loaded = self._loaded[access.program]
+            if self._merged(load):  # what is left of it fetches what the thread does not have yet
+                new = [starts[:, i].tobytes() not in loaded for i in range(len(widths))]
+                starts = starts[:, np.argsort(np.logical_not(new), kind="stable")]
+                starts, widths = starts[:, : len(load.assembled)], load.assembled[: len(widths)]
+            for i, width in enumerate(widths):
+                loaded.update((starts[:, i] + n).tobytes() for n in range(0, width, access.width))
+        if load.last_store and (
+            store := self._last_of.get((access.program, load.last_store.place))
+        ):
+            left = addresses([store], load.last_store)[:, -1:] == OFF
+            starts[:, -load.put_off :] = np.where(left, OFF, starts[:, -load.put_off :])
+        return starts, widths
+
+
+def _count_sectors(line: Line, starts: Ints, widths: list[int]) -> None:
+    starts = np.sort(starts, axis=-1)
+    line.requests += int((starts[..., -1] != OFF).sum())
+    line.sectors += int(_distinct(starts // SECTOR).sum())
+    line.bytes += int((_distinct(starts) * widths).sum())
+
+
+def _distinct(rows: Ints) -> Ints:
+    """How many values other than `OFF` each sorted row has, with repeats counted once."""
+    counts: Ints = (np.diff(rows, axis=-1, prepend=OFF) != 0).sum(axis=-1)
+    return counts
+
+
+def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
+    """Atomics on one bank take turns, even if they are on one address."""
+    bins = access._buffer
+    copies = (*bins.shape, 1)[2]
+    block = np.full(instruction.size, OFF)
+    block[lanes_of(access)] = access.indices[1]
+    thread = np.arange(len(instruction.threads))[:, None]
+    chosen = np.where(instruction.threads[:, None], block[instruction.elements], OFF)
+    words = (chosen * copies + thread % copies) * (bins.itemsize // _BANK_BYTES)
+    # With int32 bins, a thread that has nothing to add adds 0 to a word of its own.
+    idle = thread % WARP if bins.itemsize == 4 and not bins.tensor.is_floating_point() else OFF
+    banks = np.where(chosen == OFF, idle, words % _BANKS)
+    banks = banks.reshape(-1, WARP, banks.shape[1])
+    turns = (banks[..., None] == np.arange(_BANKS)).sum(axis=1).max(axis=-1)
+    live = (banks != OFF).sum(axis=1)
+    fewest = -(-live * bins.itemsize // (_BANKS * _BANK_BYTES))  # 64-bit bins need two anyway
+    line.requests += int((turns > 0).sum())
+    line.bank_conflicts += int((turns - fewest).sum())

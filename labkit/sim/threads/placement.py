@@ -1,0 +1,123 @@
+"""Finds each recorded access in the compiled kernel, by walking that the way its program went."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from labkit._triton.interpreter.contract import Ints, Place, Route, Trips, on_trip
+from labkit._triton.threads import ThreadsUnknown
+from labkit._triton.threads.outline import Branch, Instruction, Loop, Step, outline
+from labkit.sim.compiled import arch_number
+from labkit.sim.trace import Access, Launch
+
+
+class Issue(NamedTuple):
+    """One run of an instruction, and how many barriers its program had passed by then."""
+
+    instruction: Instruction
+    barriers: int
+    possible_barriers: int  # with those in control flow that the compiler made up
+    warp_barriers: int
+    store_waits: int
+
+
+class Walk:
+    """One way through a compiled kernel. Programs that took the same turns share one."""
+
+    def __init__(self, steps: list[Step], route: Route) -> None:
+        self.issues: dict[tuple[Place | None, Trips], list[Issue]] = defaultdict(list)
+        self.barriers_at_wait: list[int] = []  # for each wait for descriptor stores
+        self._turns = route.turns
+        self._barriers = self._possible = self._warp_barriers = 0
+        self._walk(steps, (), certain=True)
+
+    def _walk(self, steps: list[Step], trips: Trips, certain: bool) -> None:
+        for step in steps:
+            if isinstance(step, Instruction):
+                passed = self._barriers, self._possible, self._warp_barriers
+                self.issues[step.place, trips].append(
+                    Issue(step, *passed, len(self.barriers_at_wait))
+                )
+            elif isinstance(step, Loop):
+                self._loop(step, trips, certain)
+            elif isinstance(step, Branch):
+                if (taken := self._turns.get((step.place, trips))) is not None:
+                    self._walk(step.taken if taken else step.otherwise, trips, certain)
+                elif step.rejoins:
+                    self._walk([step.taken, step.otherwise], trips, certain=False)
+            elif isinstance(step, list):
+                self._walk(step, trips, certain)
+            elif step == "program":
+                self._barriers += certain
+                self._possible += 1
+            elif step == "warp":
+                self._warp_barriers += 1
+            else:
+                self.barriers_at_wait.append(self._barriers)
+
+    def _loop(self, loop: Loop, trips: Trips, certain: bool) -> None:
+        count = self._turns.get((loop.place, trips))
+        if count is None or loop.place is None:
+            self._walk([loop.test or [], loop.body], trips, certain=False)
+            return
+        for trip in range(count):
+            inside = on_trip(trips, loop.place, trip)
+            self._walk(loop.test or [], inside, certain)
+            if loop.test is None or trip < count - 1:  # the last test ends a `while` loop
+                self._walk(loop.body, inside, certain)
+
+
+class Placement:
+    """A launch on one architecture. Making one compiles, and any use may raise `ThreadsUnknown`."""
+
+    def __init__(self, launch: Launch, arch: str, assemble: bool = False) -> None:
+        self.outline = outline(launch.kernel, launch.arguments, arch_number(arch), assemble)
+        self._routes = launch._routes
+        self._by_program: dict[int, Walk] = {}
+        self._by_turns: dict[object, Walk] = {}
+
+    def walk(self, program: int) -> Walk:
+        if program not in self._by_program:
+            route = self._routes[program]
+            if (turns := tuple(route.turns.items())) not in self._by_turns:
+                self._by_turns[turns] = Walk(self.outline.steps, route)
+            self._by_program[program] = self._by_turns[turns]
+        return self._by_program[program]
+
+    def issues(self, access: Access, hoisted: bool = True) -> list[Issue]:
+        """The runs of instructions that make an access: none if the compiler dropped it.
+
+        There are two if it loads a block once for each of two layouts. A load that was moved out
+        of its loop has one run for all trips; without `hoisted`, only the first trip gets it.
+        """
+        place, trips, issues = access._place, access._trips, self.walk(access.program).issues
+        if place not in self.outline.instructions:
+            if not access._offsets.size or place.calls[-1] in self.outline.droppable:
+                return []
+            raise _lost(access)
+        while (place, trips) not in issues:
+            if access.kind != "load" or not trips or trips[-1][0] not in self.outline.loops:
+                raise _lost(access)
+            trips = trips[:-1]
+        if trips != access._trips and not hoisted:
+            return []
+        # Copies with one layout come from unrolling or pipelining, and only one of those is this.
+        by_layout = {issue.instruction.layout: issue for issue in reversed(issues[place, trips])}
+        for issue in by_layout.values():
+            if issue.instruction.path != "tma" and issue.instruction.size != block_size(access):
+                raise _lost(access)
+        return list(by_layout.values())
+
+
+def block_size(access: Access) -> int:
+    return access._offsets.size + access.masked
+
+
+def lanes_of(access: Access) -> Ints:
+    """The positions in its block of the lanes that are switched on."""
+    return np.arange(access._offsets.size) if access._on is None else np.flatnonzero(access._on)
+
+
+def _lost(access: Access) -> ThreadsUnknown:
+    return ThreadsUnknown(f"the compiler has rewritten this {access.kind}:\n{access.site}")

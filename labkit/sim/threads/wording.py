@@ -1,0 +1,148 @@
+"""The wording of what is reported about threads."""
+
+from typing import Literal, NamedTuple
+
+from labkit._triton.threads.outline import WARP
+from labkit.sim.errors import Index, KernelWarning, element
+from labkit.sim.reports import VERBS
+from labkit.sim.trace import Access, Finding, Launch
+
+
+class Hazard(NamedTuple):
+    """Two accesses of one program that nothing orders, with a thread of each."""
+
+    kind: Literal["program", "release", "acquire", "descriptor"]
+    first: Access
+    second: Access
+    address: int
+    threads: tuple[int, int]
+    other: Access | None = None  # in a hand-over: what the other program does at the address
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return self.threads[0] // WARP, self.threads[1] // WARP
+
+    @property
+    def between_warps(self) -> bool:
+        return self.kind == "descriptor" or self.warps[0] != self.warps[1]
+
+    @property
+    def data(self) -> Access:
+        """Of the two, one that touches the address."""
+        return self.second if self.kind in ("program", "acquire") else self.first
+
+    @property
+    def element_index(self) -> Index:
+        buffer = self.data._buffer
+        return buffer.index_of(self.address - buffer.address)
+
+
+def race(launch: Launch, hazard: Hazard) -> Finding:
+    by_tma = hazard.kind == "descriptor"
+    names = f"warp {hazard.warps[0]}", f"warp {hazard.warps[1]}"
+    lines = _overtaken(launch, hazard) if by_tma else _unordered(launch, hazard, names)
+    return Finding(
+        "race",
+        "\n".join(lines),
+        hazard.data.argument,
+        hazard.element_index,
+        (hazard.first.program, *([hazard.other.program] if hazard.other else [])),
+        (hazard.first, hazard.second),
+        () if by_tma else hazard.warps,
+    )
+
+
+def between_lanes(launch: Launch, hazard: Hazard) -> KernelWarning:
+    lines = _unordered(
+        launch, hazard, (f"thread {hazard.threads[0]}", f"thread {hazard.threads[1]}")
+    )
+    lines.append(
+        f"Both are in warp {hazard.warps[0]}, whose threads usually keep in step. But nothing "
+        "promises that, and a larger block or more warps may part them."
+    )
+    return KernelWarning("\n".join(lines), "lane-race", hazard.second.site)
+
+
+def unchecked(launch: Launch, access: Access, reason: str) -> KernelWarning:
+    return KernelWarning(
+        f"{launch.kernel.__name__} was not checked for races between its warps, and this line "
+        f"could be part of one:\n{access.site}\nIts threads are unknown, because {reason}",
+        "threads-unknown",
+        access.site,
+    )
+
+
+def _unordered(launch: Launch, hazard: Hazard, names: tuple[str, str]) -> list[str]:
+    first, second = hazard.first, hazard.second
+    target, program = (
+        element(hazard.data.argument, hazard.element_index),
+        launch.program_id(first.program),
+    )
+    one, other = (name.capitalize() for name in names)
+    if hazard.kind == "program":
+        alias = "" if first.argument == second.argument else f" through {first.argument}"
+        lines = [
+            f"{names[0]} and {names[1]} of program {program} race on {target}: no barrier lies "
+            "between them.",
+            f"{one} {VERBS[first.kind]} it{alias}:\n{first.site}",
+            f"{other} {VERBS[second.kind]} it{_when(first, second)}:\n{second.site}",
+        ]
+    elif hazard.kind == "release":
+        lines = [
+            f"program {program} hands {target} over too early: {names[1]} releases, and no barrier "
+            f"makes it wait for {names[0]}.",
+            f"{one} {VERBS[first.kind]} it:\n{first.site}",
+            f"{other} releases:\n{second.site}",
+            *_other_program(launch, hazard, "Then"),
+        ]
+    else:
+        lines = [
+            f"program {program} takes {target} over too early: {names[0]} acquires, and no barrier "
+            f"makes {names[1]} wait for it.",
+            *_other_program(launch, hazard, "First"),
+            f"{one} acquires:\n{first.site}",
+            f"{other} {VERBS[second.kind]} it:\n{second.site}",
+        ]
+    return [*lines, _cure(first, second)]
+
+
+def _when(first: Access, second: Access) -> str:
+    return " on a later trip of the loop" if _wraps_round(first, second) else ""
+
+
+def _wraps_round(first: Access, second: Access) -> bool:
+    """Whether the second stands no later in the source, so that a loop brought it round."""
+    return first._trips != second._trips and second._place.calls <= first._place.calls
+
+
+def _cure(first: Access, second: Access) -> str:
+    if _wraps_round(first, second):
+        return f"Put tl.debug_barrier() after line {first.site.line}, inside the loop."
+    if first.site == second.site:
+        return "Put tl.debug_barrier() between the two, each on a line of its own."
+    where = "" if first.site.function == second.site.function else f" of {second.site.function}"
+    return f"Put tl.debug_barrier() between the two, such as before line {second.site.line}{where}."
+
+
+def _other_program(launch: Launch, hazard: Hazard, when: str) -> list[str]:
+    if not (other := hazard.other):
+        return []
+    return [
+        f"{when} program {launch.program_id(other.program)} {VERBS[other.kind]} it:\n{other.site}"
+    ]
+
+
+def _overtaken(launch: Launch, hazard: Hazard) -> list[str]:
+    first, second = hazard.first, hazard.second
+    what = "release" if hazard.other else second.kind
+    return [
+        f"program {launch.program_id(first.program)} stores "
+        f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
+        f"{what} can overtake that store, which the TMA carries out in the background.",
+        f"The store:\n{first.site}",
+        f"The {what}:\n{second.site}",
+        *_other_program(launch, hazard, "Then"),
+        "Nothing between them waits until the data has reached memory, and tl.debug_barrier() "
+        "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
+        f"before the {what}.",
+    ]

@@ -1,0 +1,1 @@
+"""Scripts that measure, and that refresh what the repository ships."""
