@@ -85,13 +85,13 @@ def _take_over(x_ptr: tl.tensor, out_ptr: tl.tensor, flag_ptr: tl.tensor, i: tl.
 
 @triton.jit
 def released(x_ptr: tl.tensor, out_ptr: tl.tensor, flags_ptr: tl.tensor, FIX: tl.constexpr) -> None:
-    """Even programs hand a row to odd ones. The later warps are slower to work theirs out."""
+    """Even programs hand a row to odd ones. Warp 0 is the quickest to work its part out."""
     pair, lane = tl.program_id(0) // 2, tl.arange(0, N)
     i = pair * TRIPS * N + lane
     if tl.program_id(0) % 2 == 0:
         zero = tl.zeros_like(i)
-        for trip in tl.static_range(1, TRIPS):
-            zero = tl.load(out_ptr + i + trip * N + zero, lane >= N // 2, other=0)
+        for trip in tl.static_range(1, TRIPS - 1):
+            zero = tl.load(out_ptr + i + lane + trip * N + zero, lane % 128 >= 32, other=0)
         tl.store(x_ptr + i + zero, -lane)
         if FIX:
             tl.debug_barrier()

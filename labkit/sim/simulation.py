@@ -106,6 +106,7 @@ class _Simulation(AbstractContextManager[Trace]):
         return None
 
     def _run(self, launch: Launch) -> None:
+        launch._arch = self._arch or launch._arch
         machine = Machine(launch, self.settings, self._rng)
         for name, tensor in self._tensors.items():
             machine.space.add(name, tensor)
@@ -113,7 +114,7 @@ class _Simulation(AbstractContextManager[Trace]):
         machine.execute()
         findings, hand_overs = races.find(launch)
         if self._arch:
-            between_warps, launch.warnings = hazards.find(launch, hand_overs, self._arch)
+            between_warps, launch.warnings = hazards.find(launch, hand_overs)
             findings += between_warps
         launch.findings = findings = sorted(findings, key=lambda each: each.kind == "same-value")
         for warning in launch.warnings:

@@ -116,16 +116,17 @@ class Launch:
     _buffers: list[Buffer] = field(default_factory=list)
     _waits: list[tuple[int, int]] = field(default_factory=list)  # (program, from which step)
     _routes: dict[int, Route] = field(default_factory=dict)  # by program
+    _arch: str = "sm_90"  # that of its simulation
 
     def compile(self, arch: str = "sm_90") -> Compiled:
         """Compile this very launch for a GPU, which need not be present."""
         return compile(self.kernel, arch=arch, **self.arguments)
 
-    def profile(self, arch: str = "sm_90") -> "Profile":
-        """What a profiler would count for this launch on a GPU, which need not be present."""
+    def profile(self, arch: str | None = None) -> "Profile":
+        """What a profiler would count for this launch on a GPU: by default, the simulation's."""
         from labkit.sim.profile import profile  # which reads launches, and so imports this file
 
-        return profile(self, arch)
+        return profile(self, self._arch if arch is None else arch)
 
     def select(self, argument: str | None = None, kind: Kind | None = None) -> list[Access]:
         """The accesses to one argument, of one kind, or both."""

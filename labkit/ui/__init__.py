@@ -5,6 +5,7 @@ from labkit.ui.contention import contention
 from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
+from labkit.ui.request import request
 from labkit.ui.sectors import sectors
 from labkit.ui.text import counts, fails, instructions, source, table
 from labkit.ui.threads import threads
@@ -21,6 +22,7 @@ __all__ = [
     "fails",
     "growth",
     "instructions",
+    "request",
     "sectors",
     "source",
     "speeds",

@@ -1,4 +1,4 @@
-"""Which program touched each element of each tensor."""
+"""Which program, warp or thread touched each element of each tensor."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Launch, Trace
 from labkit.sim.memory import Buffer, Ints
+from labkit.sim.threads.placement import WARP, Placement, explained
 from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WIDTH, Picture, Sheet
 
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
@@ -22,7 +23,18 @@ _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for severa
 _CELL = 0.27  # inches, at most
 _VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
 _SHARED = "#4d4d4d"
-_COLOURS = {"program": PROGRAM_COLOURS, "access": PART_COLOURS}
+_COLOURS = {
+    "program": PROGRAM_COLOURS,
+    "access": PART_COLOURS,
+    "warp": PROGRAM_COLOURS,
+    "thread": PROGRAM_COLOURS,
+}
+_OWNERS = {
+    "program": "programs",
+    "access": "accesses, in order",
+    "warp": "warps",
+    "thread": "threads",
+}
 
 
 def last_launch(run: Launch | Trace) -> Launch:
@@ -119,12 +131,17 @@ def _unbounded(buffer: Buffer, offsets: Ints) -> Ints:
 class Footprint:
     """The cells of one tensor that some accesses touched, ready to draw."""
 
-    def __init__(self, accesses: list[Access], by: str = "program") -> None:
+    def __init__(
+        self, accesses: list[Access], by: str = "program", threads: Sequence[Ints] = ()
+    ) -> None:
+        """To go by warp or thread, it needs the `threads` of each access's lanes."""
         self.colours = _COLOURS[by]
         self.layout = layout = Layout(accesses[0]._buffer.shape)
         places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
         owners = [a.program if by == "program" else i for i, a in enumerate(accesses)]
         programs = np.repeat(owners, [a.offsets.size for a in accesses])
+        if threads:
+            programs = np.concatenate(threads) // (WARP if by == "warp" else 1)
         masked = np.concatenate([_masked_places(a, layout) for a in accesses], axis=1)
         size = np.array([[layout.rows], [layout.columns]])
         reach = np.maximum(size, [[8], [128]])  # masked lanes further out are not drawn
@@ -188,33 +205,51 @@ class Footprint:
 def touched(
     run: Launch | Trace,
     *arguments: str,
-    title: str = "Which program touched each element",
+    title: str | None = None,
     axes: tuple[str, str] | None = None,
     notes: Sequence[str] = (),
-    by: Literal["program", "access"] = "program",
+    by: Literal["program", "access", "warp", "thread"] = "program",
+    arch: str | None = None,
 ) -> Picture:
     """Draw the named tensor arguments of a launch, or all of them. A trace means its last launch.
 
     `axes` names the rows and the columns of tensors that have both. `notes` go underneath.
     `by="access"` numbers a panel's loads or stores in the order that they happened.
+    `by="warp"` and `by="thread"` follow the compiler's layouts for `arch`, or the simulation's.
     """
-    if by not in ("program", "access"):
-        raise ValueError(f"by={by!r} must be 'program' or 'access'")
+    if by not in _OWNERS:
+        raise ValueError(f"by={by!r} must be 'program' or 'access', or 'warp' or 'thread'")
     launch = last_launch(run)
     names = arguments or tuple(buffer.name for buffer in launch._buffers)
+    by_thread = _first_threads(launch, names, arch) if by in ("warp", "thread") else None
     panels = [
-        (f"{name}, {verb}", Footprint(accesses, by))
+        (
+            f"{name}, {verb}",
+            Footprint(accesses, by, [by_thread[a] for a in accesses] if by_thread else ()),
+        )
         for name in names
         for kind, verb in _VERBS.items()
-        if (accesses := launch.select(name, kind))  # type: ignore[arg-type]
+        if (
+            accesses := [
+                a
+                for a in launch.select(name)
+                if a.kind == kind and (by_thread is None or a in by_thread)
+            ]
+        )
     ]
     boxes, height = _flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
     footprints = [footprint for _, footprint in panels]
-    what = "programs" if by == "program" else "accesses, in order"
+    what = _OWNERS[by]
     remarks = [
         f"Colours, and any numbers, are {what}, not values." if panels else "No memory was touched."
     ]
+    if by_thread is not None:
+        remarks.append(
+            "Each program numbers its own from 0. If several hold an element, this is the first."
+        )
+        if len(by_thread) < sum(len(launch.select(name)) for name in names):
+            remarks.append("Loads that the compiler drops, and the TMA's accesses, have no thread.")
     if any(footprint.layout.folded for footprint in footprints):
         remarks.append("A long vector is folded into lines.")
     if any(footprint.cut for footprint in footprints):
@@ -223,6 +258,7 @@ def touched(
         remarks.append(f"The grid is {launch.grid}, numbered along its axis 0 first.")
     if by == "program" and programs > len(PROGRAM_COLOURS):
         remarks.append(f"The colours repeat over the {programs:,} programs.")
+    title = title or f"Which {'program' if by == 'access' else by} touched each element"
     sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
         panel = sheet.panel(left, top, across, down, name)
@@ -231,6 +267,13 @@ def touched(
         footprint.layout.label(panel, axes if len(footprint.layout.shape) > 1 else None)
     sheet.legend(_legend(footprints, by))
     return sheet.finish()
+
+
+def _first_threads(launch: Launch, names: Sequence[str], arch: str | None) -> dict[Access, Ints]:
+    with explained(launch):
+        placement = Placement(launch, arch)
+        found = {a: placement.first_threads(a) for name in names for a in launch.select(name)}
+    return {access: threads for access, threads in found.items() if threads is not None}
 
 
 def _flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, float]], float]:

@@ -6,6 +6,7 @@ gets a number in place of its line. Later, each line of TTGIR becomes its own lo
 
 import ast
 import atexit
+import re
 import sys
 import tempfile
 import threading
@@ -101,9 +102,16 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
             _replaced(llvm, "to_module", llvm.to_module if assemble else _stop),
         ):
             ptx = stages["ptx"](stages["llir"](module, metadata), metadata)
+            ptx = re.sub(r"(?s)// begin inline asm.*?// end inline asm", _on_one_line, ptx)
             code = {"ptx": ptx, "cubin": stages["cubin"](ptx, metadata)}
             kernel = SimpleNamespace(asm=code, metadata=SimpleNamespace(**metadata))
     return Lowered(places, written, ttgir, layouts, str(module), kernel)
+
+
+def _on_one_line(asm: re.Match[str]) -> str:
+    """Triton 3.9's LLVM counts the lines of inline PTX on from that of their operation."""
+    head, *rest = re.split(r"(\s*\.loc\s.*)", asm[0])
+    return "".join([head, *rest[:1], *rest[1::2]])
 
 
 class _FarEnough(Exception):
@@ -163,6 +171,10 @@ def _numbering(places: list[Place]) -> type:
         def visit_If(self, node: ast.If) -> Any:
             self._number(node.test)
             return super().visit_If(node)
+
+        def visit_if_top_level(self, *args: Any) -> Any:
+            self.builder.get_int1(True)  # the branch takes the location of the operation before it
+            return super().visit_if_top_level(*args)
 
         def visit_IfExp(self, node: ast.IfExp) -> Any:
             self._number(node.test)

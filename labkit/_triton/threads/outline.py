@@ -244,7 +244,7 @@ class _Reader:
     def _find_assembled(self, cubin: bytes) -> None:
         loads = assembly.loads_by_line(cubin)
         stores = {op.line: each for op, each in self._instructions.items() if each.opcode != "ld"}
-        if loads.keys() - {op.line for op in self._instructions}:
+        if loads.keys() - {op.line for op, i in self._instructions.items() if i.opcode == "ld"}:
             return  # some load has lost its line, so one that seems to be gone may not be
         for op, instruction in self._instructions.items():
             if op.name == "tt.load":

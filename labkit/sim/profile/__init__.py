@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labkit._triton.threads import ThreadsUnknown
 from labkit.sim.compiled import Compiled
-from labkit.sim.errors import KernelError
 from labkit.sim.profile import remarks, requests, tables
 from labkit.sim.profile.occupancy import Occupancy, occupancy
 from labkit.sim.profile.remarks import Remark
 from labkit.sim.profile.requests import Line
-from labkit.sim.threads.placement import Placement
+from labkit.sim.threads.placement import Placement, explained
 from labkit.sim.trace import Launch
 
 
@@ -53,15 +51,9 @@ class Profile:
 
 
 def profile(launch: Launch, arch: str) -> Profile:
-    try:
+    with explained(launch):
         placement = Placement(launch, arch, assemble=True)
         lines = requests.count(launch, placement)
-    except ThreadsUnknown as error:
-        launch.compile(arch)  # if that is what failed, its own error says more
-        name = launch.kernel.__name__
-        raise KernelError(
-            f"{name} has no profile: its threads are unknown, because {error}"
-        ) from None
     programs = math.prod(launch.grid)
     fit = occupancy(Compiled(placement.outline.kernel, arch), placement.outline.warps)
     return Profile(

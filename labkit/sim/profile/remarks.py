@@ -10,14 +10,14 @@ from labkit._triton.threads.outline import LOADED, Instruction
 from labkit.sim.errors import Site
 from labkit.sim.memory import Ints
 from labkit.sim.profile.occupancy import Occupancy
-from labkit.sim.profile.requests import OFF, Line
-from labkit.sim.threads.placement import block_size, lanes_of
+from labkit.sim.profile.requests import Line
+from labkit.sim.threads.placement import OFF, block_size, lanes_of
 from labkit.sim.trace import Access, Launch
 
 _WIDEST = 16  # bytes that a thread can move at once
 _WASTEFUL = 0.75  # a share of wanted bytes
 _LONG_QUEUE = 32
-_MINOR = 0.02  # a line with less than this share of the sectors is not worth a remark
+_MINOR = 0.05  # a line with less than this share of the sectors is not worth a remark
 
 
 class Remark(NamedTuple):
@@ -65,7 +65,8 @@ def _on_access(launch: Launch, line: Line) -> Iterator[Remark]:
     what = f"The {line.kind} of {line.argument}"
     used = f"uses {line.wanted:.0%} of the bytes that it moves"
     if step == access.width:
-        if line.vector_bytes < _WIDEST and (why := _why_narrow(launch, access, instruction, axis)):
+        narrow = line.vector_bytes < _WIDEST <= _run_bytes(block, axis, access.width)
+        if narrow and (why := _why_narrow(launch, access, instruction, axis)):
             cost = f", and {used}" if line.wanted < _WASTEFUL else ""
             text = f"{what} is {line.vector_bytes} bytes a thread, not {_WIDEST}{cost}. {why}"
             yield Remark("not-vectorised", line.site, text)
@@ -97,14 +98,25 @@ def _smallest_step(block: Ints) -> tuple[int, int]:
     return min(found, default=(0, 0))
 
 
+def _run_bytes(block: Ints, axis: int, width: int) -> int:
+    """How far the longest run of neighbours goes, up to the widest vector."""
+    run = 1
+    while run * width < _WIDEST and 2 * run * abs(axis) <= block.size:
+        pairs = block.reshape(-1, 2, run * abs(axis))
+        if not (abs(pairs[:, 1] - pairs[:, 0]) == run * width).any():
+            break
+        run *= 2
+    return run * width
+
+
 def _why_narrow(launch: Launch, access: Access, instruction: Instruction, axis: int) -> str:
     """Why a contiguous access is not made in the widest vectors. Empty if nothing can be done."""
     per_thread = instruction.elements.shape[1]
     if axis < 0:
         return "It runs backwards. Go forwards, and turn the block round with tl.flip."
+    if not instruction.layout.first_holders().all():
+        return ""  # a small block beside the kernel's real work, whose layout it follows
     if per_thread * access.width <= instruction.width:
-        if instruction.size < len(instruction.threads):
-            return ""  # a small block beside the kernel's real work
         return (
             f"Each of its {len(instruction.threads)} threads holds only {per_thread} of the "
             "block's elements. Use a larger block, or fewer warps."

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from labkit._runtime.layout import SECTOR
-from labkit._triton.threads import ThreadsUnknown
 from labkit._triton.threads.outline import WARP, Instruction
 from labkit.sim.errors import Site
 from labkit.sim.memory import Ints
-from labkit.sim.threads.placement import Placement, block_size, lanes_of
+from labkit.sim.profile.assembler import Assembler
+from labkit.sim.threads.placement import OFF, Placement, addresses, lanes_of
 from labkit.sim.trace import Access, Launch
 
-OFF = -1  # the address of a thread that takes no part
 _BANKS, _BANK_BYTES = 32, 4
 _KINDS = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 
@@ -64,13 +63,13 @@ class Line:
 def count(launch: Launch, placement: Placement) -> list[Line]:
     lines: dict[tuple[Site, str, str], Line] = {}
     targets: dict[object, list[Ints]] = defaultdict(list)  # of each line's atomics
-    assembler = _Assembler(launch, placement)
+    assembler = Assembler(launch, placement)
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
         if access._buffer.on_chip and access.kind == "load":
             continue
-        for instruction in instructions(access, placement):
+        for instruction in placement.instructions(access, hoisted=False):
             key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
             line = lines.setdefault(key, Line(*key))
             if instruction.path == "tma":
@@ -99,83 +98,10 @@ def count(launch: Launch, placement: Placement) -> list[Line]:
     return sorted(lines.values(), key=lambda line: first_use[line.site])
 
 
-def instructions(access: Access, placement: Placement) -> list[Instruction]:
-    try:
-        return [issue.instruction for issue in placement.issues(access, hoisted=False)]
-    except ThreadsUnknown:
-        # The compiler has rebuilt its loop. That does not matter here, if all copies are alike.
-        copies = placement.outline.instructions.get(access._place, [])
-        if len({(each.layout, each.width) for each in copies}) != 1:
-            raise
-        if copies[0].path != "tma" and copies[0].size != block_size(access):
-            raise
-        return copies[:1]
-
-
-def addresses(parts: list[Access], instruction: Instruction) -> Ints:
-    """Where each thread's vector starts, or `OFF`: indexed by warp, request and thread."""
-    block = np.full(instruction.size, OFF)
-    for access in parts:
-        # A GPU starts each allocation on a sector's edge, which the CPU need not have done.
-        storage = access._buffer.tensor.untyped_storage().data_ptr()
-        block[lanes_of(access)] = access._offsets + access._buffer.address - storage % SECTOR
-    per_vector = instruction.elements.shape[1] // instruction.requests
-    starts = block[instruction.elements[:, ::per_vector]]
-    starts[~instruction.threads] = OFF
-    return starts.reshape(-1, WARP, starts.shape[1]).transpose(0, 2, 1)
-
-
 def _kind(access: Access, instruction: Instruction) -> str:
     if instruction.path == "tma":
         return f"TMA {access.kind}"
     return "shared add" if access._buffer.on_chip else _KINDS[instruction.opcode]
-
-
-class _Assembler:
-    """Follows what the assembler did to loads, which it does to no store."""
-
-    def __init__(self, launch: Launch, placement: Placement) -> None:
-        self._placement = placement
-        self._last_of = {(access.program, access._place): access for access in launch.accesses}
-        self._loaded: dict[int, set[bytes]] = defaultdict(set)  # each thread's element, by program
-        self._merging = any(
-            self._merged(each)
-            for copies in placement.outline.instructions.values()
-            for each in copies
-        )
-
-    @staticmethod
-    def _merged(load: Instruction) -> bool:
-        return load.assembled is not None and sum(load.assembled) < load.requests * load.width
-
-    def is_exact(self, instruction: Instruction, access: Access) -> bool:
-        """An unrolled loop's invariant load is made again for the trips that are left over."""
-        issues = self._placement.walk(access.program).issues
-        copies = [issue.instruction.layout for issue in issues.get((access._place, ()), [])]
-        last = self._last_of[access.program, access._place]
-        hoisted = (last._place, last._trips) not in issues
-        twice = hoisted and instruction.path == "direct" and len(set(copies)) < len(copies)
-        return not (twice or (self._merged(instruction) and instruction.assembled))
-
-    def remake(self, starts: Ints, load: Instruction, access: Access) -> tuple[Ints, list[int]]:
-        """`starts` as the machine code has them, and the width of each request."""
-        widths = [load.width] * starts.shape[1]
-        if load.assembled is None:
-            return starts, widths
-        if self._merging:
-            loaded = self._loaded[access.program]
-            if self._merged(load):  # what is left of it fetches what the thread does not have yet
-                new = [starts[:, i].tobytes() not in loaded for i in range(len(widths))]
-                starts = starts[:, np.argsort(np.logical_not(new), kind="stable")]
-                starts, widths = starts[:, : len(load.assembled)], load.assembled[: len(widths)]
-            for i, width in enumerate(widths):
-                loaded.update((starts[:, i] + n).tobytes() for n in range(0, width, access.width))
-        if load.last_store and (
-            store := self._last_of.get((access.program, load.last_store.place))
-        ):
-            left = addresses([store], load.last_store)[:, -1:] == OFF
-            starts[:, -load.put_off :] = np.where(left, OFF, starts[:, -load.put_off :])
-        return starts, widths
 
 
 def _count_sectors(line: Line, starts: Ints, widths: list[int]) -> None:

@@ -14,23 +14,21 @@ from labkit.sim.ordering import Ordering
 from labkit.sim.races import HandOver
 from labkit.sim.threads import pairs, wording
 from labkit.sim.threads.placement import Issue, Placement, lanes_of
-from labkit.sim.threads.wording import Hazard
+from labkit.sim.threads.wording import Hazard, Kind
 from labkit.sim.trace import Access, Finding, Launch
 
 
-def find(
-    launch: Launch, hand_overs: list[HandOver], arch: str
-) -> tuple[list[Finding], list[KernelWarning]]:
-    """Races between warps; and warnings, of those between lanes and of what was not checked."""
-    search = _Search(launch, arch)
+def find(launch: Launch, hand_overs: list[HandOver]) -> tuple[list[Finding], list[KernelWarning]]:
+    """Races between warps; and warnings, of lesser hazards and of what was not checked."""
+    search = _Search(launch)
     findings: dict[object, Finding] = {}
     warnings: dict[object, KernelWarning] = {}
     for hazard in search.hazards(hand_overs):
         key = hazard.first.site, hazard.second.site
-        if hazard.between_warps and key not in findings:
+        if hazard.is_error and key not in findings:
             findings[key] = wording.race(launch, hazard)
-        elif not hazard.between_warps and key not in warnings:
-            warnings[key] = wording.between_lanes(launch, hazard)
+        elif not hazard.is_error and key not in warnings:
+            warnings[key] = wording.warning(launch, hazard)
     lesser = [warning for key, warning in warnings.items() if key not in findings]
     if search.unknown:
         lesser.append(wording.unchecked(launch, *search.unknown))
@@ -38,13 +36,13 @@ def find(
 
 
 class _Search:
-    def __init__(self, launch: Launch, arch: str) -> None:
-        self._launch, self._arch = launch, arch
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self.unknown: tuple[Access, str] | None = None  # the first access left unchecked, and why
 
     @cached_property
     def _placement(self) -> Placement:
-        return Placement(self._launch, self._arch)
+        return Placement(self._launch)
 
     def hazards(self, hand_overs: list[HandOver]) -> Iterator[Hazard]:
         for pair in pairs.within_programs(self._launch):
@@ -67,7 +65,10 @@ class _Search:
                 if earlier.instruction.path == "tma":
                     # A program waits for what it loads, but not for what it stores.
                     if first.kind != "load" and not self._landed(first, earlier, later):
-                        yield Hazard("descriptor", first, second, int(pair.addresses[0]), (0, 0))
+                        kind: Kind = (
+                            "two descriptors" if later.instruction.path == "tma" else "descriptor"
+                        )
+                        yield Hazard(kind, first, second, int(pair.addresses[0]), (0, 0))
                 elif not _barrier_between(earlier, later):
                     ours = _holders(first, earlier, pair.first_lanes)
                     theirs = _holders(second, later, pair.second_lanes)

@@ -1,15 +1,22 @@
 """Finds each recorded access in the compiled kernel, by walking that the way its program went."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from labkit._runtime.layout import SECTOR
 from labkit._triton.interpreter.contract import Ints, Place, Route, Trips, on_trip
 from labkit._triton.threads import ThreadsUnknown
+from labkit._triton.threads.outline import WARP as WARP
 from labkit._triton.threads.outline import Branch, Instruction, Loop, Step, outline
 from labkit.sim.compiled import arch_number
+from labkit.sim.errors import KernelError
 from labkit.sim.trace import Access, Launch
+
+OFF = -1  # the address of a thread that takes no part
 
 
 class Issue(NamedTuple):
@@ -71,8 +78,9 @@ class Walk:
 class Placement:
     """A launch on one architecture. Making one compiles, and any use may raise `ThreadsUnknown`."""
 
-    def __init__(self, launch: Launch, arch: str, assemble: bool = False) -> None:
-        self.outline = outline(launch.kernel, launch.arguments, arch_number(arch), assemble)
+    def __init__(self, launch: Launch, arch: str | None = None, assemble: bool = False) -> None:
+        number = arch_number(launch._arch if arch is None else arch)
+        self.outline = outline(launch.kernel, launch.arguments, number, assemble)
         self._routes = launch._routes
         self._by_program: dict[int, Walk] = {}
         self._by_turns: dict[object, Walk] = {}
@@ -108,6 +116,57 @@ class Placement:
             if issue.instruction.path != "tma" and issue.instruction.size != block_size(access):
                 raise _lost(access)
         return list(by_layout.values())
+
+    def instructions(self, access: Access, hoisted: bool = True) -> list[Instruction]:
+        """As `issues`, for a caller to whom it does not matter when they run."""
+        try:
+            return [issue.instruction for issue in self.issues(access, hoisted)]
+        except ThreadsUnknown:
+            # The compiler has rebuilt the loop. If all copies are alike, any will do.
+            copies = self.outline.instructions.get(access._place, [])
+            if len({(each.layout, each.width) for each in copies}) != 1:
+                raise
+            if copies[0].path != "tma" and copies[0].size != block_size(access):
+                raise
+            return copies[:1]
+
+    def barriers_before(self, access: Access) -> int | None:
+        """How many its program has passed, if the access is where the source has it."""
+        issues = self.walk(access.program).issues.get((access._place, access._trips))
+        return issues[0].barriers if issues else None
+
+    def first_threads(self, access: Access) -> Ints | None:
+        """For each live lane, the first thread that holds it. None if it has no threads."""
+        for instruction in self.instructions(access):
+            if instruction.path != "tma":
+                first = np.flatnonzero(instruction.layout.first_holders())
+                threads = np.zeros(instruction.size, np.int64)
+                threads[instruction.elements[first]] = first[:, None]
+                return threads[lanes_of(access)]
+        return None
+
+
+@contextmanager
+def explained(launch: Launch) -> Iterator[None]:
+    """For a caller that cannot go on without the threads: an error that says why it has none."""
+    try:
+        yield
+    except ThreadsUnknown as error:
+        name = launch.kernel.__name__
+        raise KernelError(f"the threads of {name} are unknown, because {error}") from None
+
+
+def addresses(parts: list[Access], instruction: Instruction) -> Ints:
+    """Where each thread's vector starts, or `OFF`: indexed by warp, request and thread."""
+    block = np.full(instruction.size, OFF)
+    for access in parts:
+        # A GPU starts each allocation on a sector's edge, which the CPU need not have done.
+        storage = access._buffer.tensor.untyped_storage().data_ptr()
+        block[lanes_of(access)] = access._offsets + access._buffer.address - storage % SECTOR
+    per_vector = instruction.elements.shape[1] // instruction.requests
+    starts = block[instruction.elements[:, ::per_vector]]
+    starts[~instruction.threads] = OFF
+    return starts.reshape(-1, WARP, starts.shape[1]).transpose(0, 2, 1)
 
 
 def block_size(access: Access) -> int:

@@ -7,11 +7,13 @@ from labkit.sim.errors import Index, KernelWarning, element
 from labkit.sim.reports import VERBS
 from labkit.sim.trace import Access, Finding, Launch
 
+Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors"]
+
 
 class Hazard(NamedTuple):
     """Two accesses of one program that nothing orders, with a thread of each."""
 
-    kind: Literal["program", "release", "acquire", "descriptor"]
+    kind: Kind
     first: Access
     second: Access
     address: int
@@ -23,7 +25,7 @@ class Hazard(NamedTuple):
         return self.threads[0] // WARP, self.threads[1] // WARP
 
     @property
-    def between_warps(self) -> bool:
+    def is_error(self) -> bool:
         return self.kind == "descriptor" or self.warps[0] != self.warps[1]
 
     @property
@@ -52,7 +54,11 @@ def race(launch: Launch, hazard: Hazard) -> Finding:
     )
 
 
-def between_lanes(launch: Launch, hazard: Hazard) -> KernelWarning:
+def warning(launch: Launch, hazard: Hazard) -> KernelWarning:
+    if hazard.kind == "two descriptors":
+        lines = _overtaken(launch, hazard)
+        lines.append("Both go through one TMA, which may well keep them in order, but need not.")
+        return KernelWarning("\n".join(lines), "descriptor-race", hazard.second.site)
     lines = _unordered(
         launch, hazard, (f"thread {hazard.threads[0]}", f"thread {hazard.threads[1]}")
     )
