@@ -90,9 +90,9 @@ def released(x_ptr: tl.tensor, out_ptr: tl.tensor, flags_ptr: tl.tensor, FIX: tl
     i = pair * TRIPS * N + lane
     if tl.program_id(0) % 2 == 0:
         zero = tl.zeros_like(i)
-        for trip in tl.static_range(1, TRIPS - 1):
-            zero = tl.load(out_ptr + i + lane + trip * N + zero, lane % 128 >= 32, other=0)
-        tl.store(x_ptr + i + zero, -lane)
+        for trip in tl.static_range(1, TRIPS):
+            zero = tl.load(out_ptr + i + trip * N, (lane % 512 >= 128) & (zero == 0), other=0)
+        tl.store(x_ptr + i, zero - lane)
         if FIX:
             tl.debug_barrier()
         tl.atomic_xchg(flags_ptr + pair, 1, sem="release")

@@ -111,20 +111,15 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def real_address(tensor: torch.Tensor, size: int) -> int:
-    """The tensor's address if its storage holds `size` bytes from there, or else 0."""
+def in_memory(tensor: torch.Tensor) -> bool:
+    """Whether there is memory behind every element, which a freed storage lacks."""
+    size = tensor.nbytes if tensor.is_contiguous() else extent(tensor)
     try:
         storage = tensor.untyped_storage()
         start, address = storage.data_ptr(), tensor.data_ptr()
     except RuntimeError:  # it is a lazy zero, or only wraps another tensor
-        return 0
-    return address if start and address + size <= start + storage.nbytes() else 0
-
-
-def in_memory(tensor: torch.Tensor) -> bool:
-    """Whether there is memory behind every element, which a freed storage lacks."""
-    size = tensor.nbytes if tensor.is_contiguous() else extent(tensor)
-    return not size or real_address(tensor, size) != 0
+        return False
+    return not size or (start != 0 and address + size <= start + storage.nbytes())
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,14 +7,14 @@ shapes, strides and types of an earlier one's, it passes the same checks and get
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from operator import ge, itemgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from labkit._runtime import launch
 from labkit._runtime.dispatch import PLAIN_TYPES, is_watched
-from labkit._runtime.layout import extent, real_address
+from labkit._runtime.layout import extent
 from labkit._triton.driver import Launcher
 from labkit._triton.launches import interceptor
 
@@ -39,10 +39,11 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
             if torch.compiler.is_compiling() or is_watched() or interceptor():
                 return function(*args, **kwargs)
             values = (*args, *kwargs.values())
-            if (key := _key(values, kwargs)) is None:
+            key, addresses, capacities = _inspect(values, kwargs)
+            if not key:
                 return function(*args, **kwargs)
             if earlier := known.get(key):
-                if earlier.launcher and (addresses := earlier.addresses(values)):
+                if earlier.launcher and earlier.applies(addresses, capacities):
                     return earlier.repeat(values, addresses)
                 return function(*args, **kwargs)
 
@@ -54,7 +55,9 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
                 launch.launches_seen.reset(token)
             written = [*parameters[: len(args)], *kwargs].index(writes) if writes else None
             learnt = _Call(values, written, result, launches)
-            if learnt.addresses(values):  # or else this call says nothing about the usual one
+            if learnt.applies(
+                addresses, capacities
+            ):  # or else it says nothing about the usual call
                 known.remember(key, learnt)
             return result
 
@@ -63,21 +66,36 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
     return decorate
 
 
-def _key(values: Sequence[Any], keywords: Iterable[str]) -> tuple[Any, ...] | None:
-    """All that a call's checks and plan depend on. None if it must not be repeated."""
+def _inspect(
+    values: Sequence[Any], keywords: Iterable[str]
+) -> tuple[tuple[Any, ...], list[Any], list[int]]:
+    """A call's key, which is empty if it must not be repeated; and for each argument its address,
+    and the bytes that its storage holds from there on.
+
+    The key has all that the checks and the plan depend on. This is most of what a repeat costs,
+    so it spells out `launch.traits` and `layout.in_memory`, and calls neither.
+    """
     key: list[Any] = [*keywords]
+    addresses, capacities = [], []
     for value in values:
         kind = type(value)
         if kind in _OPTIONS:
             key += (kind, value)  # True is not 1 here
-        elif kind not in PLAIN_TYPES or (value.requires_grad and torch.is_grad_enabled()):
-            return None
-        else:
-            try:
-                key += (launch.traits(value), value.is_conj(), value.is_neg())
-            except RuntimeError:  # it has no strides or no address, as when it is sparse
-                return None
-    return tuple(key)
+            addresses.append(0)
+            capacities.append(0)
+            continue
+        if kind not in PLAIN_TYPES or (value.requires_grad and torch.is_grad_enabled()):
+            return (), [], []
+        try:
+            storage, address = value.untyped_storage(), value.data_ptr()
+            start = storage.data_ptr()
+            key += (value.shape, value.stride(), value.dtype, value.get_device(), address % 16 == 0)
+        except RuntimeError:  # it is sparse, or a lazy zero, or only wraps another tensor
+            return (), [], []
+        key += (value.is_conj(), value.is_neg())
+        addresses.append(address)
+        capacities.append(start and start + storage.nbytes() - address)
+    return tuple(key), addresses, capacities
 
 
 class _Call:
@@ -91,12 +109,12 @@ class _Call:
         launches: Sequence[tuple[Launcher | None, launch.Tensors]],
     ) -> None:
         self._written = written
-        self._extents = [(i, extent(v)) for i, v in enumerate(values) if torch.is_tensor(v)]
+        self._extents = [extent(value) if torch.is_tensor(value) else 0 for value in values]
         # For each other tensor: how far from the one written it must start, to be clear of it.
         self._overlapping = [
-            (i, -size, extent(values[written]))
-            for i, size in self._extents
-            if written is not None and i != written
+            (position, written, -size, self._extents[written])
+            for position, size in enumerate(self._extents)
+            if written is not None and size and position != written
         ]
         self.launcher: Launcher | None = None  # stays None if the call cannot be repeated
         if len(launches) != 1 or not torch.is_tensor(result):
@@ -104,32 +122,27 @@ class _Call:
         launcher, tensors = launches[0]
         self._makes_result = written is None or result is not values[written]
         candidates = [*values, result if self._makes_result else ...]
-        positions: list[int | None] = []
+        positions = []
         for tensor in tensors:
             found = [i for i, candidate in enumerate(candidates) if candidate is tensor]
             if tensor is not None and len(found) != 1:
                 return  # a temporary, or a tensor that was passed twice
-            positions.append(None if tensor is None else found[0])
+            positions.append(-1 if tensor is None else found[0])
         self._in_order = itemgetter(*positions)
         self.launcher, self._device = launcher, result.get_device()
         self._layout = tuple(result.shape), result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
 
-    def addresses(self, values: Sequence[Any]) -> dict[int | None, Any] | None:
-        """By position. None if a tensor lacks its memory, or may overlap the one written."""
-        addresses: dict[int | None, Any] = {None: None}
-        for position, size in self._extents:
-            if not (address := real_address(values[position], size)):
-                return None
-            addresses[position] = address
-        for position, low, high in self._overlapping:
-            if low < addresses[position] - addresses[self._written] < high:
-                return None
+    def applies(self, addresses: list[int], capacities: list[int]) -> bool:
+        """Not if a tensor lacks its memory or may overlap the one written, nor on another GPU."""
+        for position, written, low, high in self._overlapping:
+            if low < addresses[position] - addresses[written] < high:
+                return False
         if self.launcher and self._device != launch.current_device():
-            return None
-        return addresses
+            return False
+        return all(map(ge, capacities, self._extents))
 
-    def repeat(self, values: Sequence[Any], addresses: dict[int | None, Any]) -> torch.Tensor:
+    def repeat(self, values: Sequence[Any], addresses: list[int]) -> torch.Tensor:
         assert self.launcher
         result: torch.Tensor
         if self._written is not None:
@@ -137,6 +150,5 @@ class _Call:
             torch._C._increment_version((result,))  # for autograd, as the operator does
         if self._makes_result:
             result = torch.empty_strided(*self._layout, **self._options)
-            addresses[len(values)] = result.data_ptr()
-        self.launcher(self._in_order(addresses))
+        self.launcher(self._in_order((*addresses, result.data_ptr(), None)))
         return result

@@ -105,6 +105,19 @@ def test_a_good_kernel_gets_no_remark_and_a_huge_block_spills():
     assert "spills" in kinds(huge) and huge.occupancy.spills == trace.launches[1].compile().spills
 
 
+@triton.jit
+def either(x, y, which):
+    i = tl.arange(0, 512)
+    tl.store(y + i, tl.load(x + i) if which > 0 else tl.load(y + 512 + i))
+
+
+@pytest.mark.parametrize("which", [0, 2])
+def test_two_branches_that_the_compiler_merges_each_keep_their_load(which):
+    with labkit.simulate() as trace:
+        either[(1,)](*torch.ones(2, 1024), which)
+    assert trace.launches[0].profile().load_sectors == 64
+
+
 def test_the_tma_is_listed_apart_where_there_is_one():
     launch = launch_of("descriptor")
     hopper, ampere = launch.profile("sm_90"), launch.profile("sm_80")

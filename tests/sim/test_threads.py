@@ -164,9 +164,10 @@ def get(pointers):
 
 @triton.jit
 def through_helpers(x, y, BARRIER: tl.constexpr):
-    """Each helper is inlined twice, on one line, and only the second load is out of step."""
+    """Each helper is inlined twice or more, and only the second load is out of step."""
     i = tl.arange(0, N)
-    put(y + i, i), put(x + i, i)
+    put(y + i, i)
+    put(x + i, i)
     if BARRIER:
         tl.debug_barrier()
     put(y + N + i, get(y + i) + get(x + (i + 132) % N))
@@ -251,6 +252,10 @@ def other_type(x, y):
 def test_helpers_are_told_apart_by_their_call_sites():
     assert verdict(through_helpers, False) == ["race"]
     assert verdict(through_helpers, True) == []
+    with pytest.raises(labkit.RaceError) as caught, labkit.simulate():
+        through_helpers[(1,)](*torch.zeros(2, 2 * N.value, dtype=torch.int32), False)
+    assert "called from" in str(caught.value) and "put(x + i, i)" in str(caught.value)
+    assert str(caught.value).endswith(f"line {through_helpers.fn.__code__.co_firstlineno + 8}.")
 
 
 def test_unrolled_copies_are_told_apart():
@@ -261,6 +266,18 @@ def test_unrolled_copies_are_told_apart():
 @pytest.mark.parametrize("how", ["if", "for", "while", "return"])
 def test_a_barrier_counts_only_if_it_runs(how):
     assert [verdict(sum_in, count, how) for count in (0, 2)] == [["race"], []]
+
+
+@triton.jit
+def sum_either(x, y, which):
+    i = tl.arange(0, N)
+    tl.store(x + i, i)
+    total = tl.sum(tl.load(y + i)) if which > 0 else tl.sum(tl.load(y + N + i))
+    tl.store(y + 4 * N + i, tl.load(x + (i + 132) % N) + total)
+
+
+def test_two_branches_that_look_alike_each_keep_their_barrier():
+    assert verdict(sum_either, 0) == verdict(sum_either, 2) == []
 
 
 @pytest.mark.parametrize("kernel", [sum_within_warps, cleared_bins, steers_a_loop, other_type])
@@ -279,7 +296,7 @@ def hands_over(x, y, SIZE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constex
     else:
         while tl.load(y, volatile=True) == 0:
             pass
-        tl.atomic_or(y, 0, sem="acquire")  # its result is unused, so it brings no barrier
+        tl.atomic_add(y, 0, sem="acquire")  # its result is unused, so it brings no barrier
         if AFTER:
             tl.debug_barrier()
         tl.store(y + N + i, tl.load(x + i))

@@ -33,7 +33,7 @@ class Source:
         self._sites: dict[int, Site] = {}
         definition = ast.parse(textwrap.dedent("".join(self.raw_lines))).body[0]
         ast.increment_lineno(definition, self._first_line - 1)
-        self._line_of_def = definition.lineno
+        self.line_of_def = definition.lineno
         self._ends: dict[int, list[Any]] = {}
         self.names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
         rewritten = ast.fix_missing_locations(ast.Module([_Rewriter().visit(definition)], []))
@@ -50,7 +50,7 @@ class Source:
         """The line, counted from the `def`, and column at which a frame's current call ends."""
         if (key := id(frame.f_code)) not in self._ends:
             self._ends[key] = [
-                ((line or 0) - self._line_of_def + 1, column)
+                ((line or 0) - self.line_of_def + 1, column)
                 for _, line, _, column in frame.f_code.co_positions()
             ]
         end: tuple[int, int] = self._ends[key][frame.f_lasti // 2]
@@ -103,6 +103,12 @@ def whereabouts(route: Route) -> tuple[Site, Place]:
         frame = frame.f_back
     assert site, "called outside a kernel"
     return site, Place(tuple(calls[::-1]), route.unrolled)
+
+
+def line_in_kernel(kernel: Any, place: Place) -> Site:
+    """The kernel's own line on the way to a place, which may be in a helper."""
+    source = _sources[kernel.fn.__code__]
+    return source.site(source.line_of_def + place.calls[0][0] - 1)
 
 
 def _call(helper: str, *args: ast.expr) -> ast.Call:

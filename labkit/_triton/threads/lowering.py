@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton import knobs
-from triton._C.libtriton import gluon_ir, ir, llvm
+from triton._C.libtriton import gluon_ir, ir, nvidia
 from triton.compiler import code_generator, make_backend
 
 from labkit._triton.interpreter.contract import Ints, Mask, Place
@@ -82,10 +82,9 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     metadata = {"target": target, **vars(options)}
-    places: list[Place] = []
-    # The user did not ask for this compile, and should not get its warnings.
-    with warnings.catch_warnings(action="ignore"), knobs.compilation.scope():
-        knobs.compilation.disable_line_info = False
+
+    def as_ttgir(places: list[Place]) -> tuple[Any, str, str]:
+        """The module, whose locations are now its own lines; its text before, and now."""
         with _replaced(code_generator, "CodeGenerator", _numbering(places)):
             helpers = backend.get_codegen_implementation(options), backend.get_module_map()
             module = source.make_ir(target, options, *helpers, context)
@@ -93,15 +92,28 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
         module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
         with tempfile.TemporaryDirectory() as folder:
             module.create_location_snapshot(str(path := Path(folder, "kernel.ttgir")))
-            ttgir = path.read_text()
+            return module, written, path.read_text()
+
+    def convert_and_stop(passes: Any, *args: Any) -> None:
+        """Later passes merge branches that look alike, and so lose the lines of one of them."""
+        convert(passes, *args)
+        passes.run(module, "make_llir")
+        raise _FarEnough
+
+    places: list[Place] = []
+    convert, kernel = nvidia.passes.ttgpuir.add_to_llvmir, None
+    # The user did not ask for this compile, and should not get its warnings.
+    with warnings.catch_warnings(action="ignore"), knobs.compilation.scope():
+        knobs.compilation.disable_line_info = False
+        module, written, ttgir = as_ttgir(places)
         layouts = _layouts(module, context, options)
-        # The stage rewrites `module` in place. LLVM comes next, and takes longer than all the rest.
-        kernel = None
         with (
             suppress(_FarEnough),
-            _replaced(llvm, "to_module", llvm.to_module if assemble else _stop),
+            _replaced(nvidia.passes.ttgpuir, "add_to_llvmir", convert_and_stop),
         ):
-            ptx = stages["ptx"](stages["llir"](module, metadata), metadata)
+            stages["llir"](module, metadata)
+        if assemble:  # that module is spent, so it is made again
+            ptx = stages["ptx"](stages["llir"](as_ttgir([])[0], metadata), metadata)
             ptx = re.sub(r"(?s)// begin inline asm.*?// end inline asm", _on_one_line, ptx)
             code = {"ptx": ptx, "cubin": stages["cubin"](ptx, metadata)}
             kernel = SimpleNamespace(asm=code, metadata=SimpleNamespace(**metadata))
@@ -116,10 +128,6 @@ def _on_one_line(asm: re.Match[str]) -> str:
 
 class _FarEnough(Exception):
     pass
-
-
-def _stop(*_: Any) -> None:
-    raise _FarEnough
 
 
 @contextmanager

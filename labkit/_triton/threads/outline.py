@@ -157,7 +157,7 @@ class _Reader:
         self._find_users(kernel.regions[0], ops)
         self._find_inputs(kernel, ops)
         if lowered.kernel:
-            self._find_assembled(lowered.kernel.asm["cubin"])
+            self._find_assembled(lowered.kernel.asm["cubin"], ops)
 
         by_place = defaultdict(list)
         for instruction in self._instructions.values():
@@ -241,14 +241,19 @@ class _Reader:
                 inputs.update(zip(op.arguments[1:], known[3:], strict=True))
             inputs.update(dict.fromkeys(op.results, frozenset().union(*known)))
 
-    def _find_assembled(self, cubin: bytes) -> None:
+    def _find_assembled(self, cubin: bytes, ops: list[Op]) -> None:
         loads = assembly.loads_by_line(cubin)
         stores = {op.line: each for op, each in self._instructions.items() if each.opcode != "ld"}
         if loads.keys() - {op.line for op, i in self._instructions.items() if i.opcode == "ld"}:
             return  # some load has lost its line, so one that seems to be gone may not be
-        for op, instruction in self._instructions.items():
-            if op.name == "tt.load":
-                instruction.assembled = [load.width for load in loads[op.line]]
+        for block in (block for op in ops for block in ttgir.blocks(op)):
+            written = [op for op in block if op.name == "tt.load"]
+            # If none is left, the block was merged with one like it, whose loads stand for its own.
+            merged_away = not any(loads[op.line] for op in written)
+            for op in written:
+                instruction = self._instructions[op]
+                if not (merged_away and instruction.users.any()):
+                    instruction.assembled = [load.width for load in loads[op.line]]
                 for load in loads[op.line]:
                     if load.after_exit in stores:
                         instruction.put_off += 1

@@ -1,5 +1,6 @@
 """Reads the text of TTGIR, Triton's GPU code, as a tree of operations."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ _VALUE = r"%[\w.$-]+"
 _OPERATION = re.compile(rf'(?:({_VALUE}(?::\d+)?(?:, {_VALUE})*) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
 _LOCATION = re.compile(r"loc\((#loc\d*)\)$")
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
-_OF_INTEREST = re.compile(r"barrier|inline_asm|nvvm\.(shfl|redux|vote|bar\.|cp\.async\.bulk\.wait)")
+_OF_INTEREST = re.compile(
+    r"barrier|inline_asm|ld_acquire|nvvm\.(shfl|redux|vote|bar\.|cp\.async\.bulk\.wait)"
+)
 LABEL = "label"  # stands for the start of a block, whose arguments are its results
 
 
@@ -34,6 +37,13 @@ def walk(ops: list[Op]) -> Iterator[Op]:
         yield op
         for region in op.regions:
             yield from walk(region)
+
+
+def blocks(op: Op) -> Iterator[list[Op]]:
+    """The runs of operations in its regions, which labels divide."""
+    for region in op.regions:
+        for _, run in itertools.groupby(region, key=lambda each: each.name == LABEL):
+            yield list(run)
 
 
 def parse(ttgir: str, llvm: str = "") -> list[Op]:
@@ -99,6 +109,7 @@ def _by_line(llvm: str) -> dict[int, list[str]]:
             while inner := re.search(r"#loc\d*", where):
                 where = aliases[inner[0]]
             if line := re.search(r'\.ttgir":(\d+)', where):
+                text = re.sub(r"\w+\.ld_acquire", "ld.global.b32", text)  # still to become PTX
                 lines[int(line[1])].append(re.sub(r"\\0[9A]", " ", text))  # its tabs and newlines
             elif "nvvm.barrier" in text:
                 raise ThreadsUnknown("the compiler added a barrier, and did not say where")

@@ -25,7 +25,9 @@ class Assembler:
 
     @staticmethod
     def _merged(load: Instruction) -> bool:
-        return load.assembled is not None and sum(load.assembled) < load.requests * load.width
+        if load.assembled is None:
+            return False
+        return len(load.assembled) < load.requests or set(load.assembled) != {load.width}
 
     def is_exact(self, instruction: Instruction, access: Access) -> bool:
         """An unrolled loop's invariant load is made again for the trips that are left over."""

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from labkit._triton.interpreter.functions import line_in_kernel
 from labkit._triton.threads.outline import WARP
 from labkit.sim.errors import Index, KernelWarning, element
 from labkit.sim.reports import VERBS
@@ -72,7 +73,7 @@ def warning(launch: Launch, hazard: Hazard) -> KernelWarning:
 def unchecked(launch: Launch, access: Access, reason: str) -> KernelWarning:
     return KernelWarning(
         f"{launch.kernel.__name__} was not checked for races between its warps, and this line "
-        f"could be part of one:\n{access.site}\nIts threads are unknown, because {reason}",
+        f"could be part of one:\n{_at(launch, access)}\nIts threads are unknown, because {reason}",
         "threads-unknown",
         access.site,
     )
@@ -90,15 +91,15 @@ def _unordered(launch: Launch, hazard: Hazard, names: tuple[str, str]) -> list[s
         lines = [
             f"{names[0]} and {names[1]} of program {program} race on {target}: no barrier lies "
             "between them.",
-            f"{one} {VERBS[first.kind]} it{alias}:\n{first.site}",
-            f"{other} {VERBS[second.kind]} it{_when(first, second)}:\n{second.site}",
+            f"{one} {VERBS[first.kind]} it{alias}:\n{_at(launch, first)}",
+            f"{other} {VERBS[second.kind]} it{_when(first, second)}:\n{_at(launch, second)}",
         ]
     elif hazard.kind == "release":
         lines = [
             f"program {program} hands {target} over too early: {names[1]} releases, and no barrier "
             f"makes it wait for {names[0]}.",
-            f"{one} {VERBS[first.kind]} it:\n{first.site}",
-            f"{other} releases:\n{second.site}",
+            f"{one} {VERBS[first.kind]} it:\n{_at(launch, first)}",
+            f"{other} releases:\n{_at(launch, second)}",
             *_other_program(launch, hazard, "Then"),
         ]
     else:
@@ -106,10 +107,10 @@ def _unordered(launch: Launch, hazard: Hazard, names: tuple[str, str]) -> list[s
             f"program {program} takes {target} over too early: {names[0]} acquires, and no barrier "
             f"makes {names[1]} wait for it.",
             *_other_program(launch, hazard, "First"),
-            f"{one} acquires:\n{first.site}",
-            f"{other} {VERBS[second.kind]} it:\n{second.site}",
+            f"{one} acquires:\n{_at(launch, first)}",
+            f"{other} {VERBS[second.kind]} it:\n{_at(launch, second)}",
         ]
-    return [*lines, _cure(first, second)]
+    return [*lines, _cure(launch, first, second)]
 
 
 def _when(first: Access, second: Access) -> str:
@@ -121,20 +122,35 @@ def _wraps_round(first: Access, second: Access) -> bool:
     return first._trips != second._trips and second._place.calls <= first._place.calls
 
 
-def _cure(first: Access, second: Access) -> str:
+def _at(launch: Launch, access: Access) -> str:
+    if access.site.function == launch.kernel.__name__:
+        return str(access.site)
+    return (
+        f"{access.site}\n  called from {str(line_in_kernel(launch.kernel, access._place)).lstrip()}"
+    )
+
+
+def _cure(launch: Launch, first: Access, second: Access) -> str:
+    early, late = first.site, second.site
+    if early.function != late.function or first._place.calls[0] != second._place.calls[0]:
+        early, late = (  # they are not both inside one call of a helper
+            a.site
+            if a.site.function == launch.kernel.__name__
+            else line_in_kernel(launch.kernel, a._place)
+            for a in (first, second)
+        )
     if _wraps_round(first, second):
-        return f"Put tl.debug_barrier() after line {first.site.line}, inside the loop."
-    if first.site == second.site:
-        return "Put tl.debug_barrier() between the two, each on a line of its own."
-    where = "" if first.site.function == second.site.function else f" of {second.site.function}"
-    return f"Put tl.debug_barrier() between the two, such as before line {second.site.line}{where}."
+        return f"Put tl.debug_barrier() after line {early.line}, inside the loop."
+    if early == late:
+        return f"Put tl.debug_barrier() between the two, which are both made from line {late.line}."
+    return f"Put tl.debug_barrier() between the two, such as before line {late.line}."
 
 
 def _other_program(launch: Launch, hazard: Hazard, when: str) -> list[str]:
     if not (other := hazard.other):
         return []
     return [
-        f"{when} program {launch.program_id(other.program)} {VERBS[other.kind]} it:\n{other.site}"
+        f"{when} program {launch.program_id(other.program)} {VERBS[other.kind]} it:\n{_at(launch, other)}"
     ]
 
 
@@ -145,8 +161,8 @@ def _overtaken(launch: Launch, hazard: Hazard) -> list[str]:
         f"program {launch.program_id(first.program)} stores "
         f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
         f"{what} can overtake that store, which the TMA carries out in the background.",
-        f"The store:\n{first.site}",
-        f"The {what}:\n{second.site}",
+        f"The store:\n{_at(launch, first)}",
+        f"The {what}:\n{_at(launch, second)}",
         *_other_program(launch, hazard, "Then"),
         "Nothing between them waits until the data has reached memory, and tl.debug_barrier() "
         "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
