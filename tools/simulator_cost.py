@@ -67,6 +67,7 @@ def locked_sum(lock_ptr: tl.tensor, total_ptr: tl.tensor, BLOCK: tl.constexpr) -
     while tl.atomic_cas(lock_ptr, 0, 1) == 1:
         pass
     tl.store(total_ptr + i, tl.load(total_ptr + i) + 1)
+    tl.debug_barrier()
     tl.atomic_xchg(lock_ptr, 0)
 
 

@@ -125,9 +125,8 @@ def _wraps_round(first: Access, second: Access) -> bool:
 def _at(launch: Launch, access: Access) -> str:
     if access.site.function == launch.kernel.__name__:
         return str(access.site)
-    return (
-        f"{access.site}\n  called from {str(line_in_kernel(launch.kernel, access._place)).lstrip()}"
-    )
+    caller = line_in_kernel(launch.kernel, access._place)
+    return f"{access.site}\n  called from {str(caller).lstrip()}"
 
 
 def _cure(launch: Launch, first: Access, second: Access) -> str:
