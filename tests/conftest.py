@@ -9,6 +9,7 @@ ARCHS = ("sm_90", *(pytest.param(arch, marks=pytest.mark.broad) for arch in ("sm
 
 
 def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::labkit.KernelWarning")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "broad: runs in `make test-all`, and not in `make test`")
     config.addinivalue_line("markers", "sweep: all its cases but the first are broad")

@@ -189,7 +189,7 @@ class Machine:
         program, step = self.program, len(self.launch.accesses)
         route = self.launch._routes[program] = self.route
         site, place = whereabouts(route)
-        where = self._places.setdefault(place, place), route.trips, route.barriers
+        place = self._places.setdefault(place, place)
         checked = []
         ends = _ends(pointers)
         for buffer, lanes in self._by_tensor(pointers.ravel(), mask, ends):
@@ -204,7 +204,8 @@ class Machine:
             high = last + width
             access = Access(
                 step, program, kind, site, width, order, buffer, offsets, whole, on, low, high,
-                *where, route.in_descriptor,
+                _place=place, _trips=route.trips, _barriers=route.barriers,
+                _lingers=route.in_descriptor,
             )  # fmt: skip
             if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
                 raise reports.out_of_bounds(self.launch, access)

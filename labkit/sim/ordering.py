@@ -1,6 +1,6 @@
 """Happens-before between the accesses of one launch, through release and acquire atomics."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Container
 
 from labkit.sim.trace import Access
@@ -28,9 +28,9 @@ class Ordering:
         self._published_by: dict[Access, int] = {}  # the bit of the next release of its program
         self._sees: dict[Access, int] = {}
         known: dict[int, int] = defaultdict(int)
-        unpublished: dict[int, list[Access]] = defaultdict(list)
+        unpublished: dict[int, deque[Access]] = defaultdict(deque)
         received: dict[int, int] = defaultdict(int)  # the part of `known` that all threads have
-        arriving: dict[int, list[tuple[Access, int]]] = defaultdict(list)
+        arriving: dict[int, deque[tuple[Access, int]]] = defaultdict(deque)
         released: dict[int, int] = {}
         releases = 0
         for access in accesses:
@@ -43,7 +43,7 @@ class Ordering:
                     arriving[program].append((access, known[program]))
             if access in contested:
                 while receives and (queue := arriving[program]) and receives(queue[0][0], access):
-                    received[program] = queue.pop(0)[1]
+                    received[program] = queue.popleft()[1]
                 self._sees[access] = received[program] if receives else known[program]
                 unpublished[program].append(access)
             if access.kind == "store" and released and (order or access in contested):
@@ -51,10 +51,9 @@ class Ordering:
                 for address in _addresses(access):
                     released.pop(address, None)
             if order and order.releases and access.kind != "load":
-                earlier = unpublished.pop(program, [])
-                if publishes:
-                    unpublished[program] = [a for a in earlier if not publishes(a, access)]
-                    earlier = list(set(earlier).difference(unpublished[program]))
+                waiting, earlier = unpublished[program], []
+                while waiting and (not publishes or publishes(waiting[0], access)):
+                    earlier.append(waiting.popleft())
                 if earlier:
                     self._published_by.update(dict.fromkeys(earlier, releases))
                     known[program] |= 1 << releases

@@ -17,6 +17,8 @@ from labkit.sim.memory import Buffer, Ints, Mask
 if TYPE_CHECKING:
     from labkit.sim.profile import Profile
 
+_NOWHERE = Place((), ())
+
 Kind = Literal["load", "store", "atomic"]
 
 
@@ -36,12 +38,12 @@ class Access:
     _on: Mask | None  # which of those are on
     _low: int  # the lanes that are on lie in these bytes, `_high` excluded
     _high: int
-    _place: Place
-    _trips: Trips
-    _barriers: int  # how many calls of `tl.debug_barrier()` its program had passed
-    _by_descriptor: bool  # for a write
     _values: NDArray[Any] | None = None  # what a store wrote
     _swapped: Mask | None = None  # the lanes of a compare-and-swap that succeeded
+    _place: Place = _NOWHERE
+    _trips: Trips = ()
+    _barriers: int = 0  # how many calls of `tl.debug_barrier()` its program had passed
+    _lingers: bool = False  # whether it writes through a descriptor, which no barrier waits for
 
     @property
     def argument(self) -> str:

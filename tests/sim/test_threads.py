@@ -13,8 +13,6 @@ import labkit.language as ll
 from labkit._triton.threads import outline
 from tools import race_rates
 
-pytestmark = pytest.mark.filterwarnings("error::labkit.KernelWarning")
-
 N = tl.constexpr(1024)
 # Triton 3.9, which brought atomic_poll, puts barriers around releases and acquires, and waits
 # until a descriptor store has been written.
@@ -280,7 +278,31 @@ def test_two_branches_that_look_alike_each_keep_their_barrier():
     assert verdict(sum_either, 0) == verdict(sum_either, 2) == []
 
 
-@pytest.mark.parametrize("kernel", [sum_within_warps, cleared_bins, steers_a_loop, other_type])
+@triton.jit
+def shifts_in_place(x, y):
+    i = tl.arange(0, N)
+    tl.store(x + i, tl.load(x + i + 1))
+
+
+@triton.jit
+def through_a_block_pointer(x, y):
+    tile = ll.make_block_ptr(x, (32, 32), (32, 1), (0, 0), (32, 32), (1, 0))
+    ll.store(tile, ll.load(tile) + 1)
+    i = tl.arange(0, 32)
+    tl.store(y + i[:, None] * 32 + i[None, :], ll.load(tile.advance((1, 0)), boundary_check=(0,)))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        sum_within_warps,
+        cleared_bins,
+        steers_a_loop,
+        other_type,
+        shifts_in_place,
+        through_a_block_pointer,
+    ],
+)
 def test_more_races(kernel):
     assert verdict(kernel) == ["race"]
 

@@ -53,7 +53,7 @@ class Route:
     unrolled: tuple[int, ...] = ()
     trips: Trips = ()
     barriers: int = 0  # how many calls of `tl.debug_barrier()` it has passed
-    in_descriptor: bool = False  # whether its access is made through a tensor descriptor
+    in_descriptor: bool = False  # whether it is writing through a tensor descriptor
     # Whether each branch was taken, and how many trips (or for a `while`, tests) each loop made.
     turns: dict[tuple[Place | None, Trips], int] = field(default_factory=dict)
 

@@ -1,8 +1,11 @@
 """Races between the threads of one program, and hand-overs that leave some of its threads out."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,6 +19,8 @@ from labkit.sim.threads import pairs, wording
 from labkit.sim.threads.placement import Issue, Placement, lanes_of
 from labkit.sim.threads.wording import Hazard, Kind
 from labkit.sim.trace import Access, Finding, Launch
+
+_STEP = attrgetter("step")
 
 
 def find(launch: Launch, hand_overs: list[HandOver]) -> tuple[list[Finding], list[KernelWarning]]:
@@ -58,23 +63,16 @@ class _Search:
             except ThreadsUnknown as error:
                 self.unknown = self.unknown or (hand_overs[0].first, str(error))
 
-    def _within(self, pair: pairs.Pair) -> Iterator[Hazard]:
-        first, second = pair.first, pair.second
+    def _unordered(self, first: Access, second: Access) -> Iterator[tuple[Issue, Issue]]:
+        """The runs of two accesses of one program that nothing puts in order for all threads."""
         for earlier in self._placement.issues(first):
             for later in self._placement.issues(second):
-                if earlier.instruction.path == "tma":
-                    # A program waits for what it loads, but not for what it stores.
-                    if first.kind != "load" and not self._landed(first, earlier, later):
-                        kind: Kind = (
-                            "two descriptors" if later.instruction.path == "tma" else "descriptor"
-                        )
-                        yield Hazard(kind, first, second, int(pair.addresses[0]), (0, 0))
-                elif not _barrier_between(earlier, later):
-                    ours = _holders(first, earlier, pair.first_lanes)
-                    theirs = _holders(second, later, pair.second_lanes)
-                    if (found := _apart(ours, theirs, earlier, later)) is not None:
-                        lane, threads = found
-                        yield Hazard("program", first, second, int(pair.addresses[lane]), threads)
+                if earlier.instruction.path != "tma":
+                    ordered = _barrier_between(earlier, later)
+                else:  # a program waits for what it loads, but not always for what it stores
+                    ordered = first.kind == "load" or self._landed(first, earlier, later)
+                if not ordered:
+                    yield earlier, later
 
     def _landed(self, store: Access, issue: Issue, later: Issue) -> bool:
         """Whether a descriptor store is sure to be in memory. Thread 0 is the one that waits."""
@@ -83,69 +81,74 @@ class _Search:
         waited_at = self._placement.walk(store.program).barriers_at_wait[issue.store_waits]
         return later.barriers > waited_at or not later.instruction.users[1:].any()
 
+    def _within(self, pair: pairs.Pair) -> Iterator[Hazard]:
+        first, second = pair.first, pair.second
+        for earlier, later in self._unordered(first, second):
+            if earlier.instruction.path == "tma":
+                kind: Kind = "two descriptors" if later.instruction.path == "tma" else "descriptor"
+                yield Hazard(kind, first, second, int(pair.addresses[0]), (0, 0))
+                continue
+            ours = _holders(first, earlier, pair.first_lanes)
+            theirs = _holders(second, later, pair.second_lanes)
+            if found := _apart(ours, theirs, earlier, later):
+                lane, threads = found
+                yield Hazard("program", first, second, int(pair.addresses[lane]), threads)
+
     def _handed_over(self, hand_overs: list[HandOver]) -> Iterator[Hazard]:
         """A release speaks for the thread that makes it, and for what a barrier put before that."""
         accesses = self._launch.accesses
         contested = {access for each in hand_overs for access in (each.first, each.second)}
-        in_order = defaultdict(list)
+        releases, acquires = defaultdict(list), defaultdict(list)  # by program
         for access in accesses:
-            if access.order and (access.order.releases or access.order.acquires):
-                in_order[access.program].append(access)
-        for side in ("publishes", "receives"):
-            suspects = hand_overs
+            if access.order and access.order.releases and access.kind != "load":
+                releases[access.program].append(access)
+            if access.order and access.order.acquires:
+                acquires[access.program].append(access)
+
+        def suspects(side: str) -> list[HandOver]:
+            """Those that are out of order if, on one side, only barriers count."""
+            left = hand_overs
             for separated in (_written_barrier, self._compiled_barrier):  # the cheap one first
-                if suspects:
+                if left:
                     ordering = Ordering(accesses, contested, **{side: separated})
-                    suspects = [s for s in suspects if not ordering.before(s.first, s.second)]
-            for suspect in suspects:
-                if side == "publishes":
-                    yield from self._before_release(suspect, in_order[suspect.first.program])
-                else:
-                    yield from self._after_acquire(suspect, in_order[suspect.second.program])
+                    left = [each for each in left if not ordering.before(each.first, each.second)]
+            return left
+
+        for handed in suspects("publishes"):
+            yield from self._before_release(handed, releases[handed.first.program])
+        for handed in suspects("receives"):
+            yield from self._after_acquire(handed, acquires[handed.second.program])
 
     def _compiled_barrier(self, first: Access, second: Access) -> bool:
-        for earlier in self._placement.issues(first):
-            for later in self._placement.issues(second):
-                if earlier.instruction.path == "tma":
-                    if first.kind != "load" and not self._landed(first, earlier, later):
-                        return False
-                elif not _barrier_between(earlier, later):
-                    return False
-        return True
+        return not any(self._unordered(first, second))
 
-    def _before_release(self, handed: HandOver, atomics: list[Access]) -> Iterator[Hazard]:
-        data = handed.first
-        releases = [
-            a for a in atomics
-            if a.order and a.order.releases and a.kind != "load"
-            and data.step <= a.step < handed.second.step
-        ]  # fmt: skip
-        if any(issue.instruction.path == "tma" for issue in self._placement.issues(data)):
+    def _before_release(self, handed: HandOver, releases: list[Access]) -> Iterator[Hazard]:
+        data, start = handed.first, bisect_left(releases, handed.first.step, key=_STEP)
+        end = bisect_left(releases, handed.second.step, key=_STEP)
+        later = (releases[i] for i in range(start, end))
+        unfenced = list(takewhile(lambda each: not self._compiled_barrier(data, each), later))[::-1]
+        if unfenced and any(i.instruction.path == "tma" for i in self._placement.issues(data)):
             address = int(handed.addresses[0])
-            yield Hazard("descriptor", data, releases[-1], address, (0, 0), handed.second)
-        elif found := self._left_out(data, handed.addresses, releases[::-1]):
+            yield Hazard("descriptor", data, unfenced[0], address, (0, 0), handed.second)
+        elif found := self._left_out(data, handed.addresses, unfenced):
             yield Hazard("release", data, *found, handed.second)
 
-    def _after_acquire(self, handed: HandOver, atomics: list[Access]) -> Iterator[Hazard]:
-        data = handed.second
-        acquires = [
-            a for a in atomics
-            if a.order and a.order.acquires and handed.first.step < a.step <= data.step
-        ]  # fmt: skip
-        if found := self._left_out(data, handed.addresses, acquires[::-1]):
+    def _after_acquire(self, handed: HandOver, acquires: list[Access]) -> Iterator[Hazard]:
+        data, start = handed.second, bisect_right(acquires, handed.first.step, key=_STEP)
+        end = bisect_right(acquires, data.step, key=_STEP)
+        earlier = (acquires[i] for i in reversed(range(start, end)))
+        unfenced = list(takewhile(lambda each: not self._compiled_barrier(each, data), earlier))
+        if found := self._left_out(data, handed.addresses, unfenced):
             acquire, address, (thread, acquirer) = found
             yield Hazard("acquire", acquire, data, address, (acquirer, thread), handed.first)
 
     def _left_out(
         self, data: Access, addresses: Ints, atomics: list[Access]
     ) -> tuple[Access, int, tuple[int, int]] | None:
-        """A thread that touches `addresses` and makes none of the atomics that no barrier parts
-        from `data`. Gives an atomic, the address, that thread, and the atomic's.
+        """A thread that touches `addresses` in `data`, and makes none of the `atomics`.
+
+        Gives the first atomic, the address, that thread, and the nearest one that makes an atomic.
         """
-        atomics = [
-            a for a in atomics
-            if a is data or not self._compiled_barrier(*sorted((data, a), key=lambda x: x.step))
-        ]  # fmt: skip
         if not atomics or data in atomics:
             return None
         signalling = np.unique(np.concatenate([self._threads_of(a) for a in atomics]))
@@ -173,8 +176,7 @@ class _Search:
 
 
 def _written_barrier(first: Access, second: Access) -> bool:
-    lingers = first._by_descriptor and first.kind != "load"
-    return first._barriers != second._barriers and not lingers
+    return first._barriers != second._barriers and not first._lingers
 
 
 def _barrier_between(earlier: Issue, later: Issue) -> bool:

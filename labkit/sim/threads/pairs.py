@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 
 def within_programs(launch: Launch) -> Iterator[Pair]:
     # A barrier does not wait for a descriptor store, so with one of those any pair may matter.
-    lingering = any(a._by_descriptor and a.kind != "load" for a in launch.accesses)
+    lingering = any(access._lingers for access in launch.accesses)
     stretches = defaultdict(list)
     for access in launch.accesses:
         if not access._buffer.on_chip:  # shared bins bring their own barriers
@@ -72,8 +72,7 @@ def _pairs(run: list[Access]) -> Iterator[Pair]:
         if group.size:
             a, b = first[group], second[group]
             pair = Pair(run[who[a[0]]], run[who[b[0]]], lane[a], lane[b], address[a])
-            lingers = pair.first._by_descriptor and pair.first.kind != "load"
-            if lingers or pair.first._barriers == pair.second._barriers:
+            if pair.first._lingers or pair.first._barriers == pair.second._barriers:
                 yield pair
 
 

@@ -141,16 +141,15 @@ def _cure(launch: Launch, first: Access, second: Access) -> str:
     if _wraps_round(first, second):
         return f"Put tl.debug_barrier() after line {early.line}, inside the loop."
     if early == late:
-        return f"Put tl.debug_barrier() between the two, which are both made from line {late.line}."
+        return f"Put tl.debug_barrier() between the two, both made from line {late.line}."
     return f"Put tl.debug_barrier() between the two, such as before line {late.line}."
 
 
 def _other_program(launch: Launch, hazard: Hazard, when: str) -> list[str]:
     if not (other := hazard.other):
         return []
-    return [
-        f"{when} program {launch.program_id(other.program)} {VERBS[other.kind]} it:\n{_at(launch, other)}"
-    ]
+    who = f"program {launch.program_id(other.program)}"
+    return [f"{when} {who} {VERBS[other.kind]} it:\n{_at(launch, other)}"]
 
 
 def _overtaken(launch: Launch, hazard: Hazard) -> list[str]:
