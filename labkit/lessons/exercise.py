@@ -2,6 +2,7 @@
 
 import ast
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -186,7 +187,9 @@ class Exercise:
         if trial.together:
             schedule = schedule | {"resident": math.prod(trial.grid)}
         try:
-            with labkit.simulate(**schedule, max_steps=_MAX_STEPS) as trace:
+            # Many trials would each repeat a warning.
+            quietly = warnings.catch_warnings(action="ignore", category=labkit.KernelWarning)
+            with quietly, labkit.simulate(**schedule, max_steps=_MAX_STEPS) as trace:
                 kernel[trial.grid](*trial.arguments)
         except labkit.KernelError as error:
             return _from_error(error, trace.launches[0])

@@ -108,7 +108,9 @@ def test_a_good_kernel_gets_no_remark_and_a_huge_block_spills():
 @triton.jit
 def either(x, y, which):
     i = tl.arange(0, 512)
-    tl.store(y + i, tl.load(x + i) if which > 0 else tl.load(y + 512 + i))
+    one, other = x + i, y + i
+    tl.store(one, tl.load(one) if which > 0 else tl.load(other))
+    tl.store(other, i)
 
 
 @pytest.mark.parametrize("which", [0, 2])

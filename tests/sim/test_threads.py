@@ -270,8 +270,9 @@ def test_a_barrier_counts_only_if_it_runs(how):
 def sum_either(x, y, which):
     i = tl.arange(0, N)
     tl.store(x + i, i)
-    total = tl.sum(tl.load(y + i)) if which > 0 else tl.sum(tl.load(y + N + i))
-    tl.store(y + 4 * N + i, tl.load(x + (i + 132) % N) + total)
+    low, high = y + i, y + N + i
+    total = tl.sum(tl.load(low)) if which > 0 else tl.sum(tl.load(high))
+    tl.store(high + N, tl.load(x + (i + 132) % N) + total + tl.load(low))
 
 
 def test_two_branches_that_look_alike_each_keep_their_barrier():

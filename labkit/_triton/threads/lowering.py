@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton import knobs
-from triton._C.libtriton import gluon_ir, ir, nvidia
+from triton._C.libtriton import gluon_ir, ir, nvidia, passes
 from triton.compiler import code_generator, make_backend
 
 from labkit._triton.interpreter.contract import Ints, Mask, Place
@@ -94,10 +94,9 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
             module.create_location_snapshot(str(path := Path(folder, "kernel.ttgir")))
             return module, written, path.read_text()
 
-    def convert_and_stop(passes: Any, *args: Any) -> None:
-        """Later passes merge branches that look alike, and so lose the lines of one of them."""
-        convert(passes, *args)
-        passes.run(module, "make_llir")
+    def convert_and_stop(pipeline: Any, *args: Any) -> None:
+        convert(pipeline, *args)
+        pipeline.run(module, "make_llir")
         raise _FarEnough
 
     places: list[Place] = []
@@ -107,8 +106,10 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
         knobs.compilation.disable_line_info = False
         module, written, ttgir = as_ttgir(places)
         layouts = _layouts(module, context, options)
+        # The inliner and the later passes merge branches that look alike, and lose one's lines.
         with (
             suppress(_FarEnough),
+            _replaced(passes.gluon, "add_inliner", lambda _: None),
             _replaced(nvidia.passes.ttgpuir, "add_to_llvmir", convert_and_stop),
         ):
             stages["llir"](module, metadata)

@@ -1,5 +1,7 @@
 """Chapter 5's explorer: the heat stencil's timeline, for any schedule, grid and residency."""
 
+import warnings
+
 import torch
 import triton
 import triton.language as tl
@@ -30,8 +32,9 @@ _KERNELS = {
 def _draw(seed: int, programs: int, resident: int, block: int, wait: str, arch: str) -> Picture:
     x = torch.randn(programs * block, generator=torch.Generator().manual_seed(0))
     rods, flags = torch.stack([x, torch.zeros_like(x)]), torch.zeros(programs, dtype=torch.int32)
+    quietly = warnings.catch_warnings(action="ignore", category=labkit.KernelWarning)
     try:
-        with labkit.simulate(seed, resident, strict=False) as trace:
+        with quietly, labkit.simulate(seed, resident, strict=False, arch=arch) as trace:
             _KERNELS[wait][(programs,)](rods, _STEPS, flags, block)
     except labkit.DeadlockError as error:
         title = f"Deadlock: {len(error.programs)} waiting, and no place for the others to start"
