@@ -27,11 +27,12 @@ test-all: test test-broad $(OTHER_TRITONS:%=test-triton-%)
 test-broad: $(READY)
 	$(PYTEST) -m broad
 
-# The tests and notebooks with another Triton first on the path. What never touches it is left out.
+# The tests and notebooks with another Triton first on the path: every architecture, but one case
+# of each sweep. What never touches Triton is left out.
 test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
-	$(PYTEST) --ignore tests/test_browser.py --ignore tests/test_install.py
+	$(PYTEST) -m "not (sweep and broad)" --ignore tests/test_browser.py --ignore tests/test_install.py
 	$(NBVAL)
 
 # Run the notebooks on the CPU and save their outputs.

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 import labkit.language as ll
-from labkit._triton.threads import outline
+from labkit._triton.threads import reader
 from tools import race_rates
 
 N = tl.constexpr(1024)
@@ -371,9 +371,9 @@ def test_a_barrier_does_not_wait_for_a_descriptor_store(plain, expected):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    calls, lower = [], outline.lower
-    monkeypatch.setattr(outline, "_outlines", {})
-    monkeypatch.setattr(outline, "lower", lambda *args: (calls.append(args), lower(*args))[1])
+    calls, lower = [], reader.lower
+    monkeypatch.setattr(reader, "_outlines", {})
+    monkeypatch.setattr(reader, "lower", lambda *args: (calls.append(args), lower(*args))[1])
     return calls
 
 

@@ -1,7 +1,7 @@
 """Asks the compiler which thread makes each memory access, and where the barriers stand.
 
 `lowering` compiles, `ttgir` reads the result, `liveness` finds the threads that use a loaded
-value, `assembly` reads the machine code, and `outline` puts it all together.
+value, `assembly` reads the machine code, and `reader` puts it all together as an `outline`.
 """
 
 

@@ -11,7 +11,8 @@ from labkit._runtime.layout import SECTOR
 from labkit._triton.interpreter.contract import Ints, Place, Route, Trips, on_trip
 from labkit._triton.threads import ThreadsUnknown
 from labkit._triton.threads.outline import WARP as WARP
-from labkit._triton.threads.outline import Branch, Instruction, Loop, Step, outline
+from labkit._triton.threads.outline import Branch, Instruction, Loop, Step
+from labkit._triton.threads.reader import outline
 from labkit.sim.compiled import arch_number
 from labkit.sim.errors import KernelError
 from labkit.sim.trace import Access, Launch
