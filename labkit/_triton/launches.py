@@ -1,10 +1,14 @@
 """Catches `kernel[grid](...)` on its way to the GPU driver."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from triton.compiler import ASTSource
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface
 
@@ -16,27 +20,61 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 language_lock = threading.RLock()
 
 _handlers: dict[int, list[Handler]] = {}  # by thread, innermost last
+_open_to_all: list[Handler] = []
 _originals: dict[Any, Any] = {}
 
 
-def intercept(handler: Handler) -> None:
-    """Send this thread's launches to `handler` until `release`."""
-    with language_lock:
-        if not _handlers:
-            for owner, run in ((JITFunction, _run), (Autotuner, _run_untuned)):
-                _originals[owner], owner.run = owner.run, run
-        _handlers.setdefault(threading.get_ident(), []).append(handler)
+def intercept(handler: Handler, other_threads: bool = False) -> None:
+    """Send this thread's launches to `handler` until `release`.
+
+    With `other_threads`, it also takes launches on CPU tensors from threads that have no handler.
+    """
+    try:
+        with language_lock:
+            _handlers.setdefault(threading.get_ident(), []).append(handler)
+            _open_to_all.extend([handler] * other_threads)
+            if not _originals:
+                for (owner, name), replacement in _REPLACEMENTS.items():
+                    _originals[owner, name] = getattr(owner, name)
+                    setattr(owner, name, replacement)
+                _await_compiles_under_way()
+    except KeyboardInterrupt:
+        release(handler)
+        raise
 
 
-def release() -> None:
+def _await_compiles_under_way() -> None:
+    """One that another thread began before `_make_ir` was in place holds no lock."""
+    reading = _originals[ASTSource, "make_ir"].__code__
+    while any(
+        frame.f_code is reading
+        for thread, top in sys._current_frames().items()
+        if thread != threading.get_ident()
+        for frame, _ in traceback.walk_stack(top)
+    ):
+        time.sleep(0.005)
+
+
+def release(handler: Handler) -> None:
+    try:
+        _release(handler)
+    except KeyboardInterrupt:
+        _release(handler)
+        raise
+
+
+def _release(handler: Handler) -> None:
+    """It can be stopped anywhere, and called again."""
     with language_lock:
-        stack = _handlers[threading.get_ident()]
-        stack.pop()
-        if not stack:
-            del _handlers[threading.get_ident()]
+        for stack in (_handlers.get(threading.get_ident(), []), _open_to_all):
+            if handler in stack:
+                stack.remove(handler)
+        if not _handlers.get(threading.get_ident()):
+            _handlers.pop(threading.get_ident(), None)
         if not _handlers:
-            for owner, run in _originals.items():
-                owner.run = run
+            for (owner, name), original in _originals.items():
+                setattr(owner, name, original)
+            _originals.clear()
 
 
 @contextmanager
@@ -45,12 +83,20 @@ def intercepting(handler: Handler) -> Iterator[None]:
     try:
         yield
     finally:
-        release()
+        release(handler)
 
 
 def interceptor() -> Handler | None:
     stack = _handlers and _handlers.get(threading.get_ident())
     return stack[-1] if stack else None
+
+
+def _handler_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Handler | None:
+    if own := interceptor():
+        return own
+    tensors = [getattr(value, "base", value) for value in (*args, *kwargs.values())]
+    on_cpu = {tensor.is_cpu for tensor in tensors if hasattr(tensor, "is_cpu")}
+    return next(reversed(_open_to_all), None) if on_cpu == {True} else None
 
 
 def jit_function(kernel: Any) -> Any:
@@ -66,12 +112,18 @@ def jit_function(kernel: Any) -> Any:
     return inner
 
 
+def _original(owner: Any, name: str) -> Any:
+    """Another thread may have put it back since this one looked it up."""
+    with language_lock:
+        return _originals.get((owner, name), getattr(owner, name))
+
+
 def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    handler = interceptor()
+    handler = _handler_for(args, kwargs)
     if handler is None:
         with language_lock:
-            return _originals[JITFunction](self, *args, grid=grid, warmup=warmup, **kwargs)
+            return _original(JITFunction, "run")(self, *args, grid=grid, warmup=warmup, **kwargs)
     for hook in self.pre_run_hooks:
         hook(*args, **kwargs)
     options = {name: kwargs.pop(name) for name in list(kwargs) if name not in self.arg_names}
@@ -95,8 +147,8 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
 def _run_untuned(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Take the first configuration that survives pruning. Nothing is timed or remembered."""
     __tracebackhide__ = True
-    if interceptor() is None:
-        return _originals[Autotuner](self, *args, **kwargs)
+    if _handler_for(args, kwargs) is None:
+        return _original(Autotuner, "run")(self, *args, **kwargs)
     self.nargs = dict(zip(self.arg_names, args, strict=False))
     try:
         config = (self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs)[0]
@@ -106,3 +158,16 @@ def _run_untuned(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.fn.run(*args, **kwargs, **config.all_kwargs())
     finally:
         self.nargs = None
+
+
+def _make_ir(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The compiler reads a kernel through `triton.language`, so no launch may be interpreting."""
+    with language_lock:
+        return _original(ASTSource, "make_ir")(self, *args, **kwargs)
+
+
+_REPLACEMENTS = {
+    (JITFunction, "run"): _run,
+    (Autotuner, "run"): _run_untuned,
+    (ASTSource, "make_ir"): _make_ir,
+}

@@ -1,4 +1,4 @@
-"""What `kernel.warmup(...)` returns inside a simulation."""
+"""What a launch, or `kernel.warmup(...)`, returns inside a simulation."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -53,7 +53,7 @@ class KernelWarning(UserWarning):
     """Probably a mistake, or something that could not be checked. The launch goes on.
 
     Attributes:
-        kind: ``"lane-race"``, ``"descriptor-race"`` or ``"threads-unknown"``.
+        kind: Such as ``"lane-race"``. docs/simulator.md lists them.
         site: The source line.
     """
 

@@ -15,7 +15,7 @@ from labkit._triton.interpreter.functions import whereabouts
 from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
 from labkit.sim.atomics import Array, bits
-from labkit.sim.errors import KernelError, Site
+from labkit.sim.errors import KernelError, KernelWarning, Site
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
 from labkit.sim.scheduler import Reading, Scheduler
 from labkit.sim.shared import SharedMemory
@@ -92,6 +92,11 @@ class Machine:
     def fault(self, problem: str, site: Site | None = None) -> KernelError:
         """An error in the running program, at `site` or else at the line that it has reached."""
         return reports.fault(self.launch, self.scheduler.current.id, site or self.site(), problem)
+
+    def warn(self, kind: str, problem: str) -> None:
+        site, noted = self.site(), self.launch.warnings
+        if not any((each.kind, each.site) == (kind, site) for each in noted):
+            noted.append(KernelWarning(str(self.fault(problem)), kind, site))
 
     def pointer_to(self, name: str, tensor: torch.Tensor) -> int:
         return self.space.add(name, tensor).pointer

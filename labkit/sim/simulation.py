@@ -93,17 +93,16 @@ class _Simulation(AbstractContextManager[Trace]):
         self.settings = settings
 
     def __enter__(self) -> Trace:
-        launches.intercept(self)
+        launches.intercept(self, other_threads=True)
         return self._trace
 
     def __exit__(self, *_: object) -> None:
-        launches.release()
+        launches.release(self)
 
-    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp | None:
-        if grid is None:
-            return WarmedUp(kernel, arguments, compile)
-        self._run(Launch(kernel, _checked_grid(kernel, grid), arguments))
-        return None
+    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp:
+        if grid is not None:
+            self._run(Launch(kernel, _checked_grid(kernel, grid), arguments))
+        return WarmedUp(kernel, arguments, compile)
 
     def _run(self, launch: Launch) -> None:
         launch._arch = self._arch or launch._arch
@@ -114,7 +113,8 @@ class _Simulation(AbstractContextManager[Trace]):
         machine.execute()
         findings, hand_overs = races.find(launch)
         if self._arch:
-            between_warps, launch.warnings = hazards.find(launch, hand_overs)
+            between_warps, lesser = hazards.find(launch, hand_overs)
+            launch.warnings += lesser
             findings += between_warps
         launch.findings = findings = sorted(findings, key=lambda each: each.kind == "same-value")
         for warning in launch.warnings:

@@ -1,5 +1,6 @@
 """Figures, tables and widgets for notebooks. Needs the `lab` extra, and knows no chapter."""
 
+from labkit._triton.driver import explain_missing_gpu
 from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
 from labkit.ui.contention import contention
 from labkit.ui.editing import edited
@@ -32,3 +33,5 @@ __all__ = [
     "touched",
     "window",
 ]
+
+explain_missing_gpu()  # every notebook imports this package

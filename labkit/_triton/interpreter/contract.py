@@ -101,6 +101,9 @@ class Machine(Protocol):
     def fault(self, problem: str) -> Exception:
         """An error to raise at the running program's line."""
 
+    def warn(self, kind: str, problem: str) -> None:
+        """Note a probable mistake at that line, and go on."""
+
     def pointer_to(self, name: str, tensor: torch.Tensor) -> int: ...
 
     def to_addresses(self, pointers: Ints) -> Ints: ...

@@ -6,6 +6,7 @@ implements, and each `while` loop reports its trips. The kernel's own globals ar
 """
 
 import ast
+import builtins
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from labkit._triton.interpreter.contract import Place, Route, Site
 _SOURCE = "__labkit_source__"
 # Errors are shown at the line that called these.
 _LIBRARIES = ("triton.", "labkit.language", "labkit.sim")
+_FOR_DEBUGGERS = {"__builtins__": builtins, "__name__": "kernel"}
 
 
 class Source:
@@ -67,7 +69,7 @@ def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]
         source = _sources[function.fn.__code__] = Source(function)
     scope = function.get_capture_scope()
     used = {name: adapt(scope[name]) for name in source.names if name in scope}
-    python = FunctionType(source.code, {**syntax, **used, _SOURCE: source})
+    python = FunctionType(source.code, {**syntax, **used, **_FOR_DEBUGGERS, _SOURCE: source})
     python.__defaults__ = function.fn.__defaults__
     python.__kwdefaults__ = function.fn.__kwdefaults__
     return python
@@ -115,10 +117,37 @@ def _call(helper: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(f"__{helper}__", ast.Load()), list(args), [])
 
 
+def _lazy(value: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
+
+
 class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._constants: set[str] = set()  # declared `name: tl.constexpr`, and assigned later
+
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
-        node.value = _call("assigned", node.value)
+        if not self._constants & _names(node.targets[0], ast.Store):
+            node.value = _call("assigned", node.value)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        self.generic_visit(node)
+        if "constexpr" in ast.unparse(node.annotation):
+            self._constants |= set() if node.value else _names(node.target, ast.Store)
+        elif node.value:
+            node.value = _call("assigned", node.value)
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.iter, ast.Call):
+            name = ast.Constant(ast.unparse(node.iter))
+            node.iter = ast.copy_location(_call("not_a_range", name), node.iter)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -140,17 +169,18 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
-        lazy = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), v) for v in node.values]
         is_and = ast.Constant(isinstance(node.op, ast.And))
-        return ast.copy_location(_call("logical", is_and, *lazy), node)
+        return ast.copy_location(_call("logical", is_and, *map(_lazy, node.values)), node)
 
-    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+    def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
         node.test = ast.copy_location(_call("branch", node.test), node.test)
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        return self.visit_If(node)
+        self.generic_visit(node)
+        chosen = _call("choose", node.test, _lazy(node.body), _lazy(node.orelse))
+        return ast.copy_location(chosen, node.test)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
@@ -165,9 +195,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
+        fixed = ast.Constant(_fixed_condition(node))
         self.generic_visit(node)
         watch = f"__loop_{node.lineno}__"
-        new = ast.copy_location(_call("watch", names), node.test)
+        new = ast.copy_location(_call("watch", names, fixed), node.test)
         start = ast.Assign([ast.Name(watch, ast.Store())], new)
         variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
         trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
@@ -179,23 +210,26 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.copy_location(start, node), node, ast.copy_location(end, node)]
 
 
+def _fixed_condition(loop: ast.While) -> str:
+    """The variables of a condition that calls nothing, if the loop changes none of them."""
+    tested = _names(loop.test, ast.Load)
+    calls = any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
+    return "" if calls or tested & _names(loop, ast.Store) else " or ".join(sorted(tested))
+
+
 def _loop_state(loop: ast.While) -> list[str]:
     """The variables that the loop changes and that can steer it.
 
     One that only feeds itself, such as a count of polls, cannot end a wait and is left out.
     """
-
-    def names(node: ast.AST, context: type) -> set[str]:
-        return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
-
-    steering = names(loop.test, ast.Load)
+    steering = _names(loop.test, ast.Load)
     arithmetic = []
     for statement in loop.body:
         assigns = isinstance(statement, ast.Assign | ast.AugAssign)
         if assigns and not any(isinstance(node, ast.Call) for node in ast.walk(statement)):
-            arithmetic.append((names(statement, ast.Store), names(statement, ast.Load)))
+            arithmetic.append((_names(statement, ast.Store), _names(statement, ast.Load)))
         else:
-            steering |= names(statement, ast.Load)
+            steering |= _names(statement, ast.Load)
     for _ in arithmetic:
         steering = steering.union(*(inputs for outputs, inputs in arithmetic if outputs & steering))
-    return sorted(steering & names(loop, ast.Store))
+    return sorted(steering & _names(loop, ast.Store))

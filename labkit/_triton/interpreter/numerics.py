@@ -4,7 +4,9 @@ The interpreter keeps bfloat16 and float8 as raw bits and adds those. Here they 
 types, from ml_dtypes, so every operation rounds as a GPU does.
 """
 
+from fractions import Fraction
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -67,6 +69,56 @@ def reduce_sum(self: Any, block: Any) -> Any:
     return self.to_tensor(total & 1 if data.dtype == bool else total, block.dtype)
 
 
+def running_sum(self: Any, block: Any) -> list[Any]:
+    """As `reduce_sum`, for `tl.cumsum`."""
+    data = block.handle.data
+    wide = np.float32 if block.dtype.is_floating() and data.itemsize < 4 else None
+    return [self.to_tensor(np.cumsum(data, self.axis, wide).astype(data.dtype), block.dtype)]
+
+
+def _to_integers(data: Any, dtype: np.dtype[Any]) -> Any:
+    """A GPU's conversion saturates, at 16 bits or more. A narrower result then wraps."""
+    bounds = np.iinfo(dtype if dtype.itemsize > 1 else f"{dtype.kind}2")
+    wide = data.astype(np.float64)
+    result = np.where((wide > bounds.min) & (wide < bounds.max), wide, 0).astype(bounds.dtype)
+    result[wide <= bounds.min], result[wide >= bounds.max] = bounds.min, bounds.max
+    if 8 in (data.itemsize, dtype.itemsize):  # with 64 bits on either side, NaN sets the top bit
+        result[np.isnan(wide)] = bounds.min or bounds.max // 2 + 1
+    return result.astype(dtype)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """As in C. Dividing by zero sets every bit, of 32 if a 64-bit `a` needs no more."""
+    ones = ~np.zeros_like(a)
+    if a.itemsize == 8:
+        ones = np.where(a >> 32 == 0, 2**32 - 1, ones)
+    return np.where(b == 0, ones, (a - np.fmod(a, b)) // b)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return np.where(b == 0, a, np.fmod(a, b))
+
+
+def _float_remainder(a: Any, b: Any) -> Any:
+    """`a - trunc(a / b) * b`, with the quotient rounded first. A large one gives nonsense."""
+    x, y = (side.astype(np.promote_types(f"f{side.itemsize}", "f4")) for side in (a, b))
+    whole = np.trunc(x / y)
+    rest = x.astype(np.float64) - whole.astype(np.float64) * y
+    if x.itemsize == 8:  # the product is not rounded, and NumPy has nothing wider to keep it in
+        for i in map(tuple, np.argwhere(np.isfinite(rest))):
+            rest[i] = Fraction(x[i]) - Fraction(whole[i]) * Fraction(y[i])
+    return np.where(np.isinf(y), x, rest.astype(x.dtype))
+
+
+def _smaller(a: Any, b: Any) -> Any:
+    """It passes over a NaN, and takes -0.0 to be below 0.0."""
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.fmin(a, b))
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.fmax(a, b))
+
+
 def dot_scaled(*_: Any, **__: Any) -> Any:
     raise Unsupported("tl.dot_scaled")
 
@@ -86,6 +138,8 @@ class Arithmetic(InterpreterBuilder):
         if dst_type.scalar.is_fp8():  # these casts saturate
             largest = float(ml_dtypes.finfo(dtype).max)
             data = data.astype(np.float64).clip(-largest, largest)
+        elif src.dtype.scalar.is_floating() and dtype.kind in "iu":
+            data = _to_integers(data, dtype)
         elif dst_type.scalar.is_floating() and data.itemsize < 4:
             data = data.astype(np.float32)
         return TensorHandle(data.astype(dtype), dst_type.scalar)
@@ -106,11 +160,28 @@ class Arithmetic(InterpreterBuilder):
             return TensorHandle(result, tl.int1)
         return TensorHandle(result.astype(left.dtype, copy=False), lhs.dtype.scalar)
 
+    def create_sdiv(self, lhs: Any, rhs: Any) -> Any:
+        return self.binary_op(lhs, rhs, _quotient)
+
+    def create_srem(self, lhs: Any, rhs: Any) -> Any:
+        return self.binary_op(lhs, rhs, _remainder)
+
+    create_udiv, create_urem = create_sdiv, create_srem
+
+    def create_frem(self, lhs: Any, rhs: Any) -> Any:
+        return self.binary_op(lhs, rhs, _float_remainder)
+
+    def create_umulhi(self, lhs: Any, rhs: Any) -> Any:
+        dtype = lhs.data.dtype
+        left, right = (side.data.view(f"u{dtype.itemsize}").astype(object) for side in (lhs, rhs))
+        high = (left * right >> 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
+        return TensorHandle(high.view(dtype), lhs.dtype.scalar)
+
     def create_minnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, np.fmin)
+        return self.binary_op(lhs, rhs, _smaller)
 
     def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, np.fmax)
+        return self.binary_op(lhs, rhs, _larger)
 
     def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
         if propagate_nan == tl.PropagateNan.ALL:
@@ -135,7 +206,15 @@ class Arithmetic(InterpreterBuilder):
         if not condition.data.all():
             raise ValueError("tl.assume was given a condition that is false")
 
-    def create_inline_asm(self, *_: Any) -> Any:
+    def create_grid_dependency_wait(self) -> None:
+        """Here a launch always ends before the next starts."""
+
+    def create_grid_dependency_launch_dependents(self) -> None:
+        """As above."""
+
+    def create_inline_asm(self, asm: str, *_: Any) -> Any:
+        if asm.startswith("griddepcontrol."):  # those two, before Triton 3.9
+            return SimpleNamespace(get_result=lambda _: self.get_int32(0))
         raise Unsupported("inline PTX (tl.inline_asm_elementwise)")
 
     def create_extern_elementwise(

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from labkit._triton.compiler import check_options
-from labkit._triton.interpreter import functions, numerics, syntax
+from labkit._triton.interpreter import functions, mistakes, numerics, syntax
 from labkit._triton.interpreter.builder import Builder
 from labkit._triton.interpreter.contract import Machine, Site
 from labkit._triton.interpreter.values import scalar
@@ -56,7 +56,8 @@ def explain(error: Exception) -> tuple[str, Site] | None:
     if site is None:
         return None
     if not isinstance(error, numerics.Unsupported):
-        return f"fails with {type(error).__name__}: {error}", site
+        own = next(f for f, n in frames if (f.f_code.co_filename, n) == (site.file, site.line))
+        return mistakes.cause(own, site.text) or f"fails with {type(error).__name__}: {error}", site
     called = "this operation"
     for frame, _ in frames:
         if functions.is_kernel_frame(frame):
@@ -136,6 +137,7 @@ def _patches() -> list[Patch]:
         scope.set_attr(tl.tensor, "__bool__", lambda self: True)  # Triton's own `if other`
         scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
         scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
+        scope.set_attr(interpreter.ScanOps, "cumsum", numerics.running_sum)
         scope.set_attr(JITFunction, "__call__", lambda self, *a, **k: _python(self)(*a, **k))
         scope.set_attr(JITFunction, "__get__", _bind)
         changed = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
@@ -175,6 +177,7 @@ def _interpreting(machine: Machine, grid: tuple[int, ...], num_warps: int) -> It
         builder.grid_dim = (*grid, 1, 1)[:3]
         # The overflow checks only feed assertions that are switched off, and triple the time.
         builder.options = SimpleNamespace(**vars(builder.options) | {"sanitize_overflow": False})
+        builder.options.allowed_dot_input_precisions += ("bf16x3", "bf16x6")
         builder.options.num_warps = num_warps
         yield
     finally:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import triton.language as tl
@@ -14,9 +14,12 @@ from labkit._triton.interpreter.values import scalar
 
 
 def assigned(value: Any) -> Any:
-    """A number becomes a run-time value when it is assigned to a name."""
+    """A number becomes a run-time value when it is assigned to a name, in a tuple too."""
     if type(value) is tl.tensor:
         return value
+    if isinstance(value, tuple):
+        items = map(assigned, value)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return interpreter_semantic.to_tensor(value, False)
 
 
@@ -44,6 +47,19 @@ def branch(condition: Any) -> bool:
         route = interpreter_builder.machine.route
         route.turns[whereabouts(route)[1], route.trips] = taken
     return taken
+
+
+def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """`first() if condition else second()`. A choice at run time gives a run-time value."""
+    value = first() if branch(condition) else second()
+    return assigned(value) if isinstance(condition, tl.tensor) else value
+
+
+def not_a_range(name: str) -> NoReturn:
+    raise interpreter_builder.machine.fault(
+        f"loops over {name}, but a kernel's loop must run over a range. For a tuple, write "
+        f"`for j in tl.static_range(len({name}))`, and use `{name}[j]`."
+    )
 
 
 def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -102,7 +118,15 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
     if not all(bound.dtype.is_int() for bound in bounds):
         raise TypeError("the bounds and step of a range must be integers")
     dtype = functools.reduce(interpreter_semantic.integer_promote_impl, (b.dtype for b in bounds))
-    return _trips(whereabouts(interpreter_builder.machine.route)[1], range(*bounds), dtype)
+    machine, values = interpreter_builder.machine, range(*bounds)
+    if isinstance(step, tl.tensor) and values.step < 0:
+        machine.warn(
+            "negative-step",
+            "has a range whose step is negative, and known only at run time. The compiler takes "
+            "such a step to be positive, so counting down makes no trips. Make it a tl.constexpr.",
+        )
+        values = range(0)
+    return _trips(whereabouts(machine.route)[1], values, dtype)
 
 
 def _trips(loop: Place, values: range, dtype: Any) -> Iterator[Any]:
@@ -155,6 +179,11 @@ def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
     def extreme(*values: Any) -> Any:
         if any(isinstance(value, tl.tensor) for value in values):
             return functools.reduce(getattr(tl, name), values)
+        if isinstance(values[0], tuple) and any(isinstance(v, tl.tensor) for v in values[0]):
+            raise interpreter_builder.machine.fault(
+                f"gives {python.__name__} a tuple of blocks, which the compiler refuses. Combine "
+                f"them with tl.{name}, in a loop over tl.static_range."
+            )
         return python(*values)
 
     return extreme
@@ -175,13 +204,19 @@ def same(a: Any, b: Any) -> bool:
 class Watch:
     """One run of a `while` loop. It is called with the kernel's variables before each test."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...], fixed: str) -> None:
+        self._fixed = fixed
         machine = interpreter_builder.machine
         self._names, self._loop = names, machine.while_loop(same)
         self._route, self._outer = machine.route, machine.route.trips
         self._place, self._tests = whereabouts(machine.route)[1], 0
 
     def __call__(self, variables: dict[str, Any]) -> bool:
+        if self._fixed and self._tests:
+            raise interpreter_builder.machine.fault(
+                "is in an endless loop: nothing in it changes its condition, since it never "
+                f"assigns to {self._fixed}"
+            )
         self._route.trips = on_trip(self._outer, self._place, self._tests)
         self._tests += 1
         self._route.turns[self._place, self._outer] = self._tests
@@ -195,6 +230,8 @@ NAMES: dict[str, Any] = {
     "__assigned__": assigned,
     "__boxed__": boxed,
     "__branch__": branch,
+    "__choose__": choose,
+    "__not_a_range__": not_a_range,
     "__check__": check,
     "__locals__": locals,
     "__logical__": logical,
