@@ -15,7 +15,7 @@ from labkit.ops import conv1d, diagonals, tiles
 from labkit.ops import cumsum as cumsum_op
 from labkit.ops import rows as rows_op
 from labkit.ops.conv1d import packing, step
-from labkit.ops.conv1d.state import state_dtype
+from labkit.ops.conv1d.parts import state_dtype
 
 
 def causal_conv1d(

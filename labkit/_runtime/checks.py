@@ -54,8 +54,19 @@ def sum_dtype(values: torch.Tensor | None) -> torch.dtype:
     return torch.int64 if values is None else torch.promote_types(values.dtype, torch.float32)
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether there is memory behind every element, which a freed storage lacks."""
+    size = tensor.nbytes if tensor.is_contiguous() else layout.extent(tensor)
+    try:
+        storage = tensor.untyped_storage()
+        start, address = storage.data_ptr(), tensor.data_ptr()
+    except RuntimeError:  # it is a lazy zero, or only wraps another tensor
+        return False
+    return not size or (start != 0 and address + size <= start + storage.nbytes())
+
+
 def in_memory(name: str, value: torch.Tensor) -> None:
-    if not layout.in_memory(value):
+    if not has_memory(value):
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, but no memory that holds all its elements. "
             "Was its storage freed or resized, as FSDP does between uses?"
@@ -147,6 +158,11 @@ def indices(name: str, value: Indices) -> torch.Tensor:
     if result.dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} holds {result.dtype}; indices must be int32 or int64")
     return result
+
+
+def index_mode(check: bool) -> str:
+    """What a public `check=` asks for here: "none", "raise", or "assert" on the device."""
+    return "none" if not check else "assert" if torch.compiler.is_compiling() else "raise"
 
 
 def padding(pad: int | None) -> int | None:

@@ -20,7 +20,7 @@ from torch._C import (
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-from labkit._runtime import checks, layout, simulated
+from labkit._runtime import checks, simulated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,7 +44,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the bits at the tensor's address are its elements."""
     return (
         type(tensor) in PLAIN_TYPES
-        and layout.in_memory(tensor)
+        and checks.has_memory(tensor)
         and not (tensor.is_conj() or tensor.is_neg())
     )
 

@@ -125,11 +125,6 @@ def validate(
     return scratch[:1]
 
 
-def mode(check: bool) -> str:
-    """What a public `check=` asks for here: "none", "raise", or "assert" on the device."""
-    return "none" if not check else "assert" if torch.compiler.is_compiling() else "raise"
-
-
 def watch(
     flag: torch.Tensor, mode: str, on_host: Callable[[], None], problem: str
 ) -> Callable[[], None]:

@@ -111,17 +111,6 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def in_memory(tensor: torch.Tensor) -> bool:
-    """Whether there is memory behind every element, which a freed storage lacks."""
-    size = tensor.nbytes if tensor.is_contiguous() else extent(tensor)
-    try:
-        storage = tensor.untyped_storage()
-        start, address = storage.data_ptr(), tensor.data_ptr()
-    except RuntimeError:  # it is a lazy zero, or only wraps another tensor
-        return False
-    return not size or (start != 0 and address + size <= start + storage.nbytes())
-
-
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors might share memory. Interleaved views such as `kv[:, 0]` do not."""
     if a.untyped_storage() is not b.untyped_storage():

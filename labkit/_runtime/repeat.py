@@ -73,7 +73,7 @@ def _inspect(
     and the bytes that its storage holds from there on.
 
     The key has all that the checks and the plan depend on. This is most of what a repeat costs,
-    so it spells out `launch.traits` and `layout.in_memory`, and calls neither.
+    so it spells out `launch.traits` and `checks.has_memory`, and calls neither.
     """
     key: list[Any] = [*keywords]
     addresses, capacities = [], []

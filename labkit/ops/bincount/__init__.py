@@ -294,5 +294,5 @@ def bincount(
     """
     index, bins = check_arguments(index, weights, bins, method)
     pad, sizes = checks.padding(pad), checks.config(config, _LIMITS, counts=["PROGRAMS"])
-    mode = indices.mode(check)
+    mode = checks.index_mode(check)
     return _bincount(index, weights, bins, method, bool(deterministic), pad, mode, sizes)

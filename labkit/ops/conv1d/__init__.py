@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 import labkit.language as ll
-from labkit._runtime import checks, indices
+from labkit._runtime import checks
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.repeat import repeatable
 from labkit.ops.conv1d import packing, parts, time_major
 from labkit.ops.conv1d.backward import gradients
-from labkit.ops.conv1d.parts import Config
-from labkit.ops.conv1d.state import state_dtype, state_shape, write_state
+from labkit.ops.conv1d.parts import Config, state_dtype, state_shape
+from labkit.ops.conv1d.state import write_state
 
 MAX_WIDTH = 64
 _LIMITS = Config(BLOCK_T=2**20, BLOCK_N=4096, UNROLL=64, num_warps=32)
@@ -111,7 +111,7 @@ def _plan(
         sizes = time_major.choose(steps, channels, x.itemsize, whole, config)
     else:
         sizes = _choose(x, weight, config)
-    blocks = packing.block_count(sequences, steps, sizes["BLOCK_T"], packed) if steps else 0
+    blocks = parts.block_count(sequences, steps, sizes["BLOCK_T"], packed) if steps else 0
     if by_time:
         sizes["blocks"] = blocks
     return Plan(
@@ -224,11 +224,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     y, new_state = _outputs(x, weight, bias, state, cu_seqlens, return_state)
     plan = _plan(x, weight, bias, state, cu_seqlens, silu, config)
-    table, finish = packing.blocks(cu_seqlens, x, plan.arguments["BLOCK_T"], check)
+    table = finish = None
+    if cu_seqlens is not None:
+        table, finish = packing.blocks(cu_seqlens, x, plan.arguments["BLOCK_T"], check)
     plan(x, weight, bias, y, state, table)
     if return_state:
         write_state(new_state, x, state, cu_seqlens)
-    finish()
+    if finish:
+        finish()
     return y, new_state
 
 
@@ -266,6 +269,6 @@ def causal_conv1d(
     """
     offsets = check_arguments(x, weight, bias, activation, state, cu_seqlens)
     sizes = checks.config(config, _LIMITS, counts=("BLOCK_T", "UNROLL"))
-    options = activation == "silu", indices.mode(check), sizes
+    options = activation == "silu", checks.index_mode(check), sizes
     y, new_state = _forward(x, weight, bias, state, offsets, bool(return_state), *options)
     return (y, new_state) if return_state else y

@@ -146,7 +146,7 @@ def _plan(
         sizes["STEPS"] = x_strides[1], dy_strides[1], dx_strides[1]
         sizes["maxnreg"] = 168 if one_wave else None
         enough_warps = 12 * processors(x.device) if one_wave else 2**13
-    blocks = packing.block_count(sequences, steps, sizes["BLOCK_T"], packed)
+    blocks = parts.block_count(sequences, steps, sizes["BLOCK_T"], packed)
     channel_blocks = cdiv(channels, sizes["BLOCK_N"])
 
     wanted = enough_warps // (max(channel_blocks, 1) * sizes["num_warps"])
@@ -220,7 +220,9 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dx, dw, dbias, dstate = _empty_gradients(x, weight, bias, state)
     first, second = _plan(x, weight, bias, state, cu_seqlens, dy, dnew, silu)
-    table, _ = packing.blocks(cu_seqlens, x, first.arguments["BLOCK_T"], "none")
+    table = None
+    if cu_seqlens is not None:
+        table, _ = packing.blocks(cu_seqlens, x, first.arguments["BLOCK_T"], "none")
     shares, width = first.arguments["shares"], weight.shape[-1]
     sums = x.new_empty((shares, width + 1, x.shape[-1]), dtype=checks.sum_dtype(x))
     first(x, weight, bias, state, dy, dnew, table, dx, None if state is None else dstate, sums)

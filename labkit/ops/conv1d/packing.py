@@ -14,6 +14,7 @@ from torch import Tensor
 
 from labkit._runtime import indices
 from labkit._runtime.launch import Plan, cdiv, planned
+from labkit.ops.conv1d.parts import block_count
 
 _BLOCK = 128
 
@@ -46,12 +47,6 @@ def blocks_kernel(
 @triton.jit
 def _offset(ptrs: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(ptrs).to(tl.int64), least), most)
-
-
-def block_count(sequences: int, steps: int, block_t: int, packed: bool) -> int:
-    if packed:
-        return sequences and steps // block_t + sequences
-    return sequences * max(cdiv(steps, block_t), 1)
 
 
 @planned
@@ -87,11 +82,9 @@ def check_offsets(cu_seqlens: Tensor, steps: int) -> None:
 
 
 def blocks(
-    cu_seqlens: Tensor | None, x: Tensor, block_t: int, check: str
-) -> tuple[Tensor | None, Callable[[], None]]:
+    cu_seqlens: Tensor, x: Tensor, block_t: int, check: str
+) -> tuple[Tensor, Callable[[], None]]:
     """The table of blocks, and a function to call last, which raises for bad offsets."""
-    if cu_seqlens is None:
-        return None, indices.nothing
     on_host, flag = partial(check_offsets, cu_seqlens, x.shape[0]), None
     if check != "none" and cu_seqlens.is_cuda and x.is_cuda:
         flag = x.new_zeros(1, dtype=torch.int32)

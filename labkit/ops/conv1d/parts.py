@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
+from labkit._runtime.launch import cdiv
 
 Strides = tuple[int, ...]
 
@@ -150,6 +151,23 @@ def sequences_shape(x: torch.Tensor, cu_seqlens: torch.Tensor | None) -> tuple[i
     if cu_seqlens is not None:
         return cu_seqlens.shape[0] - 1, x.shape[0], x.shape[1]
     return x.shape[0] if x.ndim == 3 else 1, x.shape[-2], x.shape[-1]
+
+
+def state_shape(
+    x: torch.Tensor, weight: torch.Tensor, cu_seqlens: torch.Tensor | None
+) -> tuple[int, ...]:
+    shape = sequences_shape(x, cu_seqlens)[0], weight.shape[-1] - 1, x.shape[-1]
+    return shape[1:] if x.ndim == 2 and cu_seqlens is None else shape
+
+
+def state_dtype(x: torch.Tensor, state: torch.Tensor | None) -> torch.dtype:
+    return x.dtype if state is None else torch.promote_types(x.dtype, state.dtype)
+
+
+def block_count(sequences: int, steps: int, block_t: int, packed: bool) -> int:
+    if packed:
+        return sequences and steps // block_t + sequences
+    return sequences * max(cdiv(steps, block_t), 1)
 
 
 def time_is_contiguous(strides: Sequence[int]) -> bool:

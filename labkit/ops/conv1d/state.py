@@ -1,13 +1,12 @@
 """The state that a conv1d hands on: the last K - 1 inputs of each sequence."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from labkit._runtime import indices
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two
-from labkit.ops.conv1d.parts import pointers, sequences_shape, strides_of
+from labkit.ops.conv1d.parts import pointers, strides_of
 
 
 @triton.jit
@@ -53,15 +52,6 @@ def _plan(new: Tensor, x: Tensor, state: Tensor | None, cu_seqlens: Tensor | Non
         KEPT=kept,
         BLOCK_N=block_n,
     )
-
-
-def state_shape(x: Tensor, weight: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
-    shape = sequences_shape(x, cu_seqlens)[0], weight.shape[-1] - 1, x.shape[-1]
-    return shape[1:] if x.ndim == 2 and cu_seqlens is None else shape
-
-
-def state_dtype(x: Tensor, state: Tensor | None) -> torch.dtype:
-    return x.dtype if state is None else torch.promote_types(x.dtype, state.dtype)
 
 
 def write_state(new: Tensor, x: Tensor, state: Tensor | None, cu_seqlens: Tensor | None) -> None:

@@ -14,7 +14,7 @@ from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.repeat import repeatable
 from labkit.ops.conv1d import check_filter, parts
-from labkit.ops.conv1d.state import state_dtype
+from labkit.ops.conv1d.parts import state_dtype
 
 
 @triton.jit
@@ -219,5 +219,5 @@ def causal_conv1d_step(
     positions, rows = check_arguments(x, ring, pos, weight, bias, activation, slots)
     advice = "train with labkit.causal_conv1d and its state"
     checks.no_gradient("causal_conv1d_step", advice, x=x, ring=ring, weight=weight, bias=bias)
-    mode, sizes = indices.mode(check), checks.config(config, _LIMITS)
+    mode, sizes = checks.index_mode(check), checks.config(config, _LIMITS)
     return _step(x, ring, positions, weight, bias, rows, activation == "silu", mode, sizes)

@@ -295,7 +295,7 @@ def gather_rows(
         config: Any of `BLOCK_R` (rows per program), `BLOCK_C` (columns) and `num_warps`.
     """
     rows, pad = check_gather(src, rows), checks.padding(pad)
-    return _gather(src, rows, pad, indices.mode(check), checks.config(config, _LIMITS))
+    return _gather(src, rows, pad, checks.index_mode(check), checks.config(config, _LIMITS))
 
 
 @repeatable(writes="dst")
@@ -319,5 +319,5 @@ def copy_rows(
     pad = checks.padding(pad)
     checks.no_gradient("copy_rows", "use dst.index_copy with labkit.gather_rows", dst=dst, src=src)
     sizes = checks.config(config, _LIMITS)
-    _copy(dst, targets, src, sources, pad, indices.mode(check), sizes)
+    _copy(dst, targets, src, sources, pad, checks.index_mode(check), sizes)
     return dst
