@@ -111,7 +111,8 @@ def check_size(launches: Sequence[tuple[Plan, Tensors]]) -> None:
 
     every_tensor = [tensor for _, tensors in launches for tensor in tensors]
     if every_tensor[0] is not None and simulated.takes(every_tensor[0]):
-        simulated.check_size(start, sum(plan.programs for plan, _ in launches), every_tensor)
+        with torch._C.DisableTorchFunction():  # a stand-in GPU must not see the rehearsal
+            simulated.check_size(start, sum(plan.programs for plan, _ in launches), every_tensor)
 
 
 class Cache(dict[tuple[Any, ...], R]):
