@@ -14,7 +14,7 @@ from triton.backends.nvidia.driver import ty_to_cpp
 
 class _Utils:
     def get_device_properties(self, device: int) -> dict[str, int]:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": card.shared_memory_per_block_optin,
             "max_num_regs": card.regs_per_multiprocessor,

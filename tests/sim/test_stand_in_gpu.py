@@ -286,7 +286,7 @@ def test_our_own_operations(log, monkeypatch):
             *torch.autograd.grad(y.sum(), x),
             ops.gather_rows(x, rows),
             ops.copy_rows(torch.zeros_like(x), [1, 2, 4], x.detach(), rows),
-            ops.bincount(rows, 4),
+            ops.bincount(rows, bins=4),
             ops.cumsum(rows),
             ops.transpose(w),
         ]

@@ -62,7 +62,7 @@ def place_new(result: Any, place: int, inputs: list[object]) -> None:
 
 
 def _default_device() -> torch.device | None:
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = _get_current_function_mode_stack()
     return next((mode.device for mode in modes[::-1] if isinstance(mode, DeviceContext)), None)
 
 
@@ -131,7 +131,7 @@ def _register_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
         put(gradient, gpu)
         return hook(gradient)
 
-    return tensor.register_hook(hook if gpu is None else placed)  # type: ignore[no-untyped-call]
+    return tensor.register_hook(hook if gpu is None else placed)
 
 
 def _is_pinned(tensor: Tensor, device: object = None) -> bool:
@@ -144,7 +144,7 @@ def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
 
 
 def _repr(tensor: Tensor, **options: Any) -> str:
-    text = Tensor.__repr__(tensor, **options)  # type: ignore[no-untyped-call]
+    text = Tensor.__repr__(tensor, **options)
     if (gpu := gpu_of(tensor)) is None:
         return str(text)
     return _AFTER_THE_DEVICE.sub(rf", device='cuda:{gpu}'\g<0>", text, count=1)
@@ -177,7 +177,7 @@ _SPECIAL: dict[object, Callable[..., Any]] = {
     _getter("is_cpu"): lambda tensor: gpu_of(tensor) is None and tensor.is_cpu,
     _getter("grad"): _grad,
     **dict.fromkeys(
-        (Tensor.get_device, torch.get_device),  # type: ignore[attr-defined]
+        (Tensor.get_device, torch.get_device),
         lambda tensor: tensor.get_device() if (gpu := gpu_of(tensor)) is None else gpu,
     ),
     Tensor.to: _to,

@@ -48,7 +48,7 @@ _MODE = _Mode()
 
 
 def stack() -> list[Any]:
-    return list(_get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    return list(_get_current_function_mode_stack())
 
 
 def set_stack(modes: list[Any]) -> None:
@@ -94,7 +94,7 @@ def _watched_unless_in_a_pool(start: Callable[[Any], None]) -> Callable[[Any], N
 
 def _forward(cls: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     with unseen():
         gpus = [gpu_of(output) if torch.is_tensor(output) else None for output in outputs]

@@ -39,11 +39,11 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _lend_cuda_body(name: str) -> None:
     bodies = OPDEFS[name]._backend_fns if name in OPDEFS else {}
     if "cuda" in bodies and "cpu" not in bodies and name not in _lent:
-        _lent[name] = torch.library.Library(name.partition("::")[0], "FRAGMENT")  # type: ignore[no-untyped-call]
-        _lent[name].impl(name, bodies["cuda"], "CPU")  # type: ignore[no-untyped-call]
+        _lent[name] = torch.library.Library(name.partition("::")[0], "FRAGMENT")
+        _lent[name].impl(name, bodies["cuda"], "CPU")
 
 
 def forget() -> None:
     for library in _lent.values():
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
     _lent.clear()
