@@ -11,6 +11,7 @@ import torch
 from labkit import _platform
 from labkit._runtime import simulated
 from labkit._triton.driver import Launcher, direct_launcher
+from labkit._triton.warmup import WarmedUp
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,7 +85,7 @@ class Plan:
             return launcher
         with on_device(device):
             compiled = self._through_triton(tensors)
-        if not self.takes_addresses:
+        if not self.takes_addresses or isinstance(compiled, WarmedUp):  # a stand-in GPU ran it
             return None
         tail = [self.arguments[name] for name in self._kernel.arg_names[len(tensors) :]]
         launcher = direct_launcher(compiled, self.programs, device, tail)

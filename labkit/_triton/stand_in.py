@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton.testing
 from triton import knobs, runtime
+from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import ty_to_cpp
 
@@ -27,6 +28,16 @@ class _Utils:
 
     def set_printf_fifo_size(self, size: int) -> None:
         """The simulator prints at once."""
+
+
+class _Cublas:
+    """Triton's binding of cuBLAS, which its tutorials compare with. `b` comes transposed."""
+
+    def __init__(self, workspace: torch.Tensor) -> None:
+        pass
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> None:
+        c.copy_(a.float() @ b.float().T)
 
 
 class _Driver:
@@ -117,6 +128,7 @@ def replacements(timed: Callable[[str], None]) -> dict[tuple[Any, str], Any]:
         (runtime.driver, "_active"): driver,
         (runtime.driver, "_default"): driver,
         (type(knobs.runtime), "interpret"): never,
+        (nvidia.cublas, "CublasLt"): _Cublas,
     }
     for ours in (_do_bench, _do_bench_cudagraph):
         for name in (ours.__name__[1:], ours.__name__[1:] + "_proton"):

@@ -10,6 +10,7 @@ from labkit._runtime import checks, simulated
 from labkit._runtime.launch import on_device, processors
 from labkit._triton.driver import programs_per_sm
 from labkit._triton.launches import jit_function
+from labkit._triton.warmup import WarmedUp
 
 _COUNTER = "barrier_ptr"
 
@@ -24,7 +25,10 @@ def resident_programs(kernel: Any, /, *args: Any, **meta: Any) -> int:
     if simulated.takes(first):
         return simulated.settings().resident
     with on_device(first.get_device()):
-        return processors(first.device) * programs_per_sm(kernel.warmup(*args, grid=(1,), **meta))
+        compiled = kernel.warmup(*args, grid=(1,), **meta)
+        if isinstance(compiled, WarmedUp):  # a stand-in GPU, in another thread's simulation
+            return simulated.settings().resident
+        return processors(first.device) * programs_per_sm(compiled)
 
 
 def launch_resident(kernel: Any, grid: Any, /, *args: Any, **meta: Any) -> None:

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
+from triton._C.libtriton import nvidia
 from triton.runtime import JITFunction, driver
 from triton.testing import do_bench, do_bench_cudagraph
 
@@ -74,6 +75,7 @@ PLACES = {
         lambda: torch.cat([on_one(), on_one()]),
         lambda: on_one().to_sparse().to_dense(),
         lambda: on_one().copy_(torch.ones(3)),
+        lambda: torch.vmap(torch.sum)(on_one()),
         lambda: copy.deepcopy(on_one()),
         lambda: reloaded(on_one()),
         lambda: reloaded(torch.ones(3), map_location="cuda:1"),
@@ -270,12 +272,8 @@ def test_a_kernel_is_neither_interpreted_nor_really_launched(log, monkeypatch):
     assert not kernel.device_caches
 
 
-def test_our_own_operations(log, monkeypatch):
-    def launch(*args, simulated=labkit.sim.simulation._Simulation.__call__):
-        with unseen():
-            return simulated(*args)
-
-    monkeypatch.setattr(labkit.sim.simulation._Simulation, "__call__", launch)
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_our_own_operations(log, in_a_thread):
     x = torch.randn(9, 5, device="cuda:1", requires_grad=True)
     w, rows = torch.randn(5, 3, device="cuda:1"), torch.tensor([3, 0, 3], device="cuda:1")
 
@@ -291,10 +289,24 @@ def test_our_own_operations(log, monkeypatch):
             ops.transpose(w),
         ]
 
-    with labkit.simulate() as trace:
-        ours = results(labkit)
+    def with_a_resident_launch():
+        source = torch.rand(8, 8, device="cuda")
+        arguments = (copied := torch.zeros_like(source)), source, 8, 8, (8, 1), (8, 1), 8, 8
+        labkit.launch_resident(labkit.ops.tiles.pointers_kernel, (1,), *arguments)
+        assert torch.equal(copied, source)
+        return results(labkit)
+
+    with labkit.simulate() as trace, ThreadPoolExecutor(1) as pool:
+        work = with_a_resident_launch
+        ours = pool.submit(work).result() if in_a_thread else work()
     assert len(trace.launches) >= 7 and {where(each) for each in ours} == {"cuda:1"}
     torch.testing.assert_close(ours, results(labkit.reference))
+
+
+def test_tritons_cublas(log):
+    a, c = on_one(), torch.empty(2, 2, device="cuda:1")
+    nvidia.cublas.CublasLt(torch.empty(8, device="cuda:1")).matmul(a, a, c)
+    assert c.tolist() == [[3, 3], [3, 3]]
 
 
 def snapshot():

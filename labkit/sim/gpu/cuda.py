@@ -71,6 +71,10 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(int(seed))
 
 
+def _device_module(device: Any = None) -> Any:
+    return torch.cuda if device is None else getattr(torch, torch.device(device).type)
+
+
 def _uncompiled(model: Any = None, **options: object) -> Any:
     """Inductor would compile for a GPU and launch past the simulator."""
     return _uncompiled if model is None else model
@@ -135,9 +139,11 @@ _BY_MODULE: dict[Any, dict[str, Any]] = {
         "Event": streams.Event,
         "Stream": streams.Stream,
         "compile": _uncompiled,
+        "get_device_module": _device_module,
     },
     **dict.fromkeys((torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs), _CUDA),
     **dict.fromkeys((torch.accelerator, torch.accelerator.memory), _ACCELERATOR),
+    torch.cuda.streams: {"Event": streams.Event, "Stream": streams.Stream},
     torch.cuda.nvtx: _MARKERS,
     torch.cuda.profiler: dict.fromkeys(("start", "stop"), answer(None)),
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils import _device
+from torch.utils import _triton as torch_on_triton
 
 from labkit._runtime import launch
 from labkit._triton import stand_in as triton_side
@@ -101,6 +102,8 @@ def _remember_thread() -> Callable[[], None]:
 
 
 def _forget_the_card() -> None:
-    """Our own operations remember plans that were made for the card that answered before."""
+    """Our operations' plans, and what torch knows of Triton, were for the card before."""
     launch.forget()
-    launch.processors.cache_clear()
+    for cached in (launch.processors, *vars(torch_on_triton).values()):
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()

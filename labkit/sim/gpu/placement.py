@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from labkit.sim.gpu.state import DEVICES, Replacements, gpu_index, unseen
 
@@ -25,6 +26,8 @@ peak = [0] * DEVICES
 
 def storage_of(tensor: torch.Tensor) -> object:
     """A sparse tensor, or one that wraps another, stands for its own storage."""
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
     try:
         return tensor.untyped_storage()
     except (RuntimeError, ValueError):
