@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         KernelWarning,
         OutOfBoundsError,
         RaceError,
+        check,
         compile,
         simulate,
     )
@@ -38,6 +39,7 @@ __all__ = [
     "bincount",
     "causal_conv1d",
     "causal_conv1d_step",
+    "check",
     "compile",
     "copy_rows",
     "copy_tiles",

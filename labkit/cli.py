@@ -43,6 +43,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
     measuring.set_defaults(command=_bench)
 
+    checking = commands.add_parser(
+        "check",
+        help="run a GPU script with no GPU, and name the bugs in its kernels",
+        epilog="These options go before SCRIPT. The status is 1 after an error, and else 0.",
+        allow_abbrev=False,
+    )
+    checking.add_argument("--arch", default="sm_90", help="the GPU to stand in for (sm_90)")
+    checking.add_argument("--profile", action="store_true", help="add each kernel's profile")
+    checking.add_argument("--strict", action="store_true", help="count warnings as errors")
+    checking.add_argument("--seed", type=int, default=0, help="picks the programs' schedule")
+    for limit in ("steps", "lanes"):
+        checking.add_argument(f"--max-{limit}", type=int, metavar="N", help="a launch's limit")
+    checking.add_argument("script", type=Path, metavar="SCRIPT")
+    checking.add_argument("passed_on", nargs=argparse.REMAINDER, metavar="ARGUMENTS")
+    checking.set_defaults(command=_check)
+
     doctor = commands.add_parser("doctor", help="say what this machine can do, and test it")
     doctor.set_defaults(command=_doctor)
 
@@ -66,6 +82,16 @@ def _lab(arguments: argparse.Namespace) -> bool:
         sys.stdout.flush()
         os.execv(command[0], command)
     return False
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from labkit.sim.checker.report import Run
+    from labkit.sim.checker.script import run_script
+
+    limits = {name: getattr(arguments, name) for name in ("max_steps", "max_lanes")}
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    run = Run(arguments.arch, profiled=arguments.profile, seed=arguments.seed, **given)
+    return run_script(run, arguments.script, arguments.passed_on, arguments.strict)
 
 
 def _doctor(_: argparse.Namespace) -> bool:

@@ -59,8 +59,7 @@ def run(start: Callable[[], object], headroom: int = _HEADROOM) -> None:
     if interceptor():
         start()
         return
-    from labkit.sim import simulate
+    from labkit.sim.simulation import for_own_kernels
 
-    limits = settings()
-    with simulate(max_steps=headroom * limits.max_steps, max_lanes=headroom * limits.max_lanes):
+    with for_own_kernels(headroom):
         start()

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from triton.compiler import ASTSource
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface
+
+from labkit._triton.tuning import TunedCall
 
 # Called with the kernel, its grid (None if it is only to be compiled) and its arguments by name.
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
@@ -95,7 +98,8 @@ def _handler_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Handler | None:
     if own := interceptor():
         return own
     tensors = [getattr(value, "base", value) for value in (*args, *kwargs.values())]
-    on_cpu = {tensor.is_cpu for tensor in tensors if hasattr(tensor, "is_cpu")}
+    with torch._C.DisableTorchFunction():  # a stand-in GPU's tensors claim to be elsewhere
+        on_cpu = {tensor.is_cpu for tensor in tensors if hasattr(tensor, "is_cpu")}
     return next(reversed(_open_to_all), None) if on_cpu == {True} else None
 
 
@@ -144,20 +148,14 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         raise
 
 
-def _run_untuned(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Take the first configuration that survives pruning. Nothing is timed or remembered."""
+def _run_tuned(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Unless the handler can `tune`, take the first configuration that survives pruning."""
     __tracebackhide__ = True
-    if _handler_for(args, kwargs) is None:
+    handler = _handler_for(args, kwargs)
+    if handler is None:
         return _original(Autotuner, "run")(self, *args, **kwargs)
-    self.nargs = dict(zip(self.arg_names, args, strict=False))
-    try:
-        config = (self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs)[0]
-        if config.pre_hook is not None:
-            config.pre_hook(self.nargs | kwargs | config.all_kwargs())
-        self.best_config = config
-        return self.fn.run(*args, **kwargs, **config.all_kwargs())
-    finally:
-        self.nargs = None
+    call = TunedCall(self, args, kwargs)
+    return handler.tune(call) if hasattr(handler, "tune") else call.run(call.configs[0])
 
 
 def _make_ir(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +166,6 @@ def _make_ir(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 _REPLACEMENTS = {
     (JITFunction, "run"): _run,
-    (Autotuner, "run"): _run_untuned,
+    (Autotuner, "run"): _run_tuned,
     (ASTSource, "make_ir"): _make_ir,
 }

@@ -8,7 +8,7 @@ from typing import Any
 class WarmedUp:
     """Stands in for Triton's `CompiledKernel`, which launchers size their grid by and then launch.
 
-    Launches are simulated. Any other question is answered by compiling for an H100.
+    Launches are simulated. Any other question is answered by compiling for the simulated GPU.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Run and compile Triton kernels on a machine that has no GPU."""
 
+from labkit.sim.checker import check
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
 from labkit.sim.simulation import simulate
@@ -16,6 +17,7 @@ __all__ = [
     "OutOfBoundsError",
     "RaceError",
     "Trace",
+    "check",
     "compile",
     "simulate",
 ]

@@ -11,19 +11,25 @@ import torch
 
 from labkit._runtime.simulated import H100_SMS
 from labkit._triton.interpreter import contract
+from labkit._triton.interpreter.contract import Doubt
 from labkit._triton.interpreter.functions import whereabouts
 from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
 from labkit.sim.atomics import Array, bits
-from labkit.sim.errors import KernelError, KernelWarning, Site
-from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
+from labkit.sim.compiled import arch_number
+from labkit.sim.doubts import Doubts
+from labkit.sim.errors import KernelError, Site
+from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Lookup, Mask
 from labkit.sim.scheduler import Reading, Scheduler
 from labkit.sim.shared import SharedMemory
 from labkit.sim.stand_ins import STAND_INS
-from labkit.sim.trace import Access, Kind, Launch, Order
+from labkit.sim.trace import Access, Kind, Launch, Order, RelativeAccess
+from labkit.sim.unwritten import Unwritten
+from labkit.sim.walks import Walks
 
 MAX_STEPS = 500_000
 MAX_LANES = 2**25
+_WORTH_SHARING = 1024  # lanes
 
 Lanes = Mask | slice
 
@@ -35,6 +41,10 @@ class Settings:
     undefined: float = 0.0
     max_steps: int = MAX_STEPS
     max_lanes: int = MAX_LANES
+    follows_values: bool = True  # whether doubtful lanes are followed to the results
+    raises_on_values: bool = False  # whether one that is certainly wrong is an error
+    unwritten: Unwritten | None = None  # the memory from `torch.empty`, if that is watched
+    lookup: Lookup | None = None
 
 
 class Machine:
@@ -44,10 +54,15 @@ class Machine:
         self.launch = launch
         self.settings = settings
         self.undefined = settings.undefined
-        self.space = AddressSpace()
+        self.follows_values = settings.follows_values
+        self.has_tf32 = arch_number(launch._arch) >= 80
+        self.doubts = Doubts(self)
+        self.walks = Walks(launch)
+        self.space = AddressSpace(settings.lookup)
         self.shared = SharedMemory(self)
         self._rng = rng
         self._places: dict[contract.Place, contract.Place] = {}  # one copy of each
+        self._arrays: dict[bytes, bytes] = {}  # likewise
         self._steps = self._lanes = 0
         launch._buffers = self.space.buffers
 
@@ -94,9 +109,8 @@ class Machine:
         return reports.fault(self.launch, self.scheduler.current.id, site or self.site(), problem)
 
     def warn(self, kind: str, problem: str) -> None:
-        site, noted = self.site(), self.launch.warnings
-        if not any((each.kind, each.site) == (kind, site) for each in noted):
-            noted.append(KernelWarning(str(self.fault(problem)), kind, site))
+        site = self.site()
+        self.launch._warn(kind, site, str(self.fault(problem, site)))
 
     def pointer_to(self, name: str, tensor: torch.Tensor) -> int:
         return self.space.add(name, tensor).pointer
@@ -109,6 +123,9 @@ class Machine:
 
     def computed(self) -> None:
         """Arithmetic has no limit of its own."""
+
+    def combined(self) -> None:
+        self.walks.lanes_combine = True
 
     def for_loop(self, values: range) -> Iterator[int]:
         for value in values:
@@ -136,14 +153,28 @@ class Machine:
         program.time_checks += 1
         return late
 
-    def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None:
-        """Fill the unmasked lanes of `out`."""
+    def load(
+        self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
+    ) -> Array | None:
+        marks = None
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
             memory, cells = access._buffer.cells(access._offsets, out.dtype)
             out[lanes] = values = memory[cells]
+            if (found := self._unwritten(access, out.dtype, Doubt.UNWRITTEN)) is not None:
+                marks = np.zeros(out.size, np.int32) if marks is None else marks
+                marks[lanes] = found
             if (readings := self.scheduler.current.readings) is not None:
                 readings.append(Reading(access, memory, cells, values))
         self.scheduler.pause()
+        return marks
+
+    def _unwritten(self, access: Access, dtype: np.dtype[Any], doubt: Doubt) -> Array | None:
+        """Marks for the lanes that read what nothing has written, if there are any."""
+        watched = self.settings.unwritten
+        if watched is None or (found := watched.find(access, dtype)) is None:
+            return None
+        lanes, details = found
+        return lanes * np.int32(self.doubts.mark(doubt, details))
 
     def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
         for access, lanes in self._check("store", pointers, mask, values.itemsize, order):
@@ -167,6 +198,9 @@ class Machine:
         for access, lanes in self._check("atomic", pointers, mask, values.itemsize, order):
             memory, cells = access._buffer.cells(access._offsets, values.dtype)
             before = memory[cells]
+            stale = self._unwritten(access, values.dtype, Doubt.FROM_UNWRITTEN)
+            if stale is not None and op != "xchg":
+                self.doubts.reach(stale, "the value stored")
             wanted = None if compare is None else compare[lanes]
             found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
             if wanted is not None:
@@ -207,18 +241,32 @@ class Machine:
                 whole, on = block, lanes
                 low, last = _ends(offsets) if offsets.size else (0, -width)
             high = last + width
-            access = Access(
+            if buffer.permuted and self.follows_values:
+                self.walks.note(buffer, site, block, on)
+            record = Access
+            if block.size >= _WORTH_SHARING:
+                record, offsets = RelativeAccess, self._shared(offsets - low)
+                if whole is not None and on is not None:
+                    whole, on = self._shared(whole - low), self._shared(on)
+            access = record(
                 step, program, kind, site, width, order, buffer, offsets, whole, on, low, high,
                 _place=place, _trips=route.trips, _barriers=route.barriers,
                 _lingers=route.in_descriptor,
             )  # fmt: skip
-            if not buffer.surely_holds(low, high) and not buffer.holds(offsets, width).all():
+            if (
+                not buffer.surely_holds(low, high)
+                and not buffer.holds(access._offsets, width).all()
+            ):
                 raise reports.out_of_bounds(self.launch, access)
-            if width != buffer.itemsize and ((offsets + buffer.address) % width).any():
+            if width != buffer.itemsize and ((access._offsets + buffer.address) % width).any():
                 raise reports.misaligned(self.launch, access)
             checked.append((access, lanes))
         self.launch.accesses.extend(access for access, _ in checked)
         return [(access, lanes) for access, lanes in checked if access._offsets.size]
+
+    def _shared(self, array: Array) -> Array:
+        raw = array.tobytes()
+        return np.frombuffer(self._arrays.setdefault(raw, raw), array.dtype).reshape(array.shape)
 
     def _by_tensor(
         self, pointers: Ints, mask: Mask | None, ends: tuple[int, int]

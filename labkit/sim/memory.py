@@ -6,6 +6,7 @@ end of one tensor is caught even when it lands in another.
 """
 
 import ctypes
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,9 @@ TAG_SHIFT = 51
 _MIDDLE = 1 << (TAG_SHIFT - 1)  # leaves room for wild offsets of either sign below the tag
 _REACH = 1 << 42  # further than this from every tensor, a pointer is an integer that was cast
 _MAX_BUFFERS = (1 << (63 - TAG_SHIFT)) - 1
+
+# Finds the tensor that holds an address, and a name for it, among those that are no argument.
+Lookup = Callable[[int], tuple[str, torch.Tensor] | None]
 
 
 class Buffer:
@@ -45,6 +49,8 @@ class Buffer:
             self._nested &= self.strides[axis] >= span
             span += (self.shape[axis] - 1) * self.strides[axis]
         self.nbytes = span * self.itemsize if tensor.numel() else 0
+        # Whether it fills its memory, but in another order than row by row, as a transpose does.
+        self.permuted = span == tensor.numel() and self._nested and self._axes != moving
         self._views: dict[np.dtype[Any], NDArray[Any]] = {}
 
     def cells(self, offsets: Ints, dtype: np.dtype[Any]) -> tuple[NDArray[Any], Ints]:
@@ -110,8 +116,9 @@ class Buffer:
 class AddressSpace:
     """Hands out tagged pointers and maps them back."""
 
-    def __init__(self) -> None:
+    def __init__(self, lookup: Lookup | None = None) -> None:
         self.buffers: list[Buffer] = []
+        self._lookup = lookup
 
     def add(self, name: str, tensor: torch.Tensor) -> Buffer:
         if tensor.device.type != "cpu":
@@ -146,4 +153,8 @@ class AddressSpace:
                 offsets = pointers - buffer.address
                 mine = offsets == 0 if at_start else buffer.holds(offsets, 1)
                 pointers[mine] = offsets[mine] + buffer.pointer
+        for address in np.unique(pointers[pointers >> TAG_SHIFT == 0]).tolist():
+            if self._lookup and (found := self._lookup(address)):
+                self.add(*found)
+                return self.to_pointers(addresses)
         return pointers.reshape(addresses.shape)

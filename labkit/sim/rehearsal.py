@@ -6,6 +6,7 @@ A few programs run alone, with each loop cut to one trip that counts for all of 
 import math
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ def share_of_limits(start: Callable[[], object], settings: Settings) -> float:
     return _sample(start, settings, 64) if 0.3 < share < 2 else share  # a close one gets more care
 
 
+def estimate(launch: Launch, settings: Settings) -> tuple[float, float]:
+    """About how many steps a launch would take, and how many elements it would access."""
+    rehearsal = _Rehearsal(Launch(launch.kernel, launch.grid, launch.arguments), settings, 8)
+    rehearsal.execute()
+    return rehearsal.steps, rehearsal.lanes
+
+
 def _sample(start: Callable[[], object], settings: Settings, programs: int) -> float:
     rehearsals = []
 
@@ -42,7 +50,8 @@ def _sample(start: Callable[[], object], settings: Settings, programs: int) -> f
 
 class _Rehearsal(Machine):
     def __init__(self, launch: Launch, settings: Settings, programs: int) -> None:
-        super().__init__(launch, settings, random.Random(0))
+        unchecked = replace(settings, follows_values=False, unwritten=None)
+        super().__init__(launch, unchecked, random.Random(0))
         self._most_sampled = programs
         self.steps = self.lanes = 0.0
         self._weight = 1.0  # how many times what is running now would really run

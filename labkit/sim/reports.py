@@ -15,10 +15,14 @@ from labkit.sim.trace import Access, Finding, Launch
 
 VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
 _MOST_QUEUES = 4
+_USE_STRIDES = (
+    "The tensor is not contiguous. Multiply each index by the tensor's own stride, and mask each "
+    "axis by its size."
+)
 
 
-def fault(launch: Launch, program: int, site: Site, problem: str) -> KernelError:
-    message = f"{launch._name_programs([program])} {problem}\n{site}"
+def fault(launch: Launch, program: int, site: Site, problem: str, *more: str) -> KernelError:
+    message = "\n".join([f"{launch._name_programs([program])} {problem}", str(site), *more])
     return KernelError(message, programs=[program], site=site)
 
 
@@ -45,7 +49,10 @@ def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:
     layout = f"shape {buffer.shape}"
     if 0 <= offset < buffer.nbytes - access.width:
         layout += f" and strides {buffer.strides}, so that address is in a gap between its elements"
-        advice = "Multiply each index by the tensor's own stride, and mask each axis by its size."
+        advice = _USE_STRIDES
+    elif offset > 0 and 0 in buffer.strides and not buffer.tensor.is_contiguous():
+        layout += f" and strides {buffer.strides}, so it has fewer elements in memory"
+        advice = _USE_STRIDES
     elif offset < 0 and buffer.nbytes >= 2**31 * buffer.itemsize:
         advice = "A 32-bit offset may have overflowed: convert the index with .to(tl.int64) first."
     elif re.search(r"\bll\.(load|store)\(", access.site.text):

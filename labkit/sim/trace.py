@@ -11,7 +11,7 @@ from labkit._runtime.layout import SECTOR as SECTOR
 from labkit._triton.interpreter.contract import Order as Order
 from labkit._triton.interpreter.contract import Place, Route, Trips
 from labkit.sim.compiled import Compiled, compile
-from labkit.sim.errors import Index, KernelWarning, Site
+from labkit.sim.errors import Index, KernelError, KernelWarning, Site
 from labkit.sim.memory import Buffer, Ints, Mask
 
 if TYPE_CHECKING:
@@ -75,6 +75,28 @@ class Access:
 
     def __repr__(self) -> str:
         return f"<{self.kind} of {self.bytes} bytes of {self.argument} by program {self.program}>"
+
+
+class RelativeAccess(Access):
+    """Is given its offsets from `_low`, so that accesses of one shape can share those arrays."""
+
+    __slots__ = ("_block_from_low", "_offsets_from_low")
+
+    @property
+    def _offsets(self) -> Ints:
+        return self._offsets_from_low + self._low
+
+    @_offsets.setter
+    def _offsets(self, offsets: Ints) -> None:
+        self._offsets_from_low = offsets
+
+    @property
+    def _block(self) -> Ints | None:
+        return None if self._block_from_low is None else self._block_from_low + self._low
+
+    @_block.setter
+    def _block(self, block: Ints | None) -> None:
+        self._block_from_low = block
 
 
 @dataclass(frozen=True)
@@ -165,6 +187,10 @@ class Launch:
             return str(program)
         return str(tuple(int(i) for i in np.unravel_index(program, self.grid, order="F")))
 
+    def _warn(self, kind: str, site: Site, message: str) -> None:
+        if not any((each.kind, each.site) == (kind, site) for each in self.warnings):
+            self.warnings.append(KernelWarning(message, kind, site))
+
     def _name_programs(self, programs: Iterable[int]) -> str:
         ids = sorted(programs)
         names = [self.program_id(p) for p in ids[:4]]
@@ -183,9 +209,10 @@ class Launch:
 
 @dataclass
 class Trace:
-    """Everything that happened inside one `with labkit.simulate()`."""
+    """Everything that happened inside one `with labkit.simulate()` or `labkit.check()`."""
 
     launches: list[Launch] = field(default_factory=list)
+    errors: list[KernelError] = field(default_factory=list, kw_only=True)  # even if caught
 
     @property
     def findings(self) -> list[Finding]:

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from labkit._triton.interpreter.contract import Array, Ints, Machine, Mask, Order
-from labkit._triton.interpreter.numerics import Arithmetic, numpy_dtype
+from labkit._triton.interpreter.numerics import Arithmetic, as_tf32, numpy_dtype
 from labkit._triton.interpreter.syntax import same
 
 _OPERATIONS = {"fadd": "add", "umax": "max", "umin": "min"}  # the values' type says the rest
@@ -24,7 +24,7 @@ def _pointers(pointers: Any) -> Ints:
     return np.ascontiguousarray(pointers.data).view(np.int64)
 
 
-def _lanes(values: Any, pointers: Any) -> Array:
+def flat_lanes(values: Any, pointers: Any) -> Array:
     data: Array = values.data if isinstance(values, TensorHandle) else values
     shape = pointers.data.shape
     if data.size > pointers.data.size:
@@ -34,10 +34,10 @@ def _lanes(values: Any, pointers: Any) -> Array:
     return (data if data.size == pointers.data.size else np.broadcast_to(data, shape)).ravel()
 
 
-def _mask(mask: Any, pointers: Any) -> Mask | None:
+def live_lanes(mask: Any, pointers: Any) -> Mask | None:
     if mask is None:
         return None
-    flat = _lanes(mask, pointers).astype(bool, copy=False)
+    flat = flat_lanes(mask, pointers).astype(bool, copy=False)
     return None if flat.all() else flat
 
 
@@ -59,6 +59,11 @@ class Builder(Arithmetic):
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         self.machine.computed()
         return super().create_fma(x, y, z)
+
+    def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, *_: Any) -> Any:
+        if precision.name == "TF32" and a.data.dtype == np.float32 and self.machine.has_tf32:
+            a, b = as_tf32(a), as_tf32(b)
+        return super().create_dot(a, b, acc)
 
     def create_ptr_to_int(self, pointers: Any, dtype: Any) -> Any:
         addresses = self.machine.to_addresses(pointers.data.view(np.int64))
@@ -82,29 +87,33 @@ class Builder(Arithmetic):
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
         self.machine.store(
-            _pointers(pointers), _mask(mask, pointers), _lanes(values, pointers), None
+            _pointers(pointers), live_lanes(mask, pointers), flat_lanes(values, pointers), None
         )
 
     def create_atomic_load(self, pointers: Any, mask: Any, sem: Any, scope: Any) -> Any:
         return self.load(pointers, mask, None, _order(sem, scope))
 
     def create_atomic_store(self, pointers: Any, values: Any, mask: Any, *order: Any) -> None:
-        lanes = _lanes(values, pointers)
-        self.machine.store(_pointers(pointers), _mask(mask, pointers), lanes, _order(*order))
+        lanes = flat_lanes(values, pointers)
+        self.machine.store(_pointers(pointers), live_lanes(mask, pointers), lanes, _order(*order))
 
     def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
         name = _OPERATIONS.get(op.name.lower(), op.name.lower())
-        return self._atomic(name, pointers, _mask(mask, pointers), values, _order(*order), None)
+        return self._atomic(
+            name, pointers, live_lanes(mask, pointers), values, _order(*order), None
+        )
 
     def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
         return self._atomic(
-            "cas", pointers, None, values, _order(*order), _lanes(compare, pointers)
+            "cas", pointers, None, values, _order(*order), flat_lanes(compare, pointers)
         )
 
     def create_descriptor_reduce(self, op: Any, descriptor: Any, values: Any, index: Any) -> None:
         pointers, mask = descriptor.materialize_pointers(index)
         with self._through_descriptor():
-            self._atomic(op.name.lower(), pointers, _mask(mask, pointers), values, Order(), None)
+            self._atomic(
+                op.name.lower(), pointers, live_lanes(mask, pointers), values, Order(), None
+            )
 
     def create_descriptor_store(self, *args: Any) -> None:
         with self._through_descriptor():
@@ -116,6 +125,13 @@ class Builder(Arithmetic):
         route.in_descriptor = True
         yield
         route.in_descriptor = False
+
+    def create_assume(self, condition: Any) -> None:
+        if not condition.data.all():
+            raise self.machine.fault(
+                "gives tl.assume a condition that is false. The compiler may drop code on the "
+                "strength of it, so assume only what always holds."
+            )
 
     def create_barrier(self) -> None:
         self.machine.route.barriers += 1
@@ -131,10 +147,13 @@ class Builder(Arithmetic):
     def load(self, pointers: Any, mask: Any, other: Any, order: Order | None) -> Any:
         dtype = pointers.get_element_ty()
         out = np.zeros(pointers.data.shape, numpy_dtype(dtype))
-        if (on := _mask(mask, pointers)) is not None:
+        if (on := live_lanes(mask, pointers)) is not None:
             out[...] = other.data if other is not None else self._undefined(dtype)
-        self.machine.load(_pointers(pointers), on, out.reshape(-1), order)
-        return TensorHandle(out, dtype)
+        result = TensorHandle(out, dtype)
+        marks = self.machine.load(_pointers(pointers), on, out.reshape(-1), order)
+        if marks is not None:
+            result.marks = marks.reshape(out.shape)
+        return result
 
     def _undefined(self, dtype: Any) -> Array:
         value = self.machine.undefined
@@ -145,6 +164,6 @@ class Builder(Arithmetic):
     def _atomic(
         self, op: str, pointers: Any, mask: Mask | None, values: Any, order: Order, compare: Any
     ) -> Any:
-        lanes = _lanes(values, pointers)
+        lanes = flat_lanes(values, pointers)
         found = self.machine.atomic(op, _pointers(pointers), mask, lanes, order, compare)
         return TensorHandle(found.reshape(pointers.data.shape), values.dtype.scalar)

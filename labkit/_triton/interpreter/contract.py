@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
@@ -77,6 +78,30 @@ class Order(NamedTuple):
         return self.crosses_programs and self.sem in ("release", "acq_rel")
 
 
+class Doubt(IntEnum):
+    """Why a lane's value cannot be trusted, the gravest last."""
+
+    MASKED = 1  # a load had it switched off, and no `other`
+    POLE = 2  # inf or NaN from exp, log or a division; forgotten if it turns finite, as in sigmoid
+    OVERFLOW = 3  # inf or NaN from any other operation
+    HIDDEN_OVERFLOW = 4  # finite again, from dividing by that
+    LOOSE_HINT = 5  # it breaks a promise, but only beyond what one instruction can use
+    HINT = 6
+    UNWRITTEN = 7
+    FROM_UNWRITTEN = 8  # computed from that
+
+
+DOUBT_SHIFT = 20  # a mark has its doubt from this bit up, and its origin below
+
+
+class Doubts(Protocol):
+    def mark(self, doubt: Doubt, details: str = "") -> int:
+        """A mark for lanes that fall into doubt at the running program's line."""
+
+    def reach(self, marks: Array, result: str) -> None:
+        """These marks, of which any may be 0, have reached a store, an address or a branch."""
+
+
 class Loop(Protocol):
     def trip(self, state: object, has_timeout: bool = False) -> bool:
         """Called before each test of a `while` loop's condition. False ends the loop."""
@@ -86,6 +111,11 @@ class Machine(Protocol):
     """Pointers come in their block's shape; other arrays are flat. No mask means all lanes."""
 
     undefined: float  # what a masked load with no `other` gives
+    follows_values: bool  # whether lanes carry marks
+    has_tf32: bool
+
+    @property
+    def doubts(self) -> Doubts: ...
 
     @property
     def program(self) -> int:
@@ -110,7 +140,10 @@ class Machine(Protocol):
 
     def to_pointers(self, addresses: Ints) -> Ints: ...
 
-    def load(self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None) -> None: ...
+    def load(
+        self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
+    ) -> Array | None:
+        """Fill the unmasked lanes of `out`. Gives marks, if any of them was never written."""
 
     def store(
         self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None
@@ -128,6 +161,9 @@ class Machine(Protocol):
 
     def computed(self) -> None:
         """Called for each arithmetic operation."""
+
+    def combined(self) -> None:
+        """Called for each reduction or scan."""
 
     def for_loop(self, values: range) -> Iterator[int]: ...
 

@@ -113,6 +113,12 @@ def line_in_kernel(kernel: Any, place: Place) -> Site:
     return source.site(source.line_of_def + place.calls[0][0] - 1)
 
 
+def first_line(function: Any, down: int = 0) -> Site:
+    """A jitted function's `def`, or a line so far down from it."""
+    source = Source(function)
+    return source.site(source.line_of_def + down)
+
+
 def _call(helper: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(f"__{helper}__", ast.Load()), list(args), [])
 

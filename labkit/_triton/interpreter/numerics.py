@@ -119,6 +119,12 @@ def _larger(a: Any, b: Any) -> Any:
     return np.where(a == b, np.where(np.signbit(a), b, a), np.fmax(a, b))
 
 
+def as_tf32(block: Any) -> Any:
+    """A tensor core ignores the last 13 bits of a float32."""
+    kept = block.data.view(np.uint32) & np.uint32(0xFFFF_E000)
+    return TensorHandle(kept.view(np.float32), block.dtype)
+
+
 def dot_scaled(*_: Any, **__: Any) -> Any:
     raise Unsupported("tl.dot_scaled")
 
@@ -201,10 +207,6 @@ class Arithmetic(InterpreterBuilder):
         counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
         counts = np.bincount(values.data[counted].astype(np.int64), minlength=bins)
         return TensorHandle(counts.astype(np.int32), tl.int32)
-
-    def create_assume(self, condition: Any) -> None:
-        if not condition.data.all():
-            raise ValueError("tl.assume was given a condition that is false")
 
     def create_grid_dependency_wait(self) -> None:
         """Here a launch always ends before the next starts."""

@@ -17,9 +17,10 @@ from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from labkit._triton.compiler import check_options
-from labkit._triton.interpreter import functions, mistakes, numerics, syntax
+from labkit._triton.interpreter import combining, functions, hints, mistakes, numerics, syntax
 from labkit._triton.interpreter.builder import Builder
 from labkit._triton.interpreter.contract import Machine, Site
+from labkit._triton.interpreter.following import Following
 from labkit._triton.interpreter.values import scalar
 from labkit._triton.launches import language_lock
 
@@ -39,7 +40,7 @@ def interpret(
     """Run a launch on `machine`. `stand_ins` replaces jitted functions, known by their `fn`."""
     check_options(kernel, dict(arguments))
     with language_lock, _interpreting(machine, grid, arguments.get("num_warps", 4)):
-        interpreter.interpreter_builder.stand_ins = stand_ins
+        interpreter.interpreter_builder.stand_ins = {tl.flip.fn: combining.flip, **stand_ins}
         values = {}
         for p in kernel.params:
             value = arguments[p.name]
@@ -96,7 +97,7 @@ def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> 
 def _python(function: Any) -> Callable[..., Any]:
     function = interpreter.interpreter_builder.stand_ins.get(function.fn, function)
     if not isinstance(function, JITFunction):
-        return lambda *args: function(*map(tl.core._unwrap_if_constexpr, args))
+        return lambda *args, **named: function(*map(tl.core._unwrap_if_constexpr, args), **named)
     if id(function) not in _running:
         # A module may hold its own name for a builtin (`exp = tl.exp`), which patching misses.
         _running[id(function)] = functions.as_python(
@@ -131,6 +132,15 @@ def _patches() -> list[Patch]:
             scope.set_attr(owner, "device_assert", syntax.check)
             scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
             scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
+            scope.set_attr(owner, "dot", syntax.dot(owner.dot))
+            for name in hints.NAMES:
+                scope.set_attr(owner, name, hints.tested(name, getattr(owner, name)))
+        reduce, scan = combining.reducing(tl.reduce), combining.scanning(tl.associative_scan)
+        for owner in (tl, tl.core):
+            scope.set_attr(owner, "reduce", reduce)
+            scope.set_attr(owner, "associative_scan", scan)
+        scope.set_attr(interpreter.TensorHandle, "marks", None)
+        scope.set_attr(tl.tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
         scope.set_attr(tl.tensor, "__setitem__", syntax.assign_item)
@@ -172,7 +182,7 @@ def _interpreting(machine: Machine, grid: tuple[int, ...], num_warps: int) -> It
     try:
         for owner, name, _, new in _patches():
             setattr(owner, name, new)
-        builder.__class__ = Builder
+        builder.__class__ = Following if machine.follows_values else Builder
         builder.machine = machine
         builder.grid_dim = (*grid, 1, 1)[:3]
         # The overflow checks only feed assertions that are switched off, and triple the time.

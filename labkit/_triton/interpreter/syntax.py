@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import triton.language as tl
+from triton import knobs
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from labkit._triton.interpreter.contract import Place, on_trip
@@ -38,7 +39,13 @@ def truth(value: Any) -> bool:
             f"a condition must be one value, not a block of {value.handle.data.size}. "
             "Use tl.where to choose per lane, or reduce the block first"
         )
+    _steers(value)
     return bool(value.handle.data)
+
+
+def _steers(value: Any) -> None:
+    if value.handle.marks is not None:
+        interpreter_builder.machine.doubts.reach(value.handle.marks, "a branch or a loop")
 
 
 def branch(condition: Any) -> bool:
@@ -117,6 +124,8 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
     bounds = [assigned(bound) for bound in (start, stop, 1 if step is None else step)]
     if not all(bound.dtype.is_int() for bound in bounds):
         raise TypeError("the bounds and step of a range must be integers")
+    for bound in bounds:
+        _steers(bound)
     dtype = functools.reduce(interpreter_semantic.integer_promote_impl, (b.dtype for b in bounds))
     machine, values = interpreter_builder.machine, range(*bounds)
     if isinstance(step, tl.tensor) and values.step < 0:
@@ -173,6 +182,32 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
         handle = TensorHandle(data.reshape(blocks[0].shape), dtype)
         results.append(tl.tensor(handle, tl.block_type(dtype, shape) if shape else dtype))
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def dot(original: Callable[..., Any]) -> Callable[..., Any]:
+    def warning_of_tf32(
+        input: Any,
+        other: Any,
+        acc: Any = None,
+        input_precision: Any = None,
+        allow_tf32: Any = None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        result = original(input, other, acc, input_precision, allow_tf32, *args, **options)
+        said = input_precision, allow_tf32, knobs.language.fp32_default
+        unsaid = all(tl.core._unwrap_if_constexpr(value) is None for value in said)
+        machine = interpreter_builder.machine
+        if unsaid and input.dtype == tl.float32 and machine.has_tf32:
+            machine.warn(
+                "tf32",
+                "multiplies float32 blocks with tl.dot and names no precision, so it gets TF32, "
+                'which keeps about 3 decimal digits. Pass input_precision="ieee" for all 7, or '
+                '"tf32" if 3 will do.',
+            )
+        return result
+
+    return warning_of_tf32
 
 
 def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
