@@ -70,7 +70,8 @@ def test_every_step_compiles(arch):
             gather.run(kernel, x.clone(), rows, x, rows, **config)
         for kernel, _ in TILES:
             tiles.run(kernel, x.clone(), x, BLOCK_M=8, BLOCK_N=16)
-        tiles.matmul(tiles.matmul_kernel, x, x.T.contiguous(), BLOCK_M=16, BLOCK_N=16, BLOCK_K=16)
+        a, b = x.half(), x.T.contiguous().half()
+        tiles.matmul(tiles.matmul_kernel, a, b, BLOCK_M=16, BLOCK_N=16, BLOCK_K=16)
         basics.add_relu(x[0], x[1])
         basics.strided_copy[(1,)](x, x.clone(), 4, 2, BLOCK=4, MASK=True)
     assert all(launch.compile(arch).opcodes()["STG"] for launch in trace.launches)

@@ -94,7 +94,7 @@ def test_a_masked_lane_with_no_other_is_undefined():
         tl.store(x_ptr + i, tl.load(x_ptr + i, mask=i < 1) + tl.load(x_ptr, mask=False, other=0))
 
     floats, ints = torch.ones(2), torch.ones(2, dtype=torch.int8)
-    with labkit.simulate(undefined=1e30):
+    with pytest.warns(labkit.KernelWarning, match="other="), labkit.simulate(undefined=1e30):
         kernel[(1,)](floats)
         kernel[(1,)](ints)
     assert (floats.tolist(), ints.tolist()) == ([1, pytest.approx(1e30)], [1, 127])

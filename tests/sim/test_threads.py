@@ -290,7 +290,8 @@ def through_a_block_pointer(x, y):
     tile = ll.make_block_ptr(x, (32, 32), (32, 1), (0, 0), (32, 32), (1, 0))
     ll.store(tile, ll.load(tile) + 1)
     i = tl.arange(0, 32)
-    tl.store(y + i[:, None] * 32 + i[None, :], ll.load(tile.advance((1, 0)), boundary_check=(0,)))
+    lower = ll.load(tile.advance((1, 0)), boundary_check=(0,), padding_option="zero")
+    tl.store(y + i[:, None] * 32 + i[None, :], lower)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A check of a whole script or test suite, which keeps only what its report needs."""
 
 import math
+import os
 import sys
 import threading
 import time
@@ -116,7 +117,7 @@ class Run(Check):
         def by_place(findings: Iterable[tuple[str, Any]]) -> dict[str, str]:
             first: dict[str, str] = {}
             for label, finding in findings:
-                place = f"{finding.site.file}:{finding.site.line}: " if finding.site else ""
+                place = f"{_short(finding.site.file)}:{finding.site.line}: " if finding.site else ""
                 first.setdefault(place + label, str(finding))
             return first
 
@@ -143,6 +144,10 @@ def _forget(launch: Launch) -> None:
     """Let go of its tensors and its record, and keep its warnings."""
     launch.arguments, launch.accesses, launch.findings = {}, [], []
     launch._buffers, launch._routes = [], {}
+
+
+def _short(file: str) -> str:
+    return file.removeprefix(f"{os.getcwd()}{os.sep}")
 
 
 def _count(number: int, thing: str) -> str:
