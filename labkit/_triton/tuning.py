@@ -18,6 +18,13 @@ class TunedCall:
         finally:
             tuner.nargs = None
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Triton times the configurations only once for each key."""
+        named = {k: self.arguments[k] for k in self.tuner.arg_names if k in self.arguments}
+        dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+        return self.tuner, *(named[name] for name in self.tuner.keys if name in named), *dtypes
+
     def run(self, config: Any) -> Any:
         """The launch whose results the caller gets."""
         __tracebackhide__ = True

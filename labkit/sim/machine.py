@@ -132,7 +132,7 @@ class Machine:
             self._count(0)
             yield value
 
-    def while_loop(self, same: Callable[[Any, Any], bool]) -> contract.Loop:
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: object = None) -> contract.Loop:
         return Loop(self, same)
 
     def _count(self, lanes: int) -> None:

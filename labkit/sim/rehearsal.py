@@ -6,6 +6,7 @@ A few programs run alone, with each loop cut to one trip that counts for all of 
 import math
 import random
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from labkit._triton import launches
 from labkit._triton.interpreter.contract import Array, Ints, Mask, Order
+from labkit.sim.errors import KernelError
 from labkit.sim.machine import Machine, Settings
 from labkit.sim.scheduler import Scheduler
 from labkit.sim.trace import Launch
@@ -29,9 +31,13 @@ def share_of_limits(start: Callable[[], object], settings: Settings) -> float:
 
 def estimate(launch: Launch, settings: Settings) -> tuple[float, float]:
     """About how many steps a launch would take, and how many elements it would access."""
-    rehearsal = _Rehearsal(Launch(launch.kernel, launch.grid, launch.arguments), settings, 8)
-    rehearsal.execute()
-    return rehearsal.steps, rehearsal.lanes
+    for start in (0.5, 0):  # the middle is typical, but the trips before it may have been needed
+        fresh = Launch(launch.kernel, launch.grid, launch.arguments)
+        rehearsal = _Rehearsal(fresh, settings, 8, start)
+        with suppress(KernelError):  # the run itself will tell whether that error is real
+            rehearsal.execute()
+            return rehearsal.steps, rehearsal.lanes
+    return 0, 0
 
 
 def _sample(start: Callable[[], object], settings: Settings, programs: int) -> float:
@@ -49,17 +55,18 @@ def _sample(start: Callable[[], object], settings: Settings, programs: int) -> f
 
 
 class _Rehearsal(Machine):
-    def __init__(self, launch: Launch, settings: Settings, programs: int) -> None:
+    def __init__(self, launch: Launch, settings: Settings, programs: int, start: float = 0) -> None:
         unchecked = replace(settings, follows_values=False, unwritten=None)
         super().__init__(launch, unchecked, random.Random(0))
         self._most_sampled = programs
+        self._start = start  # how far through the grid, and through each loop, to take a sample
         self.steps = self.lanes = 0.0
         self._weight = 1.0  # how many times what is running now would really run
 
     def _schedule(self, count: int) -> Scheduler:
         sampled = min(count // 16 + 1, count, self._most_sampled)
         self._weight = count / max(sampled, 1)
-        ids = {int(count * (i * _GOLDEN % 1)) for i in range(sampled)}
+        ids = {int(count * ((self._start + i * _GOLDEN) % 1)) for i in range(sampled)}
         return Scheduler(iter(ids), 1, self._rng)
 
     def _count(self, lanes: int) -> None:
@@ -82,17 +89,17 @@ class _Rehearsal(Machine):
         if values:
             self._weight *= len(values)
             self._count(0)
-            yield values[0]
+            yield values[int(self._start * len(values))]
             self._weight /= len(values)
 
-    def while_loop(self, same: Callable[[Any, Any], bool]) -> "_Once":
-        return _Once()
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> "_Once":
+        count = trips() if trips else 0
+        return _Once(self.for_loop(range(count)) if count > 1 else iter([0]))
 
 
 class _Once:
-    def __init__(self) -> None:
-        self._trips = 0
+    def __init__(self, one_trip: Iterator[int]) -> None:
+        self._one_trip = one_trip
 
     def trip(self, state: object, has_timeout: bool = False) -> bool:
-        self._trips += 1
-        return self._trips == 1
+        return next(self._one_trip, None) is not None

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from labkit._triton.interpreter.functions import first_line
 from labkit._triton.warmup import WarmedUp
 from labkit.sim import gpu, races
 from labkit.sim.compiled import arch_number, compile
-from labkit.sim.errors import KernelError, RaceError
+from labkit.sim.errors import KernelError, KernelWarning, RaceError
 from labkit.sim.machine import MAX_LANES, MAX_STEPS, Machine
 from labkit.sim.machine import Settings as Settings
 from labkit.sim.threads import hazards
@@ -135,7 +135,12 @@ class Simulation(AbstractContextManager[Trace]):
         for name, tensor in self._tensors.items():
             machine.space.add(name, tensor)
         self.trace.launches.append(launch)
-        machine.execute()
+        try:
+            machine.execute()
+        except KernelError:
+            machine.walks.judge()
+            self._issue_before_error([launch])
+            raise
         machine.walks.judge()
         findings, hand_overs = races.find(launch)
         if self._arch:
@@ -152,6 +157,12 @@ class Simulation(AbstractContextManager[Trace]):
                 programs=worst.programs,
                 site=worst.accesses[-1].site,
             )
+
+    def _issue_before_error(self, launches: Iterable[Launch]) -> None:
+        """They may explain the error, but must not take its place if warnings are set to raise."""
+        with suppress(KernelWarning):
+            for launch in launches:
+                self._issue_all(launch)
 
     def _issue_all(self, launch: Launch) -> None:
         for warning in launch.warnings:

@@ -40,6 +40,18 @@ class Unwritten:
     def watch(self, tensor: torch.Tensor, allocation: Allocation) -> None:
         self._allocations[tensor.untyped_storage()] = allocation
 
+    def copied(self, source: torch.Tensor, copy: torch.Tensor, allocation: Allocation) -> bool:
+        """Watch a copy as well, unless it is of a type that cannot carry the gaps."""
+        if copy.dtype != source.dtype:
+            width = copy.element_size()
+            if not copy.is_floating_point() or width < 2 or copy.shape != source.shape:
+                return False
+            if (missing := gaps(source)) is not None:
+                integers = copy.detach().view(getattr(torch, f"int{8 * width}")).numpy()
+                integers[missing] = int.from_bytes(_PATTERN * (width // 2), "little")
+        self.watch(copy, allocation)
+        return True
+
     def allocation(self, tensor: torch.Tensor) -> Allocation | None:
         found: Allocation | None = self._allocations.get(tensor.untyped_storage())
         return found

@@ -7,6 +7,8 @@ the kernel was never told the strides.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -40,7 +42,7 @@ class Walks:
         if walk.accesses > _ENOUGH:
             return
         sizes = _sizes_by_stride(buffer)
-        if_contiguous = np.cumprod([1, *reversed(sizes.values())]).tolist()
+        if_contiguous = _if_contiguous(sizes)
         only_true = [stride for stride in sizes if stride not in if_contiguous[:-1]]
         elements = offsets // buffer.itemsize
         live = np.ones(elements.shape, bool) if on is None else on.reshape(elements.shape)
@@ -81,7 +83,7 @@ class Walks:
         ]
         numbers, count = Counter(n for _, n in given), buffer.tensor.numel()
         flat = count in numbers or not numbers.keys() & sizes.values()
-        if walk.leaves_true_row and not flat:
+        if walk.leaves_true_row and (not flat or self._is_told_false_stride(buffer)):
             return True
         if (
             sizes.keys() <= numbers.keys()
@@ -92,6 +94,19 @@ class Walks:
         if flat:  # the order matters only beside a tensor that has another
             return any(other.tensor.numel() == count for other in unlike)
         return not walk.leaves_last_axis
+
+    def _is_told_false_stride(self, buffer: Buffer) -> bool:
+        """Whether it got a contiguous tensor's stride, such as H * W, and no true one."""
+        launch, sizes = self._launch, _sizes_by_stride(buffer)
+        names = [p.name for p in launch.kernel.params if not p.is_constexpr]
+        numbers = {n for name in names for n in _integers(launch.arguments[name])} - {1}
+        *if_contiguous, count = _if_contiguous(sizes)
+        return bool(numbers & {*if_contiguous}) and not numbers & {count, *sizes}
+
+
+def _if_contiguous(sizes: dict[int, int]) -> list[int]:
+    """The strides that it would have, from the last axis back, and then its number of elements."""
+    return list(accumulate(reversed(sizes.values()), mul, initial=1))
 
 
 def _sizes_by_stride(buffer: Buffer) -> dict[int, int]:

@@ -285,3 +285,97 @@ def test_accesses_of_one_shape_share_their_record():
         (0, 2048, 0), (2048, 2048, 0), (4096, 904, 1144),
     ]  # fmt: skip
     assert loads[0]._offsets_from_low.ctypes.data == loads[1]._offsets_from_low.ctypes.data
+
+
+def test_an_in_place_call_whose_key_was_tuned_before_is_run_once():
+    configs = [triton.Config({"BLOCK": block}) for block in (16, 32)]
+    doubling = triton.autotune(configs, key=[])(scale)
+    adding = triton.autotune(configs, key=[], reset_to_zero=["out"])(accumulate)
+    with labkit.check():
+        doubling[covering(48)](ones(48), ones(48), 48, 2)
+        doubling[covering(40)](x := ones(40), x, 40, 2)
+        adding[covering(48)](ones(48), out := torch.empty(4, device="cuda"), 48)
+        adding[covering(40)](ones(40), out, 40)
+        assert x.eq(2).all() and out.eq(22).all()
+        with pytest.raises(labkit.KernelError, match="nothing has written"):
+            adding[covering(32)](ones(32), torch.empty(4, device="cuda"), 32)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda out: out.half(),
+        lambda out: out.to(torch.float64).type_as(out),
+        lambda out: out.view(20, 2).T.contiguous().T.reshape(40),
+        lambda out: ones(40).copy_(out),
+    ],
+)
+def test_a_copy_of_an_output_is_judged_by_the_part_that_is_read(copy):
+    for stop, expected in (32, []), (33, ["unwritten-output"]):
+        with labkit.check() as trace:
+            scale[(2,)](ones(40), out := torch.empty(40, device="cuda"), 40, 2, 16)
+            ones(40).half().to(out).view_as(out)
+            assert copy(out)[:stop].nansum() == 64
+        assert kinds(trace) == expected
+
+
+@triton.jit
+def long_loops(x, n, SHAPE: tl.constexpr):
+    k = 0
+    if SHAPE == "while":
+        while k < n:
+            k += tl.num_programs(0)
+    elif SHAPE == "doubling":
+        while k < n:
+            k += k + 1
+    elif SHAPE == "causal":
+        for _ in range(n * tl.program_id(0)):
+            k += 1
+    else:
+        for i in range(n):
+            for _ in range(i):
+                k += 1
+    tl.store(x + tl.program_id(0), k)
+
+
+@pytest.mark.parametrize(("shape", "n"), [("while", 10**8), ("causal", 10**8), ("triangle", 10**4)])
+def test_few_programs_with_long_loops_are_refused_before_they_run(shape, n):
+    with labkit.check():
+        with pytest.raises(labkit.KernelError, match=r"NOT checked.*3 programs"):
+            long_loops[(3,)](ones(3), n, shape)
+        long_loops[(3,)](ones(3), 10**8, "doubling")
+
+
+@triton.jit
+def row_sums(x, out, n, BLOCK: tl.constexpr):
+    row, i = tl.program_id(0), tl.arange(0, BLOCK)
+    tl.store(out + row, tl.sum(tl.load(x + row * n + i, mask=i < n, other=0)))
+
+
+@pytest.mark.parametrize("blocks", [(16,), (16, 32)])
+def test_a_launch_that_raises_keeps_its_warnings(blocks):
+    warns = pytest.warns(labkit.KernelWarning, match="contiguous")
+    with labkit.check(resident=1) as trace, warns, pytest.raises(labkit.OutOfBoundsError):
+        tuned(row_sums, blocks)[(5,)](ones(7, 5).T, ones(4), 7)
+    assert kinds(trace) == ["not-contiguous"]
+
+
+@pytest.mark.parametrize(("n", "expected"), [(10, ["not-contiguous"]), (3, []), (30, [])])
+def test_a_channels_last_image_has_no_planes_to_walk(n, expected):
+    with labkit.check() as trace:
+        x = ones(2, 3, 2, 5).to(memory_format=torch.channels_last)
+        row_sums[(60 // n,)](x, ones(60 // n), n, 32)
+    assert kinds(trace) == expected
+
+
+def test_a_descriptor_takes_its_last_stride_from_an_argument():
+    @triton.jit
+    def double(x, shape, strides):
+        tiles = tl.make_tensor_descriptor(x, shape, strides, [16, 16])
+        tiles.store([0, 0], tiles.load([0, 0]) * 2)
+
+    with labkit.simulate():
+        double[(1,)](x := torch.ones(12, 12), x.shape, x.stride())
+        assert x.eq(2).all()
+        with pytest.raises(labkit.KernelError, match="last dim must be 1 but got 12"):
+            double[(1,)](x, x.shape, x.T.stride())

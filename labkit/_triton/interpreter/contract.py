@@ -167,5 +167,10 @@ class Machine(Protocol):
 
     def for_loop(self, values: range) -> Iterator[int]: ...
 
-    def while_loop(self, same: Callable[[Any, Any], bool]) -> Loop:
-        """`same` says whether two states of the loop's variables are certainly equal."""
+    def while_loop(
+        self, same: Callable[[Any, Any], bool], trips: Callable[[], int] | None = None
+    ) -> Loop:
+        """`same` says whether two states of the loop's variables are certainly equal.
+
+        If the loop counts in even steps, `trips` works out about how many it will take.
+        """

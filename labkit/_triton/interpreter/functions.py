@@ -7,6 +7,7 @@ implements, and each `while` loop reports its trips. The kernel's own globals ar
 
 import ast
 import builtins
+import copy
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -202,9 +203,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
         fixed = ast.Constant(_fixed_condition(node))
+        counting = [_lazy(self.visit(found))] if (found := _counting(node)) else []
         self.generic_visit(node)
         watch = f"__loop_{node.lineno}__"
-        new = ast.copy_location(_call("watch", names, fixed), node.test)
+        new = ast.copy_location(_call("watch", names, fixed, *counting), node.test)
         start = ast.Assign([ast.Name(watch, ast.Store())], new)
         variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
         trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
@@ -221,6 +223,21 @@ def _fixed_condition(loop: ast.While) -> str:
     tested = _names(loop.test, ast.Load)
     calls = any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
     return "" if calls or tested & _names(loop, ast.Store) else " or ".join(sorted(tested))
+
+
+def _counting(loop: ast.While) -> ast.expr | None:
+    """`(k, n, step)` for a loop like `while k < n`, if it changes them only by `k += step`."""
+    match loop.test:
+        case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [stop]):
+            changes = [each for each in loop.body if name in _names(each, ast.Store)]
+        case _:
+            return None
+    match changes:
+        case [ast.AugAssign(_, ast.Add() | ast.Sub() as op, step)]:
+            if not (_names(stop, ast.Load) | _names(step, ast.Load)) & _names(loop, ast.Store):
+                signed = ast.BinOp(ast.Constant(0), op, step)
+                return copy.deepcopy(ast.Tuple([loop.test.left, stop, signed], ast.Load()))
+    return None
 
 
 def _loop_state(loop: ast.While) -> list[str]:

@@ -133,6 +133,8 @@ def _patches() -> list[Patch]:
             scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
             scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
             scope.set_attr(owner, "dot", syntax.dot(owner.dot))
+            make = syntax.descriptor(owner.make_tensor_descriptor)
+            scope.set_attr(owner, "make_tensor_descriptor", make)
             for name in hints.NAMES:
                 scope.set_attr(owner, name, hints.tested(name, getattr(owner, name)))
         reduce, scan = combining.reducing(tl.reduce), combining.scanning(tl.associative_scan)

@@ -1,6 +1,7 @@
 """Python's own constructs, with the meaning that Triton's compiler gives them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -210,6 +211,18 @@ def dot(original: Callable[..., Any]) -> Callable[..., Any]:
     return warning_of_tf32
 
 
+def descriptor(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler makes a constant of an argument that is 1, and the last stride must be one."""
+
+    def make(base: Any, shape: Any, strides: Any, *args: Any, **options: Any) -> Any:
+        *outer, last = strides
+        if isinstance(last, tl.tensor):
+            last = tl.constexpr(last.handle.data.item())
+        return original(base, shape, [*outer, last], *args, **options)
+
+    return make
+
+
 def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
     def extreme(*values: Any) -> Any:
         if any(isinstance(value, tl.tensor) for value in values):
@@ -236,13 +249,22 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, int | float) and isinstance(b, int | float) and a == b
 
 
+def _count_trips(counting: Callable[[], Any]) -> int:
+    start, stop, step = (assigned(value).handle.data.item(0) for value in counting())
+    trips = (stop - start) / step if step else 0
+    return math.ceil(trips) if math.isfinite(trips) else 0
+
+
 class Watch:
     """One run of a `while` loop. It is called with the kernel's variables before each test."""
 
-    def __init__(self, names: tuple[str, ...], fixed: str) -> None:
+    def __init__(
+        self, names: tuple[str, ...], fixed: str, counting: Callable[[], Any] | None = None
+    ) -> None:
         self._fixed = fixed
         machine = interpreter_builder.machine
-        self._names, self._loop = names, machine.while_loop(same)
+        trips = functools.partial(_count_trips, counting) if counting else None
+        self._names, self._loop = names, machine.while_loop(same, trips)
         self._route, self._outer = machine.route, machine.route.trips
         self._place, self._tests = whereabouts(machine.route)[1], 0
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,6 +86,7 @@ class Check(Simulation):
         self._resident = resident
         self._trial = _Trial()
         self._chosen: dict[object, Any] = {}  # the configuration for each call that was tuned
+        self._timed_keys: set[object] = set()
 
     def __enter__(self) -> Trace:
         with ExitStack() as stack:
@@ -133,11 +135,14 @@ class Check(Simulation):
                 return call.run(self._chosen[key])
         errors = self.trace.errors
         known, first = len(errors), len(self.trace.launches)
+        naming, timed = partial(self._naming, seed=seed), call.key not in self._timed_keys
         try:
-            self._chosen[key], result = autotuning.tune(call, lambda c: self._naming(c, seed))
+            self._chosen[key], result = autotuning.tune(call, naming, timed)
         except KernelError as error:
             errors[known:] = [error]
+            self._issue_before_error(self.trace.launches[first:])
             raise error.with_traceback(None) from None
+        self._timed_keys.add(call.key)
         del errors[known:]  # those of configurations that were passed over
         for launch in self.trace.launches[first:]:
             self._issue_all(launch)

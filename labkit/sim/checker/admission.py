@@ -1,7 +1,6 @@
 """Whether a launch would start on the chosen card, and whether it is small enough to simulate."""
 
 import math
-from contextlib import suppress
 
 import triton
 
@@ -98,17 +97,16 @@ def _compile(launch: Launch) -> Compiled:
 
 def check_size(launch: Launch, settings: Settings) -> None:
     programs = math.prod(launch.grid)
-    steps = lanes = 0.0
-    with suppress(KernelError):  # the run itself will tell whether that error is real
-        steps, lanes = rehearsal.estimate(launch, settings)
+    steps, lanes = rehearsal.estimate(launch, settings)
     steps = max(steps, programs)
     if (times := max(steps / settings.max_steps, lanes / settings.max_lanes)) > _SURELY_OVER:
         option = "max_steps" if times == steps / settings.max_steps else "max_lanes"
         site = first_line(launch.kernel)
         raise TooLargeError(
             f"{launch.kernel.__name__} is too large to simulate, and was NOT checked. Its "
-            f"{programs:,} programs would access about {lanes:,.0f} elements in {steps:,.0f} "
-            f"steps, {times:,.1f} times the limit ({option}={getattr(settings, option):,})."
+            f"{programs:,} program{'s' * (programs != 1)} would access about {lanes:,.0f} "
+            f"elements in {steps:,.0f} steps, "
+            f"{times:,.1f} times the limit ({option}={getattr(settings, option):,})."
             f"\n{site}\n"
             f"Use a smaller input, with sizes as awkward as the real ones. Or raise {option}.",
             site=site,

@@ -35,8 +35,11 @@ def tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Ten
             yield name, tensor  # a descriptor has its tensor as `base`
 
 
-def tune(call: TunedCall, naming: Naming) -> tuple[Any, Any]:
-    """Gives the first configuration that fits the card, and what its launch returned."""
+def tune(call: TunedCall, naming: Naming, timed: bool) -> tuple[Any, Any]:
+    """Gives the first configuration that fits the card, and what its launch returned.
+
+    Unless a GPU would have `timed` them on this very call, the trials leave no trace.
+    """
     tensors = dict(tensors_among(call.arguments))
     memory = _Snapshot(tensors)
     outcomes: list[_Outcome] = []
@@ -54,11 +57,12 @@ def tune(call: TunedCall, naming: Naming) -> tuple[Any, Any]:
     chosen = outcomes[0].config if outcomes else call.configs[0]
     if outcomes:
         _compare(outcomes)
+    if outcomes and timed:
         after_first.restore()  # on a GPU too, the real launch starts from what the trials left
-    call.reset(chosen)
+        call.reset(chosen)
     with naming(chosen):
         result = call.run(chosen)
-    if outcomes:
+    if outcomes and timed:
         _check_repeatable(outcomes[0], tensors)
     return chosen, result
 

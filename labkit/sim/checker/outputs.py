@@ -24,7 +24,10 @@ from labkit.sim.unwritten import Allocation
 _ALLOCATING = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 }  # fmt: skip
-_COPYING = {"clone", "contiguous", "cpu", "cuda", "to"}
+_COPYING = {
+    "bfloat16", "clone", "contiguous", "copy_", "cpu", "cuda", "double", "flatten", "float", "half",
+    "reshape", "reshape_as", "to", "type", "type_as",
+}  # fmt: skip
 _SELECTING = {
     "__getitem__", "embedding", "gather", "index_select", "masked_fill", "masked_select",
     "nan_to_num", "take", "take_along_dim", "tril", "triu", "where",
@@ -74,7 +77,10 @@ class Outputs:
         elif name in _READING or name == "__setitem__" or isinstance(result, torch.Tensor | tuple):
             if name.endswith("_like") or name.startswith("new_"):
                 return
-            for tensor in filter(is_plain, tree_leaves((args, kwargs))):
+            takes_example = name == "to" or name.endswith("_as")  # of a type or a shape
+            for tensor in filter(
+                is_plain, tree_leaves(args[:1] if takes_example else (args, kwargs))
+            ):
                 if allocation := self.unwritten.allocation(tensor):
                     target = args[0] if name == "__setitem__" else result
                     yield from self._used(allocation, tensor, name, target)
@@ -90,8 +96,8 @@ class Outputs:
             in_place = name == "__setitem__" or (name.endswith("_") and name[0] != "_")
             if writer and in_place:
                 writer.unread = None
-        elif name in _COPYING and results and results[0].dtype == tensor.dtype:
-            self.unwritten.watch(results[0], allocation)
+        elif name in _COPYING and results and self.unwritten.copied(tensor, results[0], allocation):
+            return
         elif writer and (results or name in _READING):
             writer.unread = None
             if name not in _SELECTING and (gaps := unwritten.gaps(tensor)) is not None:
