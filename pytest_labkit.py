@@ -13,6 +13,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("labkit")
     group.addoption("--labkit", action="store_true", help="check Triton kernels on a stand-in GPU")
     group.addoption("--labkit-arch", default="sm_90", help="the GPU to stand in for (sm_90)")
+    group.addoption("--labkit-max-steps", type=int, help="the most steps of one launch")
+    group.addoption("--labkit-max-lanes", type=int, help="the most elements that it may access")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,10 +32,11 @@ def _start(config: pytest.Config, options: Any) -> None:
         return
     from labkit.sim.checker.report import Run
 
+    limits = {"max_steps": options.labkit_max_steps, "max_lanes": options.labkit_max_lanes}
     try:
-        run = Run(options.labkit_arch)
+        run = Run(options.labkit_arch, **{k: n for k, n in limits.items() if n is not None})
     except ValueError as error:
-        raise pytest.UsageError(f"--labkit-arch: {error}") from None
+        raise pytest.UsageError(f"--labkit: {error}") from None
     run.__enter__()
     config.add_cleanup(run.__exit__)
     config.pluginmanager.register(_Checking(run), "labkit-check")

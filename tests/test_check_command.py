@@ -78,6 +78,38 @@ def test_a_launch_too_large_never_counts_as_clean(check):
     assert status == 1 and "100,000,000 programs" in out and "1 too large to check" in out
 
 
+def test_what_the_simulator_cannot_run_is_neither_an_error_nor_clean(check):
+    code = """
+        @triton.jit
+        def copy(x):
+            v = tl.load(x)
+            v = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [v], tl.float32, True, 1)
+            tl.store(x, v)
+        copy[(1,)](torch.ones(1, device="cuda"))
+    """
+    status, out, _ = check(code)
+    assert status == 1 and "0 launches" in out
+    assert "0 errors, 0 warnings, and 1 that the simulator cannot run." in out
+
+
+def test_tf32_is_one_warning_with_all_its_lines(check):
+    code = """
+        @triton.jit
+        def cube(x, out):
+            at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+            square = tl.dot(tl.load(x + at), tl.load(x + at))
+            tl.store(out + at, tl.dot(square, tl.load(x + at)))
+        cube[(1,)](*torch.ones(2, 16, 16, device="cuda"))
+    """
+    out = check(code)[1]
+    assert "1 warning." in out and "script.py:17: warning [tf32]" in out and "script.py:18\n" in out
+
+
+def test_other_processes_are_said_to_be_left_out(check):
+    code = "import multiprocessing as m; (p := m.get_context('spawn').Process()).start(); p.kill()"
+    assert "started other processes" in check(code + "; p.join()")[1]
+
+
 def test_the_scripts_own_failure_is_passed_on(check):
     status, out, err = check("assert run(16, 16) == 0, 'wrong sum'")
     assert status == 1 and "wrong sum" in err and "runpy" not in err and "1 launch" in out

@@ -6,6 +6,9 @@ from labkit._triton.interpreter.contract import Site as Site
 
 Index = tuple[int, ...]
 
+TOO_LARGE = "too large to check"
+UNSUPPORTED = "that the simulator cannot run"
+
 
 class KernelError(Exception):
     """A kernel did something wrong, or something that the simulator cannot follow.
@@ -16,6 +19,8 @@ class KernelError(Exception):
         programs: The programs involved, numbered with grid axis 0 running fastest.
         site: The source line.
     """
+
+    _unchecked = ""  # if it is the simulator that fell short, how: such as "too large to check"
 
     def __init__(
         self,
@@ -62,6 +67,12 @@ class KernelWarning(UserWarning):
         self.message = message
         self.kind = kind
         self.site = site
+
+
+def unchecked(error: KernelError, why: str) -> KernelError:
+    """Mark an error as one that finds no fault with the kernel."""
+    error._unchecked = why
+    return error
 
 
 def element(argument: str, index: Index) -> str:

@@ -12,13 +12,14 @@ import torch
 from labkit._runtime.simulated import H100_SMS
 from labkit._triton.interpreter import contract
 from labkit._triton.interpreter.contract import Doubt
-from labkit._triton.interpreter.functions import whereabouts
+from labkit._triton.interpreter.functions import first_line, whereabouts
+from labkit._triton.interpreter.numerics import Unsupported
 from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
 from labkit.sim.atomics import Array, bits
 from labkit.sim.compiled import arch_number
 from labkit.sim.doubts import Doubts
-from labkit.sim.errors import KernelError, Site
+from labkit.sim.errors import UNSUPPORTED, KernelError, Site, unchecked
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Lookup, Mask
 from labkit.sim.scheduler import Reading, Scheduler
 from labkit.sim.shared import SharedMemory
@@ -71,7 +72,8 @@ class Machine:
         launch = self.launch
         if launch.kernel.is_gluon():
             name = launch.kernel.__name__
-            raise KernelError(f"the simulator cannot run {name}, which is a Gluon kernel")
+            message = f"the simulator cannot run {name}, which is a Gluon kernel"
+            raise unchecked(KernelError(message, site=first_line(launch.kernel)), UNSUPPORTED)
         self.scheduler = self._schedule(math.prod(launch.grid))
         try:
             interpret(launch.kernel, launch.grid, launch.arguments, self, STAND_INS)
@@ -79,7 +81,8 @@ class Machine:
             raise
         except Exception as error:
             if explained := explain(error):
-                raise self.fault(*explained) from None
+                why = UNSUPPORTED if isinstance(error, Unsupported) else ""
+                raise unchecked(self.fault(*explained), why) from None
             raise
 
     def _schedule(self, count: int) -> Scheduler:

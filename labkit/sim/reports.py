@@ -3,11 +3,13 @@
 import re
 
 from labkit.sim.errors import (
+    TOO_LARGE,
     DeadlockError,
     KernelError,
     OutOfBoundsError,
     Site,
     element,
+    unchecked,
 )
 from labkit.sim.memory import Buffer
 from labkit.sim.scheduler import Scheduler
@@ -30,12 +32,17 @@ def too_large(
     launch: Launch, problem: str, option: str, limit: int, site: Site | None = None
 ) -> KernelError:
     at = f"\n{site}" if site else ""
-    return KernelError(
+    error = KernelError(
         f"{launch.kernel.__name__} {problem}, past the simulator's limit ({option}={limit:,})."
         f"{at}\nIf this is no endless loop, use a smaller input, or raise the limit with "
-        f"labkit.simulate({option}=...).",
+        f"{name_limit(option)}.",
         site=site,
     )
+    return unchecked(error, TOO_LARGE)
+
+
+def name_limit(option: str) -> str:
+    return f"{option}=... (--{option.replace('_', '-')} for the command)"
 
 
 def out_of_bounds(launch: Launch, access: Access) -> OutOfBoundsError:

@@ -277,6 +277,18 @@ def test_tensors_reached_through_a_table_of_pointers_need_no_declaring():
             fill[(2,)](table, 6)
 
 
+def test_a_table_of_pointers_to_tensors_of_several_sizes_can_be_autotuned():
+    @triton.jit
+    def fill(table, n, BLOCK: tl.constexpr):
+        row, i = tl.program_id(0), tl.arange(0, BLOCK)
+        tl.store(tl.load(table + row).to(tl.pointer_type(tl.float32)) + i, 2.0, mask=i < n + row)
+
+    with labkit.check() as trace:
+        rows = [ones(5), ones(6)]
+        tuned(fill)[(2,)](torch.tensor([row.data_ptr() for row in rows], device="cuda"), 5)
+    assert [row.sum() for row in rows] == [10, 12] and kinds(trace) == []
+
+
 def test_accesses_of_one_shape_share_their_record():
     with labkit.simulate() as trace:
         scale[(3,)](torch.ones(5000), torch.ones(5000), 5000, 2, 2048)

@@ -10,6 +10,7 @@ import builtins
 import copy
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -30,6 +31,7 @@ class Source:
         module = function.fn.__module__ or ""
         self.is_library = module.startswith(_LIBRARIES)
         self.is_stand_in = module.startswith("labkit.sim")  # the compiler never sees it
+        self.is_block_pointers = function.fn.__qualname__.startswith("BlockPointer.")
         self._name = function.__name__
         self._file = function.fn.__code__.co_filename
         self._first_line = function.starting_line_number
@@ -106,6 +108,19 @@ def whereabouts(route: Route) -> tuple[Site, Place]:
         frame = frame.f_back
     assert site, "called outside a kernel"
     return site, Place(tuple(calls[::-1]), route.unrolled)
+
+
+def way_to_memory() -> str:
+    """How the running program's access was spelt."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name, source = frame.f_code.co_qualname, frame.f_globals.get(_SOURCE)
+        if source:
+            return "block pointer" if source.is_block_pointers else "plain pointer"
+        if "create_tensor_pointer" in name or name.startswith("_block_ptr."):
+            return "block pointer"
+        if "create_descriptor" in name:
+            return "tensor descriptor"
+    raise AssertionError("called outside a kernel")
 
 
 def line_in_kernel(kernel: Any, place: Place) -> Site:

@@ -10,9 +10,10 @@ from labkit._triton.refusals import lacks_allocator, refusal
 from labkit._triton.threads.outline import WARP
 from labkit.sim import rehearsal
 from labkit.sim.compiled import Compiled, arch_number
-from labkit.sim.errors import KernelError, Site
+from labkit.sim.errors import TOO_LARGE, KernelError, Site
 from labkit.sim.machine import Settings
 from labkit.sim.profile.occupancy import CARDS, occupancy
+from labkit.sim.reports import name_limit
 from labkit.sim.trace import Launch
 
 _MOST_THREADS = 1024
@@ -42,7 +43,7 @@ class ResourceError(Refused, triton.OutOfResources):
 
 
 class TooLargeError(KernelError):
-    pass
+    _unchecked = TOO_LARGE
 
 
 def check_card(launch: Launch) -> None:
@@ -108,6 +109,7 @@ def check_size(launch: Launch, settings: Settings) -> None:
             f"elements in {steps:,.0f} steps, "
             f"{times:,.1f} times the limit ({option}={getattr(settings, option):,})."
             f"\n{site}\n"
-            f"Use a smaller input, with sizes as awkward as the real ones. Or raise {option}.",
+            "Use a smaller input, with sizes as awkward as the real ones. Or raise the limit with "
+            f"{name_limit(option)}.",
             site=site,
         )

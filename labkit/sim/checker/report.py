@@ -5,17 +5,19 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from labkit.sim.checker import UNTIMED, Check
-from labkit.sim.checker.admission import Refused, TooLargeError
-from labkit.sim.errors import KernelError
+from labkit.sim.checker.admission import Refused
+from labkit.sim.errors import KernelError, KernelWarning, RaceError, Site
 from labkit.sim.trace import Launch
 
 _QUIET = 10  # seconds between two lines of progress
+_NOT_CHECKED = "not checked: a launch "
 
 
 @dataclass
@@ -28,22 +30,24 @@ class Report:
     profiles: list[str]
     warnings: dict[str, str]
     errors: dict[str, str]
-    too_large: dict[str, str]
+    unchecked: dict[str, str]
 
     def add(self, other: "Report") -> None:
         self.checked += other.checked
         self.untimed = sorted({*self.untimed, *other.untimed})
         self.warnings |= other.warnings
         self.errors |= other.errors
-        self.too_large |= other.too_large
+        self.unchecked |= other.unchecked
 
     def __str__(self) -> str:
-        findings = self.warnings | self.errors | self.too_large
+        findings = self.warnings | self.errors | self.unchecked
+        reasons = Counter(heading.rpartition(_NOT_CHECKED)[2] for heading in self.unchecked)
         lines = [UNTIMED.format(" and ".join(self.untimed))] if self.untimed else []
         lines.append(
             f"labkit checked {_count(self.checked, 'launch')} for {self.arch}: "
             f"{_count(len(self.errors), 'error')}, {_count(len(self.warnings), 'warning')}"
-            + (f", and {len(self.too_large)} too large to check." if self.too_large else ".")
+            + "".join(f", and {count} {why}" for why, count in reasons.items())
+            + "."
         )
         if not self.checked and not findings:
             lines.append("No Triton kernel was launched, so this shows nothing.")
@@ -63,7 +67,7 @@ class Run(Check):
         try:
             super()._run(launch)
         except KernelError as error:
-            self.checked += not isinstance(error, TooLargeError)
+            self.checked += not error._unchecked
             raise
         self.checked += 1
         if self._profiles is not None and launch.kernel not in self._profiles:
@@ -117,20 +121,30 @@ class Run(Check):
         def by_place(findings: Iterable[tuple[str, Any]]) -> dict[str, str]:
             first: dict[str, str] = {}
             for label, finding in findings:
-                place = f"{_short(finding.site.file)}:{finding.site.line}: " if finding.site else ""
+                place = f"{_place(finding.site)}: " if finding.site else ""
                 first.setdefault(place + label, str(finding))
             return first
 
-        too_large = [error for error in errors if isinstance(error, TooLargeError)]
+        faults = [error for error in errors if not error._unchecked]
         return Report(
             self.arch,
             self.checked,
             self.untimed,
             list((self._profiles or {}).values()),
-            by_place((f"warning [{each.kind}]", each) for each in self.trace.warnings),
-            by_place((f"error [{type(e).__name__}]", e) for e in errors if e not in too_large),
-            by_place(("not checked", error) for error in too_large),
+            by_place((f"warning [{each.kind}]", each) for each in self._warnings(faults)),
+            by_place((f"error [{type(e).__name__}]", e) for e in faults),
+            by_place((_NOT_CHECKED + e._unchecked, e) for e in errors if e._unchecked),
         )
+
+    def _warnings(self, errors: list[KernelError]) -> list[KernelWarning]:
+        """TF32 is said once for all its lines, and a race that is also an error is not repeated."""
+        raced = {error.site for error in errors if isinstance(error, RaceError)}
+        kept = [w for w in self.trace.warnings if w.kind != "lane-race" or w.site not in raced]
+        if len(dots := [warning for warning in kept if warning.kind == "tf32"]) < 2:
+            return kept
+        others = "".join(f"\n  {_place(each.site)}" for each in dots[1:] if each.site)
+        merged = KernelWarning(f"{dots[0]}\nThe same goes for:{others}", "tf32", dots[0].site)
+        return [merged, *(warning for warning in kept if warning.kind != "tf32")]
 
 
 def _profile(launch: Launch) -> str:
@@ -146,8 +160,8 @@ def _forget(launch: Launch) -> None:
     launch._buffers, launch._routes = [], {}
 
 
-def _short(file: str) -> str:
-    return file.removeprefix(f"{os.getcwd()}{os.sep}")
+def _place(site: Site) -> str:
+    return f"{site.file.removeprefix(os.getcwd() + os.sep)}:{site.line}"
 
 
 def _count(number: int, thing: str) -> str:

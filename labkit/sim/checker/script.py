@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,6 +26,7 @@ def run_script(run: Run, script: Path, arguments: Sequence[str], strict: bool) -
     with (
         patch.object(sys, "argv", [path, *arguments]),
         patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
+        patch.object(BaseProcess, "start", autospec=True, side_effect=BaseProcess.start) as forks,
         run.showing_progress(),
         run,
     ):
@@ -37,7 +39,11 @@ def run_script(run: Run, script: Path, arguments: Sequence[str], strict: bool) -
     status = _explain(stopped, path)
     errors = run.errors(ended_well=not status)
     print(f"\n{run.report(errors)}")
-    if status:
+    if forks.called:
+        print("The script started other processes. Any launches of theirs are not in this report.")
+    if isinstance(stopped, KeyboardInterrupt):
+        print("The script was interrupted, and the rest of it was not checked.")
+    elif status:
         print("The script stopped there." if stopped in errors else "The script did not end well.")
     return 1 if errors else status or int(strict and bool(run.trace.warnings))
 
