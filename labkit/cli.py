@@ -1,7 +1,8 @@
 """The `labkit` command."""
 
 import argparse
-import importlib
+import importlib.util
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -11,8 +12,7 @@ import torch
 
 from labkit import bench, lab
 from labkit.bench import Case, Record, book, report
-
-CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics", "barriers")
+from labkit.lessons import CHAPTERS
 
 
 def all_cases() -> dict[str, Case]:
@@ -59,6 +59,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     checking.add_argument("passed_on", nargs=argparse.REMAINDER, metavar="ARGUMENTS")
     checking.set_defaults(command=_check)
 
+    grading = commands.add_parser(
+        "grade",
+        help="run notebooks, and say who has passed which tasks",
+        epilog="This runs the code in the notebooks, with your rights. It changes none of them.",
+    )
+    grading.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a notebook or folder")
+    grading.add_argument("--csv", type=Path, metavar="FILE", help="write the grades there too")
+    grading.add_argument(
+        "--timeout", type=float, default=600, metavar="SECONDS", help="for each notebook (600)"
+    )
+    grading.set_defaults(command=_grade)
+
     doctor = commands.add_parser("doctor", help="say what this machine can do, and test it")
     doctor.set_defaults(command=_doctor)
 
@@ -92,6 +104,30 @@ def _check(arguments: argparse.Namespace) -> int:
     given = {name: limit for name, limit in limits.items() if limit is not None}
     run = Run(arguments.arch, profiled=arguments.profile, seed=arguments.seed, **given)
     return run_script(run, arguments.script, arguments.passed_on, arguments.strict)
+
+
+def _grade(arguments: argparse.Namespace) -> bool:
+    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets"))):
+        raise ValueError('grading needs what the notebooks need: pip install "triton-labkit[lab]"')
+    from labkit.lessons import grading
+    from labkit.lessons.grading import tables
+
+    notebooks, out = grading.notebooks_in(arguments.paths), arguments.csv
+    if not 0 < arguments.timeout < math.inf:
+        raise ValueError(f"--timeout {arguments.timeout} must be a number of seconds above 0")
+    if out and (out.suffix.lower() == ".ipynb" or out.resolve() in map(Path.resolve, notebooks)):
+        raise ValueError(f"--csv {out} would overwrite a notebook")
+    if out:
+        out.open("a").close()  # an unwritable path should fail now, not after the grading
+    everyone = []
+    for grades in grading.grade_all(notebooks, arguments.timeout):
+        everyone.append(grades)
+        print(f"labkit: graded {len(everyone)} of {len(notebooks)}", file=sys.stderr)
+    if out:
+        with out.open("w", encoding="utf-8-sig", newline="") as file:  # as Excel needs
+            tables.write_csv(everyone, file)
+    print(tables.as_text(everyone))
+    return False
 
 
 def _doctor(_: argparse.Namespace) -> bool:

@@ -157,7 +157,8 @@ def matmul(
     for start in range(0, k, K):
         j = start + inner
         left = tl.load(a + rows * k + j[None, :], (rows < m) & (j[None, :] < k), other=0)
-        total = tl.dot(left, tl.load(b + j[:, None] * T + columns, j[:, None] < k, other=0), total)
+        right = tl.load(b + j[:, None] * T + columns, j[:, None] < k, other=0)
+        total = tl.dot(left, right, total, input_precision="tf32")
     tl.store(c + rows * T + columns, total, rows < m)
 
 

@@ -12,16 +12,21 @@ _FEWEST, _MOST = 10, 100
 _BATCH = 100  # calls per repeat, for the clocks that time many at once
 
 
-def device(work: Work, flushes: int = 1) -> list[float]:
-    """The GPU's own time for one call, between two events, starting from a flushed L2 cache."""
+def device(work: Work, flushes: int = 1, reset: Work = lambda: None) -> list[float]:
+    """The GPU's own time for one call, between two events, starting from a flushed L2 cache.
+
+    `reset` is called before each run, and is not timed.
+    """
     l2 = torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(max(4 * l2, 2**28), dtype=torch.uint8, device="cuda")
-    once = _between_events(work, 3, flush.zero_)[-1]
+    once = _between_events(work, 3, lambda: (reset(), flush.zero_()))[-1]
     repeats = min(max(int(_BUDGET_US / once), _FEWEST), _MOST)
     # A head start for the host, so that the GPU never waits for Python between two events.
     for _ in range(repeats):
         flush.zero_()
-    return _between_events(work, repeats, lambda: [flush.zero_() for _ in range(flushes)])
+    return _between_events(
+        work, repeats, lambda: [reset(), *(flush.zero_() for _ in range(flushes))]
+    )
 
 
 def held(work: Work) -> list[float]:

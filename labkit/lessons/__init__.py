@@ -5,5 +5,7 @@ A chapter's `steps` and `benchmarks` modules need no Jupyter package; its other 
 
 import warnings
 
+CHAPTERS = ("basics", "conv1d", "gather", "tiles", "atomics", "barriers")
+
 # Triton 3.9 says this at a process's first launch on a GPU. No chapter depends on the setting.
 warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")

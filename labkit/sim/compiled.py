@@ -45,7 +45,8 @@ class Compiled:
     def spills(self) -> int:
         """Bytes per thread that did not fit in registers and live in memory."""
         # The stack also holds the arguments of a call to print, which are never loaded back.
-        return self._resources["STACK"] + self._resources["LOCAL"] if self.opcodes()["LDL"] else 0
+        stack = self._resources["STACK"] + self._resources["LOCAL"]
+        return stack if stack and self.opcodes()["LDL"] else 0
 
     @property
     def shared(self) -> int:
@@ -69,21 +70,22 @@ class Compiled:
             first, last = max(loops, key=lambda span: span[1] - span[0], default=(0, -1))
         return Counter(_opcode(text) for at, text in self._instructions if first <= at <= last)
 
-    @cached_property
-    def _dump(self) -> str:
+    def _dump(self, part: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self._kernel.asm["cubin"])
             file.flush()
-            command = [cuobjdump(), "-res-usage", "-sass", file.name]
+            command = [cuobjdump(), part, file.name]
             return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     @cached_property
     def _instructions(self) -> list[tuple[int, str]]:
-        return [(int(address, 16), text) for address, text in _INSTRUCTION.findall(self._dump)]
+        found = _INSTRUCTION.findall(self._dump("-sass"))
+        return [(int(address, 16), text) for address, text in found]
 
     @cached_property
     def _resources(self) -> dict[str, int]:
-        return {name: int(n) for name, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", self._dump)}
+        usage = self._dump("-res-usage")
+        return {name: int(n) for name, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
 
     def __repr__(self) -> str:
         return (

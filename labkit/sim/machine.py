@@ -12,7 +12,7 @@ import torch
 from labkit._runtime.simulated import H100_SMS
 from labkit._triton.interpreter import contract
 from labkit._triton.interpreter.contract import Doubt
-from labkit._triton.interpreter.functions import first_line, whereabouts
+from labkit._triton.interpreter.functions import first_line, way_to_memory, whereabouts
 from labkit._triton.interpreter.numerics import Unsupported
 from labkit._triton.interpreter.patches import explain, interpret
 from labkit.sim import atomics, reports
@@ -206,6 +206,7 @@ class Machine:
                 self.doubts.reach(stale, "the value stored")
             wanted = None if compare is None else compare[lanes]
             found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
+            access._idle = memory[cells].tobytes() == before.tobytes()
             if wanted is not None:
                 access._swapped = bits(found[lanes]) == bits(wanted)
             self._wrote(access, memory, cells, before)
@@ -231,6 +232,8 @@ class Machine:
         program, step = self.program, len(self.launch.accesses)
         route = self.launch._routes[program] = self.route
         site, place = whereabouts(route)
+        if place not in self._places:
+            self.launch._ways[place] = way_to_memory()
         place = self._places.setdefault(place, place)
         checked = []
         ends = _ends(pointers)

@@ -17,6 +17,7 @@ from labkit.sim.trace import Access, Finding, Launch
 
 VERBS = {"load": "loads", "store": "stores to", "atomic": "atomically updates"}
 _MOST_QUEUES = 4
+_MOST_FLAGS = 200  # accesses that are searched for advice
 _USE_STRIDES = (
     "The tensor is not contiguous. Multiply each index by the tensor's own stride, and mask each "
     "axis by its size."
@@ -174,25 +175,53 @@ def _race_advice(launch: Launch, first: Access, second: Access) -> str:
     # Atomics between the two accesses suggest a hand-over through a flag that fell short.
     between = [a for a in launch.accesses[first.step : second.step + 1] if a.order]
     between = [a for a in between if not a._buffer.on_chip]
-    sent = [a.order for a in between if a.program == first.program and a is not first and a.order]
-    seen = [a.order for a in between if a.program == second.program and a is not second and a.order]
     if any(a.order and not a.order.crosses_programs for a in between):
         return 'scope="cta" is atomic within one program only. Between programs use scope="gpu".'
-    if sent and seen and not any(order.releases for order in sent):
+    # A flag is one that the first program sets after its access, and the second then reads.
+    signals = [a for a in between if a.program == first.program and a.kind != "load"]
+    looks = [a for a in between if a.program == second.program and a.kind != "store"]
+    pairs = [
+        (signal.order, look.order)
+        for signal in signals[-_MOST_FLAGS:]
+        for look in looks[-_MOST_FLAGS:]
+        if signal is not first and look is not second and signal.step < look.step
+        if signal.order and look.order and not signal._idle and _overlap(signal, look)
+    ]
+    if pairs and not any(sent.releases for sent, _ in pairs):
         return 'If a flag hands this over, the atomic that sets it needs sem="release".'
-    if sent and seen and not any(order.acquires for order in seen):
+    if pairs and not any(seen.acquires for _, seen in pairs):
         return 'If a flag hands this over, the atomic that reads it needs sem="acquire".'
     if (first.order is None) != (second.order is None):
         return "One of the two is atomic. The other must be too: ll.signal sets a flag atomically."
-    if sent and seen:
+    if pairs:
         return (
             "A release and an acquire came between, but did not order these two. Does the wait "
             "see an old signal? If it is a lock, the look and the set must be one step."
+        )
+    writer, reader = (first, second) if second.kind == "load" else (second, first)
+    earlier = launch.accesses[: writer.step]
+    if (
+        reader.kind == "load"
+        and any(
+            a.program == writer.program and a.order and a.order.releases and not a._idle
+            for a in earlier
+        )
+        and any(a.program == writer.program and a.site == writer.site for a in earlier)
+    ):
+        return (
+            f"Program {launch.program_id(writer.program)} writes here again without waiting to "
+            f"hear that program {launch.program_id(reader.program)} has finished reading. Reusing "
+            "memory takes a second hand-over, from the reader back to the writer."
         )
     return (
         "Give each element to one program, update it with an atomic, "
         "or hand it over with a release and an acquire."
     )
+
+
+def _overlap(a: Access, b: Access) -> bool:
+    start, other = a._buffer.address, b._buffer.address
+    return start + a._low < other + b._high and other + b._low < start + a._high
 
 
 def lanes_collide(launch: Launch, access: Access, offset: int) -> Finding:

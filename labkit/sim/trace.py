@@ -44,6 +44,7 @@ class Access:
     _trips: Trips = ()
     _barriers: int = 0  # how many calls of `tl.debug_barrier()` its program had passed
     _lingers: bool = False  # whether it writes through a descriptor, which no barrier waits for
+    _idle: bool = False  # whether it is an atomic that changed nothing, as a poll is
 
     @property
     def argument(self) -> str:
@@ -141,6 +142,7 @@ class Launch:
     _waits: list[tuple[int, int]] = field(default_factory=list)  # (program, from which step)
     _routes: dict[int, Route] = field(default_factory=dict)  # by program
     _arch: str = "sm_90"  # that of its simulation
+    _ways: dict[Place, str] = field(default_factory=dict)  # such as "block pointer"
 
     def compile(self, arch: str = "sm_90") -> Compiled:
         """Compile this very launch for a GPU, which need not be present."""

@@ -1,24 +1,20 @@
+import runpy
+import textwrap
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 import labkit
+import labkit.language as ll
 from labkit import ui
-from labkit.lessons.atomics import exercises as atomics
-from labkit.lessons.barriers import exercises as barriers
+from labkit.lessons import catalogue
 from labkit.lessons.basics import exercises as basics
-from labkit.lessons.conv1d import exercises as conv1d
-from labkit.lessons.exercise import Dice, Exercise
-from labkit.lessons.gather import exercises as gather
-from labkit.lessons.tiles import exercises as tiles
+from labkit.lessons.exercise import Dice, Exercise, Prediction
 
-EXERCISES = {
-    name: value
-    for chapter in (basics, conv1d, gather, tiles, atomics, barriers)
-    for name, value in vars(chapter).items()
-    if isinstance(value, Exercise)
-}
+TASKS = {name: task for tasks in catalogue.tasks().values() for name, task in tasks.items()}
+EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, Exercise)}
 PART = "tl.sum(tl.load(x_ptr + i, mask=i < n, other=0))"
 OLD_LOAD = (
     "ll.make_block_ptr(x_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))"
@@ -30,7 +26,7 @@ MISTAKES = [
     ("scale", "tl.load(x_ptr + i, mask=i < n)", "tl.load(x_ptr + i)", "out of bounds"),
     ("scale", "), mask=i < n)", "))", "out of bounds"),
     ("scale", "tl.program_id(0) * BLOCK + ", "", "unwritten"),
-    ("scale", "tl.program_id(0) * BLOCK", "tl.program_id(0)", "overlap"),
+    ("scale", "tl.program_id(0) * BLOCK", "tl.program_id(0)", "unwritten"),
     ("scale", "a * ", "2 * ", "wrong"),
     ("scale", "tl.store(out_ptr", "tl.store(x_ptr", "input changed"),
     ("scale", "tl.arange(0, BLOCK)", "tl.arange(0, n)", "error"),
@@ -57,9 +53,9 @@ MISTAKES = [
     ("wide", "out_ptr + i * width", "out_ptr + i * (width + i // 99)", "rule"),
     ("difference", "previous = row", "pass", "wrong"),
     ("difference", "t * N", "t * 16", "out of bounds"),
-    ("difference", "range(T)", "range(1, T)", "unsolved"),
+    ("difference", "range(T)", "range(1, T)", "unwritten"),
     ("difference", "range(T)", "range(min(T, 8))", "unwritten"),
-    ("difference", "tl.program_id(0) * BLOCK_N", "tl.program_id(0)", "overlap"),
+    ("difference", "tl.program_id(0) * BLOCK_N", "tl.program_id(0)", "unwritten"),
     ("difference", "previous = row", "previous = tl.load(x_ptr + t * N + n, mask=n < N)", "rule"),
     ("subtract_row", "(t < T) & (n < N)", "n < N", "out of bounds"),
     ("subtract_row", "t == r", "t == 0", "wrong"),
@@ -72,8 +68,8 @@ MISTAKES = [
     ("moving_max", "top, mask=n < N", "top, mask=(n < N) & (t >= K - 1)", "unwritten"),
     ("dilated", "start - HALO, T,", "start - HALO, 0,", "wrong"),
     ("dilated", "tl.minimum(start + BLOCK_T, T)", "start + BLOCK_T", "out of bounds"),
-    ("dilated", "tl.minimum(start + BLOCK_T, T)", "T", "overlap"),
-    ("dilated", "tl.program_id(1) * BLOCK_T", "tl.program_id(1)", "overlap"),
+    ("dilated", "tl.minimum(start + BLOCK_T, T)", "T", "rule"),
+    ("dilated", "tl.program_id(1) * BLOCK_T", "tl.program_id(1)", "unwritten"),
     ("dilated", "ring[::D]", "ring[:K]", "wrong"),
     ("gather", "i).to(tl.int64)\n    values", "i)\n    values", "out of bounds"),
     ("gather", "row * src_stride", "row * width", "out of bounds"),
@@ -101,7 +97,7 @@ MISTAKES = [
     ("row_sums", "(m,)", "(0,)", "race"),
     ("plus_transpose", "(1, M)", "(N, 1)", "wrong"),
     ("plus_transpose", "(1, M)", "(1, N)", "out of bounds"),
-    ("plus_transpose", "(0) * BLOCK_M", "(0)", "overlap"),
+    ("plus_transpose", "(0) * BLOCK_M", "(0)", "unwritten"),
     ("ported", "x.load([m, n])", "x.load([0, n])", "wrong"),
     ("ported", ", mask=columns < N", "", "out of bounds"),
     ("ported", "x.load([m, n])", OLD_LOAD, "rule"),
@@ -118,11 +114,11 @@ MISTAKES = [
     ("positives", "first + ", "", "race"),
     ("positives", "tl.sum(keep), sem", "tl.sum(keep), mask=n > 2, sem", "unwritten"),
     ("runs", " & (lane < BLOCK - 1)", "", "wrong"),
-    ("runs", "index != following", "i < n", "rule"),
-    ("runs", " & (following >= 0)", "", "out of bounds"),
+    ("runs", "so_far, mask=index != following", "values, mask=i < n", "rule"),
+    ("runs", "+ index, so_far", "+ index, so_far.to(tl.float16)", "wrong"),
     ("champion", ", update=1", "", "race"),
     ("champion", "    ll.signal(lock_ptr, 0)", "", "wrong"),
-    ("champion", "    ll.signal(lock_ptr, 0)", "        ll.signal(lock_ptr, 0)", "deadlock"),
+    ("champion", "    ll.signal(lock_ptr, 0)", "        ll.signal(lock_ptr, 0)", "wrong"),
     ("champion", "update=1", "update=1, acquire=False", "race"),
     ("below_top", "ll.grid_barrier(barrier_ptr)", "tl.debug_barrier()", "race"),
     ("below_top", 'other=float("-inf")', "other=0", "wrong"),
@@ -135,19 +131,35 @@ MISTAKES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("name", EXERCISES)
-def test_the_solution_as_shown_passes(name):
-    exercise = EXERCISES[name]
-    shown = exercise.solution().text.removeprefix("```python").removesuffix("```")
-    verdict = exercise.check(
-        ui.edited(exercise.answer, ui.text.source_text(exercise.answer), shown)
-    )
-    assert verdict.passed, verdict
+def pasted(code, name, tmp_path):
+    """What a cell that holds `code` defines under `name`."""
+    (cell := tmp_path / "cell.py").write_text(code)
+    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl, "ll": ll})[name]
 
 
+def solution(name):
+    return TASKS[name].solution().text.removeprefix("```python").removesuffix("```")
+
+
+def rewritten(name, body):
+    """A kernel with the model's arguments, and another body."""
+    whole = ui.text.source_text(EXERCISES[name].answer)
+    body = textwrap.indent(textwrap.dedent(body), "    ")
+    return ui.edited(EXERCISES[name].answer, whole, f"{whole.partition('-> None:')[0]}:{body}")
+
+
+@pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
+def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_path):
+    verdict = TASKS[name].check(pasted(solution(name), name, tmp_path))
+    assert verdict.passed and verdict.efficient, verdict
+    assert "# " in solution(name) and len(TASKS[name].hints) > 1
+    assert (verdict.scorecard.times is not None) == torch.cuda.is_available()
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_compiles(name, arch):
-    *_, trial = EXERCISES[name].trials(Dice(0))
+    trial = EXERCISES[name]._scored()
     assert labkit.compile(EXERCISES[name].answer, *trial.arguments, arch=arch).spills == 0
 
 
@@ -159,7 +171,7 @@ def test_the_solution_is_right_on_a_gpu(name):
             return value
         return value.new_empty_strided(value.shape, value.stride(), device="cuda").copy_(value)
 
-    *_, trial = EXERCISES[name].trials(Dice(0))
+    trial = EXERCISES[name]._scored()
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     arguments = list(map(upload, trial.arguments))
     EXERCISES[name].answer[trial.grid](*arguments)
@@ -173,10 +185,12 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
     verdict = EXERCISES[name].check(ui.edited(EXERCISES[name].answer, old, new))
     assert verdict.cause == cause, verdict
     assert not verdict
-    if cause in ("wrong", "unwritten", "out of bounds", "race", "overlap", "deadlock"):
+    drawn = cause in ("wrong", "unwritten", "out of bounds", "race", "deadlock")
+    if drawn and "by luck" not in verdict.message and "32-bit" not in verdict.message:
         assert verdict.picture.png.startswith(b"\x89PNG")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", EXERCISES)
 def test_storing_the_first_examples_answer_does_not_pass(name):
     exercise = EXERCISES[name]
@@ -186,8 +200,7 @@ def test_storing_the_first_examples_answer_does_not_pass(name):
     stores = [f"tl.store({output} + {i}, {v})" for i, v in enumerate(expected.flatten().tolist())]
     body = "\n        ".join(["-> None:\n    if tl.program_id(0) == 0:", *stores])
     cheat = ui.edited(exercise.answer, ui.text.source_text(exercise.answer), header + body)
-    causes = ("rule",) if name == "pipe" else ("wrong", "unwritten")  # there, program 1 must store
-    assert exercise.check(cheat).cause in causes
+    assert exercise.check(cheat).cause in ("wrong", "unwritten")
 
 
 def test_a_failure_shows_the_smallest_input_and_the_line():
@@ -195,6 +208,161 @@ def test_a_failure_shows_the_smallest_input_and_the_line():
     assert "out_ptr[0] is " in verdict.message
     assert "tl.store(out_ptr + i" in verdict.message
     assert "grid (1,), n=4, BLOCK=4\n  x_ptr = [" in verdict.message
+
+
+ALONE = """
+    if tl.program_id(0) == 0:
+        i = tl.arange(0, BLOCK)
+        top, where, total = -1.0, -1.0, 0.0
+        for p in range(tl.num_programs(0)):
+            x = tl.load(x_ptr + p * BLOCK + i)
+            where = tl.where(tl.max(x) > top, p * BLOCK + tl.argmax(x, 0), where)
+            top, total = tl.maximum(top, tl.max(x)), total + tl.sum(x)
+"""
+# Whole answers that look right on small, tame inputs: (exercise, body, cause, in the message).
+DECEPTIONS = [
+    ("reverse", """
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        start = tl.program_id(0) * BLOCK
+        end = tl.minimum(start + BLOCK, n)
+        tl.store(out_ptr + i, tl.load(x_ptr + n - end + i - start, mask=i < n), mask=i < n)
+        tl.store(out_ptr + i, tl.load(out_ptr + end - 1 - i + start, mask=i < n), mask=i < n)
+    """, "race", "tl.debug_barrier()"),
+    ("row_max", """
+        c = tl.arange(0, 4096)
+        x = tl.load(x_ptr + tl.program_id(0) * row_stride + c, c < columns, float("-inf"))
+        tl.store(out_ptr + tl.program_id(0), tl.max(x))
+    """, "wrong", "columns=4097"),
+    ("histogram", """
+        i, b = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 1024)
+        x = tl.load(x_ptr + i, mask=i < n, other=-1)
+        tl.atomic_add(counts_ptr + b, tl.sum((x[:, None] == b).to(tl.int32), 0), mask=b < bins)
+    """, "unwritten", "bins=1025"),
+    ("runs", """
+        lane = tl.arange(0, BLOCK)
+        i = tl.program_id(0) * BLOCK + lane
+        index = tl.load(index_ptr + i, mask=i < n, other=-1)
+        following = tl.load(index_ptr + i + 1, mask=(i + 1 < n) & (lane < BLOCK - 1), other=-1)
+        so_far = tl.cumsum(tl.load(values_ptr + i, mask=i < n, other=0))
+        tl.atomic_add(sums_ptr + index, so_far, mask=index != following)
+        tl.atomic_add(sums_ptr + following, -so_far, mask=(index != following) & (following >= 0))
+    """, "wrong", "1e+08"),
+    ("last_out", ALONE + "        tl.store(total_ptr, total)", "rule", "own block"),
+    ("champion", ALONE + """
+        if top > tl.load(best_ptr):
+            tl.store(best_ptr, top)
+            tl.store(best_ptr + 1, where)
+    """, "rule", "own block"),
+    ("below_top", ALONE.replace("-1.0, -1.0", "-99.0, -1.0") + """
+        for p in range(tl.num_programs(0)):
+            tl.store(out_ptr + p * BLOCK + i, top - tl.load(x_ptr + p * BLOCK + i))
+    """, "rule", "own block"),
+    ("pipe", """
+        i = tl.arange(0, BLOCK)
+        for row in range(rows):
+            if tl.program_id(0) == 0:
+                tl.store(slot_ptr + i, tl.load(x_ptr + row * BLOCK + i))
+                ll.signal(flags_ptr, 1, add=True)
+            else:
+                ll.wait(flags_ptr, row + 1, at_least=True)
+                tl.store(out_ptr + row * BLOCK + i, tl.load(slot_ptr + i))
+    """, "race", "from the reader back to the writer"),
+    ("row_sums", """
+        m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+        total = tl.zeros([BLOCK_M], tl.float32)
+        for n in range(N):  # ll.make_block_ptr
+            total += tl.load(x_ptr + m * N + n, mask=m < M)
+        tl.store(out_ptr + m, total, mask=m < M)
+    """, "rule", "not a block pointer"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "body", "cause", "seen"), DECEPTIONS, ids=lambda text: text[:12])
+def test_an_answer_that_only_looks_right_fails(name, body, cause, seen):
+    verdict = EXERCISES[name].check(rewritten(name, body))
+    assert verdict.cause == cause and seen in verdict.message, verdict
+    assert not verdict.efficient
+
+
+def test_a_release_needs_a_barrier_after_a_blocks_stores():
+    bare = 'tl.atomic_xchg(flags_ptr, 1, sem="release")'
+    kernel = ui.edited(EXERCISES["pipe"].answer, "ll.signal(flags_ptr, 1)", bare)
+    adds_barriers = hasattr(tl, "atomic_poll")
+    assert EXERCISES["pipe"].check(kernel).cause == ("passed" if adds_barriers else "race")
+
+
+SCALAR_LOOP = """
+    for i in range(tl.program_id(0) * BLOCK, tl.minimum(tl.program_id(0) * BLOCK + BLOCK, n)):
+        tl.store(out_ptr + i, a * tl.load(x_ptr + i))
+"""
+ONE_PROGRAM = """
+    for start in range(0, n * (tl.program_id(0) == 0), BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        tl.store(out_ptr + i, a * tl.load(x_ptr + i, mask=i < n), mask=i < n)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "figure"),
+    [
+        ("scale", lambda: rewritten("scale", SCALAR_LOOP), "requests"),
+        ("scale", lambda: rewritten("scale", ONE_PROGRAM), "working_programs"),
+        ("scale", lambda: rewritten("scale", ONE_PROGRAM.replace("== 0", ">= 0")), "sectors"),
+        (
+            "histogram",
+            lambda: ui.edited(EXERCISES["histogram"].answer, ', sem="relaxed"', ""),
+            "ordered_atomics",
+        ),
+    ],
+)
+def test_a_wasteful_answer_is_right_and_is_told_what_to_improve(name, kernel, figure):
+    verdict = EXERCISES[name].check(kernel())
+    assert verdict.passed and not verdict.efficient, verdict
+    assert figure in verdict.scorecard.to_improve and "to improve" in verdict.message
+
+
+def test_advice_follows_from_the_evidence():
+    def message(old, new):
+        return basics.scale.check(ui.edited(basics.scale.answer, old, new)).message
+
+    assert "blocks overlap" in message("(0) * BLOCK", "(0)")
+    assert "mask switches it off" in message("), mask=i < n)", "), mask=i < n - 1)")
+    assert "tl.device_print" in message("    # The last", "    print(i)\n    #")
+    assert "it printed:" in message(
+        "    tl.store(out_ptr + i, a", "    print(i); tl.store(out_ptr + i, 2"
+    )
+    assert "likely" not in message("a * ", "2 * ")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("triton.cdiv(columns, 512)", "columns // 512", "rule"),
+        ("triton.cdiv(columns, 512)", "1", "unwritten"),
+        ("x.stride(0), x.stride(1)", "columns, 1", "out of bounds"),
+        ("x.new_empty(rows, columns)", "torch.empty_like(x)", "wrong"),
+        ("    rows, columns", "    x = x.contiguous(); rows, columns", "rule"),
+        ("return out", "return 2 * x", "rule"),
+        ("return out", "pass", "wrong"),
+        ("512", "100", "error"),
+        ("512", "32", "passed"),
+    ],
+)
+def test_a_launchers_mistakes(old, new, cause, tmp_path):
+    verdict = basics.doubled.check(
+        pasted(solution("doubled").replace(old, new), "doubled", tmp_path)
+    )
+    assert verdict.cause == cause and not verdict.efficient, verdict
+
+
+@pytest.mark.parametrize(("name", "figure"), [("sectors", 64), ("queue", 32), ("waiter", 1)])
+def test_a_prediction_is_shown_the_real_figure_only_once_it_is_made(name, figure):
+    task = TASKS[name]
+    assert task.check(None).cause == "unsolved" and str(figure) not in task.check(None).message
+    assert task.check("many").cause == "signature"
+    assert task.check(figure).passed
+    wrong = task.check(7)
+    assert wrong.cause == "wrong" and f" {figure} " in wrong.message and wrong.picture
 
 
 def test_stubs_and_wrong_signatures():

@@ -139,3 +139,22 @@ def test_dot_scaled_is_refused_by_name():
 
     with labkit.simulate(), pytest.raises(KernelError, match=r"uses tl\.dot_scaled, which"):
         kernel[(1,)]()
+
+
+@triton.jit
+def _larger_magnitude(a, b):
+    if tl.abs(a) > tl.abs(b):
+        return a
+    return b
+
+
+def test_a_combining_function_may_branch_and_a_block_may_be_sorted():
+    @triton.jit
+    def kernel(x, out):
+        i = tl.arange(0, 4)
+        tl.store(out + i, tl.associative_scan(tl.load(x + i), 0, _larger_magnitude))
+        tl.store(out + 4 + i, tl.sort(tl.load(x + i)))
+
+    with labkit.simulate():
+        kernel[(1,)](torch.tensor([1.0, -5, 2, 7]), out := torch.zeros(8))
+    assert out.tolist() == [1, -5, -5, 7, -5, 1, 2, 7]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
+from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
 
 from labkit._triton.interpreter.contract import Array
 from labkit._triton.interpreter.following import derive, marks_of, put_marks
@@ -17,7 +18,9 @@ _EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in
 def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
     def reduce_(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
         interpreter_builder.machine.combined()
-        run = partial(original, axis=axis, combine_fn=combine_fn, keep_dims=keep_dims)
+        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
+        if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and lane by lane is slow
+            run = partial(_xor, axis=_plain(axis), keep_dims=bool(keep_dims))
         return _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
 
     return reduce_
@@ -30,7 +33,7 @@ def scanning(original: Callable[..., Any]) -> Callable[..., Any]:
             return np.flip(np.maximum.accumulate(np.flip(marks, turned), _plain(axis)), turned)
 
         interpreter_builder.machine.combined()
-        run = partial(original, axis=axis, combine_fn=combine_fn, reverse=reverse)
+        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), reverse=reverse)
         return _combine(run, input, combine_fn, along)
 
     return scan
@@ -41,6 +44,17 @@ def flip(x: Any, dim: Any = None) -> Any:
     axis = -1 if _plain(dim) is None else _plain(dim)
     flipped = TensorHandle(np.flip(x.handle.data, axis).copy(), x.handle.dtype)
     return tl.tensor(put_marks(flipped, np.flip(marks_of(x.handle), axis)), x.type)
+
+
+def _rewritten(combine_fn: Any) -> Any:
+    """Triton would call its bare Python, in which an `if` does not look at its condition."""
+    is_tritons = combine_fn.fn.__module__ == _EVERY_LANE_COUNTS
+    return combine_fn if is_tritons else SimpleNamespace(fn=combine_fn)
+
+
+def _xor(blocks: Any, axis: int | None, keep_dims: bool) -> tuple[Any]:
+    data = np.bitwise_xor.reduce(blocks[0].handle.data, axis, keepdims=keep_dims)
+    return (ReduceOps(axis, None, keep_dims).to_tensor(data, blocks[0].dtype),)
 
 
 def _plain(value: Any) -> Any:

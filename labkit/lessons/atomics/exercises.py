@@ -7,8 +7,12 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned
+from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
+from labkit.lessons.exercise.rules import atomics_by_program, every, shared_out
 from labkit.sim import Launch
+from labkit.ui.contention import contention
+
+_MOST_BINS = 8000  # that fit in shared memory
 
 
 @triton.jit
@@ -17,7 +21,9 @@ def histogram_kernel(
 ) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + i, mask=i < n)
+    # A lane that the load left off still holds some value, so `i < n` is needed here too.
     inside = (i < n) & (x >= 0) & (x < bins)
+    # Nothing is handed over, so the atomic needs no order.
     tl.atomic_add(counts_ptr + x, 1, mask=inside, sem="relaxed")
 
 
@@ -27,6 +33,7 @@ def on_chip_kernel(
     BINS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     bins = ll.shared_bins(BINS, tl.float32)
+    # Each program takes many blocks, so that one flush of its bins pays for many values.
     for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
         i = start + tl.arange(0, BLOCK)
         bins.add(tl.load(index_ptr + i, mask=i < n), tl.load(values_ptr + i, mask=i < n), i < n)
@@ -41,8 +48,17 @@ def positives_kernel(
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + i, mask=i < n, other=0)
     keep = (x > 0).to(tl.int32)
+    # The atomic reserves room for the whole block, and returns where that room starts.
     first = tl.atomic_add(count_ptr, tl.sum(keep), sem="relaxed")
+    # Within it, the running count numbers the kept lanes from 1.
     tl.store(out_ptr + first + tl.cumsum(keep) - 1, x, mask=x > 0)
+
+
+@triton.jit
+def add_within_run(
+    index: tl.tensor, total: tl.tensor, next_index: tl.tensor, next_total: tl.tensor
+) -> tl.tuple:
+    return next_index, next_total + tl.where(index == next_index, total, 0)
 
 
 @triton.jit
@@ -54,24 +70,27 @@ def runs_kernel(
     i = tl.program_id(0) * BLOCK + lane
     index = tl.load(index_ptr + i, mask=i < n, other=-1)
     following = tl.load(index_ptr + i + 1, mask=(i + 1 < n) & (lane < BLOCK - 1), other=-1)
-    so_far = tl.cumsum(tl.load(values_ptr + i, mask=i < n, other=0))
-    ends = index != following
-    tl.atomic_add(sums_ptr + index, so_far, mask=ends, sem="relaxed")
-    tl.atomic_add(sums_ptr + following, -so_far, mask=ends & (following >= 0), sem="relaxed")
-
-
-def _atomics_at_most(launch: Launch, most: int, why: str) -> str | None:
-    made = launch.counts().atomics
-    return f"the kernel makes {made} global atomics, and {why}." if made > most else None
+    values = tl.load(values_ptr + i, mask=i < n)
+    # A running sum that starts again with each run. Taking differences of one tl.cumsum would
+    # lose a run of small values that follows one of large values.
+    _, so_far = tl.associative_scan((index, values), 0, add_within_run)
+    # The last lane of a run, or of the block, holds that run's sum.
+    tl.atomic_add(sums_ptr + index, so_far, mask=index != following, sem="relaxed")
 
 
 def _histogram_trials(dice: Dice) -> Iterator[Trial]:
-    for n, bins, block in [(4, 2, 4), (3, 3, 4), (9, 3, 4), (50, 5, 16)]:
+    def trial(n: int, bins: int, block: int) -> Trial:
         x, counts = dice.below(bins, n), dice.below(9, bins)
         if n > 4:
-            x[1::7], x[2::9] = -1, bins
+            x[1::7], x[2::9], x[3], x[4] = -1, bins, 0, bins - 1
         expected = counts + torch.bincount(x[(x >= 0) & (x < bins)], minlength=bins).int()
-        yield Trial((triton.cdiv(n, block),), (counts, x, n, bins, block), {0: expected})
+        grid = (triton.cdiv(n, block),)
+        return Trial(grid, (counts, x, n, bins, block), {0: expected}, scored=block == 128)
+
+    for shape in [(1, 1, 4), (0, 2, 4), (4, 2, 4), (3, 3, 4), (9, 3, 4), (50, 5, 16)]:
+        yield trial(*shape)
+    yield trial(20, dice.long(300), 8)
+    yield trial(384, 32, 128)
 
 
 histogram = Exercise(
@@ -86,15 +105,24 @@ histogram = Exercise(
 
 
 def _on_chip_trials(dice: Dice) -> Iterator[Trial]:
-    for n, bins, block, programs in [(4, 2, 4, 1), (7, 2, 4, 1), (19, 3, 4, 2), (99, 6, 8, 3)]:
+    def trial(n: int, bins: int, block: int, programs: int) -> Trial:
         index, values, sums = dice.below(bins, n), dice.values(n), dice.values(bins)
+        index[-1:] = bins - 1
         expected = sums.index_add(0, index, values)
-        yield Trial((programs,), (sums, index, values, n, bins, block), {0: expected})
+        arguments = sums, index, values, n, bins, block
+        return Trial((programs,), arguments, {0: expected}, scored=block == 128)
+
+    for shape in [(1, 3, 4, 1), (0, 3, 4, 1), (7, 3, 4, 1), (19, 3, 4, 2)]:
+        yield trial(*shape)
+    yield trial(dice.long(99), min(dice.long(37), _MOST_BINS), 8, 3)
+    yield trial(768, 32, 128, 3)
 
 
-def _one_flush(launch: Launch, trial: Trial) -> str | None:
-    most = trial.grid[0] * trial.arguments[4]
-    return _atomics_at_most(launch, most, f"one for each bin of each program would be {most}")
+def _one_flush(launch: Launch, _: Trial) -> str | None:
+    for program, made in atomics_by_program(launch).items():
+        if (most := max(made.values(), default=0)) > 1:
+            return f"program {program} makes {most} global atomics on one bin, where one would do."
+    return None
 
 
 on_chip = Exercise(
@@ -106,18 +134,28 @@ on_chip = Exercise(
         "Make the bins before the loop, and read them once, after it.",
         "`bins.read()` has `triton.next_power_of_2(BINS)` lanes. Mask the spare ones off.",
     ],
-    rule=_one_flush,
+    every(_one_flush, shared_out(2)),
 )
 
 
 def _positives_trials(dice: Dice) -> Iterator[Trial]:
-    for n, block in [(2, 2), (3, 4), (8, 4), (45, 8)]:
+    for n, block in [(1, 2), (0, 2), (2, 2), (3, 4), (8, 4), (45, 8), (1536, 512)]:
         x = dice.values(n)
-        x[0], x[2::5] = x[0].abs(), 0
+        x[:1], x[2::5] = x[:1].abs(), 0
+        if n == 45:  # a block with nothing to keep, and one with nothing to drop
+            x[8:16], x[16:24] = -x[8:16].abs(), x[16:24].abs() + 0.001
         kept, count = x[x > 0], torch.zeros(1, dtype=torch.int32)
         arguments = poisoned(len(kept)), count, x, n, block
         expected = {0: kept, 1: count + len(kept)}
-        yield Trial((triton.cdiv(n, block),), arguments, expected, any_order=True)
+        grid = (triton.cdiv(n, block),)
+        yield Trial(grid, arguments, expected, any_order=True, scored=block == 512)
+
+
+def _one_atomic_each(launch: Launch, _: Trial) -> str | None:
+    for program, made in atomics_by_program(launch).items():
+        if made.total() > 1:
+            return f"program {program} makes {made.total()} atomics, and may make only one."
+    return None
 
 
 positives = Exercise(
@@ -128,23 +166,34 @@ positives = Exercise(
         "and the value returned is where your part of `out` starts.",
         "Within the block, `tl.cumsum` of the 0s and 1s of `x > 0` numbers the kept lanes from 1.",
     ],
-    rule=lambda launch, trial: _atomics_at_most(launch, trial.grid[0], "one a program is enough"),
+    every(_one_atomic_each, shared_out(2)),
 )
 
 
 def _runs_trials(dice: Dice) -> Iterator[Trial]:
-    for n, bins, block in [(4, 1, 4), (7, 2, 8), (16, 3, 8), (150, 5, 32)]:
-        index, values, sums = dice.below(bins, n).sort().values, dice.values(n), dice.values(bins)
-        expected = sums.index_add(0, index, values)
-        yield Trial((triton.cdiv(n, block),), (sums, index, values, n, block), {0: expected})
+    def trial(index: torch.Tensor, values: torch.Tensor, block: int) -> Trial:
+        n, index = len(index), index.int().sort().values
+        sums = dice.values(max(index.tolist(), default=0) + 2)
+        expected = sums.double().index_add(0, index, values.double()).float()
+        arguments = sums, index, values, n, block
+        return Trial((triton.cdiv(n, block),), arguments, {0: expected}, scored=block == 128)
+
+    for n, bins, block in [(1, 1, 4), (0, 1, 4), (4, 1, 4), (7, 2, 8), (16, 3, 8)]:
+        yield trial(dice.below(bins, n), dice.values(n), block)
+    yield trial(torch.tensor([0, 0, 1, 1]), torch.tensor([1e8, 1e8, 1, 1]), 4)
+    yield trial(torch.tensor([1, 1, 4, 5, 5, 9, 11, 11, 11, 30]), dice.values(10), 8)
+    yield trial(dice.distinct(dice.long(300), 9) + dice.reach, dice.values(9), 8)
+    yield trial(dice.below(12, 384), dice.values(384), 128)
 
 
 def _two_per_run(launch: Launch, trial: Trial) -> str | None:
     if any(access._buffer.on_chip for access in launch.accesses):
         return "the kernel uses shared bins, and here there may be too many bins for them."
     blocks = trial.arguments[1].split(trial.arguments[4])
-    most = 2 * sum(len(block.unique()) for block in blocks)
-    return _atomics_at_most(launch, most, f"two for each run of each block would be {most}")
+    most, made = 2 * sum(len(block.unique()) for block in blocks), launch.counts().atomics
+    if made > most:
+        return f"the kernel makes {made} atomics, and two for each run of each block are {most}."
+    return None
 
 
 runs = Exercise(
@@ -153,11 +202,29 @@ runs = Exercise(
     [
         "A lane ends a run if the next index differs, or if it is the block's last. Load the "
         "indices a second time, one further on.",
-        "With `so_far = tl.cumsum(values)`, a run's sum is `so_far` at its end, less `so_far` at "
-        "the end of the run before.",
-        "So a lane that ends a run adds `so_far` to its own bin, and subtracts it from the next "
-        "run's. (That loses digits if the runs differ hugely in size. `tl.associative_scan` can "
-        "restart the sum at each run instead.)",
+        "That lane needs its run's sum. Differences of `tl.cumsum(values)` lose digits when runs "
+        "differ hugely in size, so the running sum must start again at each run.",
+        "`tl.associative_scan((index, values), 0, combine)` can do that. Write `combine(index, "
+        "total, next_index, next_total)` to carry `total` on only if the two indices are equal.",
     ],
-    rule=_two_per_run,
+    every(_two_per_run, shared_out(2)),
+    helpers=[add_within_run],
+)
+
+
+def _count_squares() -> None:
+    x = (torch.arange(64, dtype=torch.int32) ** 2) % 4
+    histogram_kernel[(2,)](torch.zeros(4, dtype=torch.int32), x, 64, 4, BLOCK=32)
+
+
+queue = Prediction(
+    _count_squares,
+    lambda launch: launch.counts().busiest_address,
+    "The longest queue has {} atomics.",
+    "Every square leaves 0 or 1, so two bins take all the atomics, from both programs alike.",
+    lambda launch: contention({"squares": launch}, "counts_ptr", title="Two bins take them all"),
+    [
+        "Atomics on one address take turns, whichever program they come from.",
+        "Write out `i * i % 4` for `i` from 0 to 5. Which bins are ever hit?",
+    ],
 )

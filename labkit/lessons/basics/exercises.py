@@ -6,16 +6,28 @@ import torch
 import triton
 import triton.language as tl
 
-from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, with_gaps
+from labkit.lessons.exercise import (
+    Dice,
+    Exercise,
+    LauncherExercise,
+    Prediction,
+    Trial,
+    poisoned,
+    with_gaps,
+)
+from labkit.lessons.exercise.launchers import RESULT
+from labkit.ui.request import request
 
-_VECTORS = [(1, 4), (4, 4), (5, 4), (16, 8), (23, 8), (100, 32)]  # (n, BLOCK)
+_VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)
 
 
 @triton.jit
 def scale_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, a: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    # This program's block starts where the blocks of all those before it end.
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # The last block may reach past the end, so both the load and the store are masked.
     tl.store(out_ptr + i, a * tl.load(x_ptr + i, mask=i < n), mask=i < n)
 
 
@@ -38,6 +50,7 @@ scale = Exercise(
 @triton.jit
 def reverse_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # Lanes with i >= n would read from before the start of x, so the same mask serves both.
     tl.store(out_ptr + i, tl.load(x_ptr + (n - 1 - i), mask=i < n), mask=i < n)
 
 
@@ -63,23 +76,30 @@ def row_max_kernel(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
+    # Each lane keeps the largest that it has seen. Only -inf can never win by mistake.
     top = tl.full([BLOCK], float("-inf"), tl.float32)
     for start in range(0, columns, BLOCK):
         c = start + tl.arange(0, BLOCK)
         x = tl.load(x_ptr + row * row_stride + c, mask=c < columns, other=float("-inf"))
         top = tl.maximum(top, x)
-    tl.store(out_ptr + row, tl.max(top))
+    tl.store(out_ptr + row, tl.max(top))  # the lanes meet once, at the end
 
 
 def _row_max_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns, block in [(1, 1, 4), (2, 3, 4), (3, 4, 4), (3, 7, 4), (5, 37, 8)]:
+    def trial(rows: int, columns: int, block: int) -> Trial:
         x = dice.values(rows, columns)
         x[0] = -x[0].abs()  # a row in which a masked lane's 0 would win
         x[-1, -1] += 20 * (rows > 1)  # and one whose largest value comes last
         if rows > 3:
             x[1] = torch.finfo().min  # and one that no large negative constant can stand in for
-        x = with_gaps(x)
-        yield Trial((rows,), (x, poisoned(rows), columns, x.stride(0), block), {1: x.amax(1)})
+        x = x if block == 512 else with_gaps(x)
+        arguments = x, poisoned(rows), columns, x.stride(0), block
+        return Trial((rows,), arguments, {1: x.amax(1)}, scored=block == 512)
+
+    for shape in [(1, 1, 4), (2, 3, 4), (3, 4, 4), (3, 7, 4), (5, 37, 8)]:
+        yield trial(*shape)
+    yield trial(2, dice.long(150), 64)
+    yield trial(2, 1024, 512)
 
 
 row_max = Exercise(
@@ -99,6 +119,7 @@ def add_up_kernel(
     x_ptr: tl.tensor, total_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # The block is summed first, so each program makes one atomic, and not one for each lane.
     tl.atomic_add(total_ptr, tl.sum(tl.load(x_ptr + i, mask=i < n, other=0)))
 
 
@@ -115,5 +136,68 @@ add_up = Exercise(
     [
         "Computing `part` is fine. The race is in the last two lines: others can get between them.",
         "Replace both of those lines with one call, and do not load the total at all.",
+    ],
+)
+
+
+@triton.jit
+def double_rows(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, columns: tl.tensor,
+    row_stride: tl.tensor, column_stride: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, c = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * row_stride + c * column_stride, mask=c < columns)
+    tl.store(out_ptr + row * columns + c, 2 * x, mask=c < columns)
+
+
+def doubled_answer(x: torch.Tensor) -> torch.Tensor:
+    rows, columns = x.shape
+    # The kernel takes `out` to be contiguous, and torch.empty_like would copy the strides of x.
+    out = x.new_empty(rows, columns)
+    # The grid rounds up, so that a last, partial block gets a program too.
+    grid = rows, triton.cdiv(columns, 512)
+    double_rows[grid](x, out, columns, x.stride(0), x.stride(1), BLOCK=512)
+    return out
+
+
+def _doubled_trials(dice: Dice) -> Iterator[Trial]:
+    for x in [
+        dice.values(1, 1),
+        dice.values(2, 0),
+        dice.values(2, 3),
+        with_gaps(dice.values(3, 4)),
+        dice.values(3, 2).T,
+        dice.values(1, 5000),
+        dice.values(2, 1024),
+    ]:
+        yield Trial((), (x,), {RESULT: 2 * x})
+
+
+doubled = LauncherExercise(
+    doubled_answer,
+    double_rows,
+    _doubled_trials,
+    [
+        "Make `out`, launch with `double_rows[grid](...)`, and return `out`. Axis 0 of the grid "
+        "has a program for each row, and axis 1 for each block of columns.",
+        "`triton.cdiv(columns, BLOCK)` rounds up. `x.stride(0)` and `x.stride(1)` are the strides.",
+        "A program has 128 threads, and each can load four floats at once. What BLOCK fills them?",
+    ],
+)
+
+
+def _every_fourth() -> None:
+    double_rows[1, 1](torch.ones(1, 512), torch.zeros(1, 128), 128, 512, 4, BLOCK=128)
+
+
+sectors = Prediction(
+    _every_fourth,
+    lambda launch: launch.profile().load_sectors,
+    "The load asks for {} sectors.",
+    "A sector holds 8 floats, of which only 2 are wanted, so memory moves four times the bytes.",
+    lambda launch: request(launch, "x_ptr"),
+    [
+        "A sector is 32 bytes, and memory moves only whole ones. How many floats is that?",
+        "Taking every fourth float, how many of the 128 fall in one sector?",
     ],
 )

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from labkit import reference
-from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, with_gaps
+from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, vast, with_gaps
 from labkit.sim import Compiled
 
 
@@ -17,8 +17,9 @@ def gather_kernel(
     out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
     width: tl.tensor, src_stride: tl.tensor, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    i = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(0)
     c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    # One index serves the whole row. Times the stride it can pass 2**31, so it is widened first.
     row = tl.load(rows_ptr + i).to(tl.int64)
     values = tl.load(src_ptr + row * src_stride + c, mask=c < width)
     tl.store(out_ptr + i * width + c, values, mask=c < width)
@@ -31,7 +32,9 @@ def padded_kernel(
 ) -> None:  # fmt: skip
     i = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     c = tl.arange(0, BLOCK_C)[None, :]
+    # The spare lanes of the last block pass for padding.
     row = tl.load(rows_ptr + i, mask=i < count, other=-1).to(tl.int64)
+    # A padded row is not read, but it is written, with the zeros that `other` gives.
     values = tl.load(src_ptr + row * width + c, mask=(row >= 0) & (c < width), other=0)
     tl.store(out_ptr + i * width + c, values, mask=(i < count) & (c < width))
 
@@ -42,7 +45,7 @@ def wide_kernel(
     width: tl.tensor, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     width = width // 4 * 4  # the same number, but now the compiler can see the factor of 4
-    i = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(0)
     c = tl.arange(0, BLOCK_C)
     row = tl.load(rows_ptr + i).to(tl.int64)
     values = tl.load(src_ptr + row * width + c, mask=c < width)
@@ -57,23 +60,38 @@ def append_kernel(
     sequence = tl.program_id(0)
     c = tl.arange(0, BLOCK_C)
     position = tl.load(lengths_ptr + sequence)
-    live = position >= 0
-    page = tl.load(table_ptr + sequence * max_pages + position // PAGE, mask=live).to(tl.int64)
+    live = position >= 0  # -1 // PAGE is 0 here, as in C, so only a mask keeps an empty place out
+    # Two lookups: the length says which of its pages, and the table says where that page is.
+    page = tl.load(table_ptr + sequence * max_pages + position // PAGE).to(tl.int64)
     values = tl.load(new_ptr + sequence * width + c, mask=c < width)
     slot = page * PAGE + position % PAGE
     tl.store(cache_ptr + slot * width + c, values, mask=live & (c < width))
 
 
+def _last_rows(dice: Dice, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A vast table, the numbers of two of its last rows, and an output for those."""
+    src = vast(dice.values(3, width))
+    rows = len(src) - torch.tensor([1, 3], dtype=torch.int32)
+    return src, rows, poisoned(2, width)
+
+
 def _gather_trials(dice: Dice) -> Iterator[Trial]:
-    for length, count, width, block in [(2, 1, 1, 4), (3, 2, 4, 4), (4, 3, 5, 4), (9, 12, 19, 8)]:
-        src, rows = with_gaps(dice.values(length, width)), dice.below(length, count)
+    for length, count, width, block in [
+        (2, 1, 1, 4),
+        (2, 0, 3, 4),
+        (3, 2, 4, 4),
+        (4, 3, 5, 4),
+        (9, 12, 19, 8),
+        (3, 2, 300, 128),
+        (5, 2, 1024, 512),
+    ]:
+        src, rows = dice.values(length, width), dice.below(length, count)
+        src = src if block == 512 else with_gaps(src)
         arguments = poisoned(count, width), src, rows, width, src.stride(0), block
-        yield Trial((count, triton.cdiv(width, block)), arguments, {0: src[rows]})
-    # Three rows, 2**30 elements apart. Memory that is never touched is never really allocated.
-    src = torch.empty(2**31 + 4, dtype=torch.int8).as_strided((3, 4), (2**30, 1))
-    rows = torch.tensor([2, 0], dtype=torch.int32)
-    out = torch.full((2, 4), 99, dtype=torch.int8)
-    yield Trial((2, 1), (out, src.copy_(dice.values(3, 4)), rows, 4, 2**30, 4), {0: src[rows]})
+        grid = count, triton.cdiv(width, block)
+        yield Trial(grid, arguments, {0: src[rows]}, scored=block == 512)
+    src, rows, out = _last_rows(dice, 4)
+    yield Trial((2, 1), (out, src, rows, 4, 4, 4), {0: src[rows]})
 
 
 gather = Exercise(
@@ -88,12 +106,22 @@ gather = Exercise(
 
 
 def _padded_trials(dice: Dice) -> Iterator[Trial]:
-    for count, width, blocks in [(1, 1, (2, 2)), (2, 2, (2, 2)), (5, 3, (4, 4)), (21, 6, (8, 8))]:
+    for count, width, blocks in [
+        (1, 1, (2, 2)),
+        (0, 2, (2, 2)),
+        (2, 2, (2, 2)),
+        (5, 3, (4, 4)),
+        (21, 6, (8, 8)),
+        (3, 130, (2, 256)),
+        (96, 16, (32, 16)),
+    ]:
         src, rows = dice.values(4, width), dice.below(4, count)
-        rows[1::3] = -1
+        rows[1::3], rows[2::5] = -1, 0
         expected = reference.gather_rows(src, rows, pad=-1)
         arguments = poisoned(count, width), src, rows, count, width, *blocks
-        yield Trial((triton.cdiv(count, blocks[0]),), arguments, {0: expected})
+        yield Trial((triton.cdiv(count, blocks[0]),), arguments, {0: expected}, scored=count == 96)
+    src, rows, out = _last_rows(dice, 4)
+    yield Trial((1,), (out, src, rows, 2, 4, 2, 4), {0: src[rows]})
 
 
 padded = Exercise(
@@ -104,14 +132,19 @@ padded = Exercise(
         "load it with `other=-1`, so that the spare lanes count as padding.",
         "The load and the store need different masks: a padded row is not read, but is written.",
         "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
+        "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
     ],
 )
 
 
 def _wide_trials(dice: Dice) -> Iterator[Trial]:
-    for count, width, block in [(1, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
+    for count, width, block in [(1, 4, 4), (0, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
         src, rows = dice.values(5, width), dice.below(5, count)
-        yield Trial((count,), (poisoned(count, width), src, rows, width, block), {0: src[rows]})
+        rows[1:2] = 3  # an odd row starts at no rounder an address than the width makes it
+        arguments = poisoned(count, width), src, rows, width, block
+        yield Trial((count,), arguments, {0: src[rows]}, scored=width == 1000)
+    src, rows, out = _last_rows(dice, 4)
+    yield Trial((2,), (out, src, rows, 4, 4), {0: src[rows]})
 
 
 def _loads_16_bytes(compiled: Compiled) -> str | None:
@@ -139,22 +172,38 @@ wide = Exercise(
 )
 
 
+def _append_trial(dice: Dice, batch: int, most: int, size: int, width: int) -> Trial:
+    pages = batch * most + 1
+    cache, new = dice.values(pages, size, width), 10 * dice.values(batch, width)
+    table = dice.distinct(pages, batch * most).view(batch, most)
+    lengths = dice.below(most * size, batch)
+    lengths[:1], lengths[2::3] = most * size - 1, -1
+    if batch == 2:  # an empty place, next to no page that is written
+        lengths[0], lengths[1] = 0, -1
+    expected = cache.clone()
+    for sequence, position in enumerate(lengths.tolist()):
+        if position >= 0:
+            expected[table[sequence, position // size], position % size] = new[sequence]
+    block = max(triton.next_power_of_2(width), 2)
+    arguments = cache, new, table, lengths, most, width, size, block
+    return Trial((batch,), arguments, {0: expected}, scored=width == 512)
+
+
 def _append_trials(dice: Dice) -> Iterator[Trial]:
-    for batch, most, size, width in [(1, 1, 2, 2), (2, 2, 2, 2), (3, 2, 2, 3), (6, 3, 4, 5)]:
-        pages = batch * most + 1
-        cache, new = dice.values(pages, size, width), 10 * dice.values(batch, width)
-        table = dice.distinct(pages, batch * most).view(batch, most)
-        lengths = dice.below(most * size, batch)
-        lengths[0], lengths[2::3] = most * size - 1, -1
-        if batch == 2:  # an empty place, next to no page that is written
-            lengths[0], lengths[1] = 0, -1
-        expected = cache.clone()
-        for sequence, position in enumerate(lengths.tolist()):
-            if position >= 0:
-                expected[table[sequence, position // size], position % size] = new[sequence]
-        block = max(triton.next_power_of_2(width), 2)
-        arguments = cache, new, table, lengths, most, width, size, block
-        yield Trial((batch,), arguments, {0: expected})
+    for shape in [
+        (1, 1, 2, 2),
+        (0, 1, 2, 2),
+        (2, 2, 2, 2),
+        (3, 2, 2, 3),
+        (6, 3, 3, 5),
+        (5, 2, 2, 512),
+    ]:
+        yield _append_trial(dice, *shape)
+    small = _append_trial(dice, 1, 2, 2, 4)
+    pages, new, table, *rest = small.arguments
+    cache = vast(pages)
+    arguments = cache, new, table + len(cache) - len(pages), *rest
+    yield Trial(small.grid, arguments, small.expected)
 
 
 append = Exercise(
@@ -165,5 +214,6 @@ append = Exercise(
         "Two loads find the place: the length, and then `table[sequence, length // PAGE]`.",
         "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
         "someone else's page. Mask the store with `length >= 0`.",
+        "A page's number times its size can pass 2³¹. Convert it first: `.to(tl.int64)`.",
     ],
 )

@@ -1,0 +1,96 @@
+"""A task whose answer is a launcher: the function that picks the grid, blocks and strides."""
+
+import inspect
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+import labkit
+from labkit.bench import timing
+from labkit.lessons.exercise import judging
+from labkit.lessons.exercise.kernels import unprofiled
+from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
+from labkit.lessons.exercise.task import Task, Verdict, listing
+from labkit.lessons.exercise.trials import Dice, Trial, describe_input
+from labkit.ui.text import Markdown
+
+RESULT = -1  # the position, in a trial's `expected`, of what the launcher returns
+
+
+@dataclass(repr=False)
+class LauncherExercise(Task):
+    """Its trials have no grid, and the last is scored. The model `answer` launches `kernel`."""
+
+    answer: Callable[..., torch.Tensor]
+    kernel: Any
+    trials: Callable[[Dice], Iterator[Trial]]
+    hints: Sequence[str]
+
+    def solution(self) -> Markdown:
+        """One right answer."""
+        return listing(self.answer, [self.kernel])
+
+    def check(self, launcher: Any) -> Verdict:
+        """Call `launcher` on awkward inputs in the simulator, and profile what it launches."""
+        names = list(inspect.signature(self.answer).parameters)
+        if not inspect.isfunction(launcher):
+            return Verdict("signature", f"✗ Pass a plain function of ({', '.join(names)}).")
+        shapes = 0
+        for ((trial, schedule),) in judging.variants(self.trials, judging.dice_for(1)):
+            given = describe_input(names, trial)
+            run = judging.simulated(partial(launcher, *trial.arguments), schedule)
+            if not shapes and run.failure is run.result is None and not run.trace.launches:
+                return Verdict("unsolved", "Not solved yet: nothing is launched or returned.")
+            if (failure := _judge(names, trial, run)) is not None:
+                return judging.failed(failure, run, given)
+            shapes += 1
+        try:
+            yours = figures(run.trace.launches)
+        except labkit.KernelError as error:
+            return unprofiled(run.trace.launches, error)
+        times = None
+        if torch.cuda.is_available():
+            times = _time(launcher, trial), _time(self.answer, trial)
+        scorecard = Scorecard(yours, self._model_figures, times)
+        return judging.succeeded(shapes, scorecard, f"shape {tuple(trial.arguments[0].shape)}")
+
+    @cached_property
+    def _model_figures(self) -> Figures:
+        *_, trial = self.trials(Dice(0))
+        return figures(judging.simulated(lambda: self.answer(*trial.arguments), {}).trace.launches)
+
+
+def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | None:
+    result, expected, trace = run.result, trial.expected[RESULT], run.trace
+    if run.failure is not None:
+        return run.failure
+    if not isinstance(result, torch.Tensor):
+        return Verdict("wrong", f"The launcher returns {type(result).__name__}, and not a tensor.")
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (result, expected))
+        return Verdict("wrong", f"The result is {got}, and should be {wanted}.")
+    tensors = [(n, v) for n, v in zip(names, trial.arguments, strict=True) if torch.is_tensor(v)]
+    for name, tensor in tensors:
+        if judging.written(tensor, trace).any():
+            return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
+    if result.numel() and not judging.written(result, trace).any():
+        return Verdict("rule", "No kernel writes the tensor that the launcher returns.")
+    result = result.detach()
+    result[~judging.written(result, trace)] = torch.nan  # `torch.empty` can be right by accident
+    if (failure := judging.compare("result", result, expected, trace)) is not None:
+        return failure
+    read = {a._buffer.address for launch in trace.launches for a in launch.select(kind="load")}
+    for name, tensor in tensors:
+        if tensor.numel() and tensor.data_ptr() not in read:
+            problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
+            return Verdict("rule", f"The values are right, but {problem}")
+    return judging.unsound(trace)
+
+
+def _time(launcher: Callable[..., Any], trial: Trial) -> float:
+    on_gpu = [value.cuda() if torch.is_tensor(value) else value for value in trial.arguments]
+    return statistics.median(timing.device(lambda: launcher(*on_gpu), 4))

@@ -1,0 +1,46 @@
+"""A task whose answer is one number: predict a figure of a launch, and then see the real one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import labkit
+from labkit.lessons.exercise.task import Task, Verdict
+from labkit.sim import Launch
+from labkit.ui.picture import Picture
+from labkit.ui.text import Markdown
+
+
+@dataclass(repr=False)
+class Prediction(Task):
+    """`figure` reads the answer off the launch that `start` makes. `saying` has a place for it."""
+
+    start: Callable[[], object]
+    figure: Callable[[Launch], int]
+    saying: str
+    why: str
+    picture: Callable[[Launch], Picture]
+    hints: Sequence[str]
+
+    def solution(self) -> Markdown:
+        """The real figure, and the reason for it."""
+        return Markdown(f"{self.saying.format(self.figure(self._launch()))} {self.why}")
+
+    def check(self, guess: Any) -> Verdict:
+        """Run the launch, and show its real figure beside `guess`."""
+        if guess is None or guess is ...:
+            return Verdict("unsolved", "Not solved yet: put your number in the brackets.")
+        if isinstance(guess, bool) or not isinstance(guess, Real):
+            return Verdict("signature", f"✗ Give one number, and not a {type(guess).__name__}.")
+        launch = self._launch()
+        real = self.figure(launch)
+        told = f"{self.saying.format(real)}\n{self.why}"
+        if guess == real:
+            return Verdict("passed", f"✓ {told}", self.picture(launch), efficient=True)
+        return Verdict("wrong", f"✗ You said {guess}. {told}", self.picture(launch))
+
+    def _launch(self) -> Launch:
+        with labkit.simulate() as trace:
+            self.start()
+        return trace.launches[-1]

@@ -1,0 +1,72 @@
+"""What every kind of task has: hints, a solution, and a verdict."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from IPython.display import display
+
+from labkit.lessons.exercise.scorecard import Scorecard
+from labkit.ui.picture import Picture
+from labkit.ui.text import Markdown, source
+
+Cause = Literal[
+    "passed", "unsolved", "signature", "error", "out of bounds", "race", "deadlock",
+    "input changed", "unwritten", "wrong", "rule", "compile",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    cause: Cause
+    message: str
+    picture: Picture | None = None
+    efficient: bool = field(default=False, kw_only=True)  # right, and as economical as the model
+    scorecard: Scorecard | None = field(default=None, kw_only=True)
+
+    @property
+    def passed(self) -> bool:
+        """Whether the answer is right, and within the task's rules."""
+        return self.cause == "passed"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self.message
+
+    def _ipython_display_(self) -> None:
+        print(self.message)
+        if self.picture:
+            display(self.picture)
+
+
+class Task(ABC):
+    hints: Sequence[str]
+    _hints_given = 0
+
+    @abstractmethod
+    def check(self, answer: Any, /) -> Verdict: ...
+
+    @abstractmethod
+    def solution(self) -> Markdown: ...
+
+    def hint(self) -> Markdown:
+        """The next hint."""
+        self._hints_given += 1
+        if self._hints_given > len(self.hints):
+            every = "\n".join(f"{i}. {hint}" for i, hint in enumerate(self.hints, 1))
+            return Markdown(f"{every}\n\nThose are all the hints. `.solution()` shows an answer.")
+        number = self._hints_given
+        return Markdown(f"**Hint {number} of {len(self.hints)}.** {self.hints[number - 1]}")
+
+    def __repr__(self) -> str:
+        return "A task. Use its .check(...), .hint() or .solution()."
+
+
+def listing(answer: Any, helpers: Sequence[Any]) -> Markdown:
+    """A model answer under the name that the task's stub has, ready to paste over it."""
+    name = answer.__name__
+    stub = name.removesuffix("_kernel").removesuffix("_answer")
+    return Markdown(source(*helpers, answer).text.replace(f"def {name}(", f"def {stub}("))

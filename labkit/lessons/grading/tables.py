@@ -1,0 +1,53 @@
+"""Grades for the terminal, and for a spreadsheet."""
+
+import csv
+from collections.abc import Sequence
+from typing import TextIO
+
+from labkit.lessons import CHAPTERS
+from labkit.lessons.grading import Grades
+
+_PASSING = ("efficient", "right")
+
+
+def as_text(everyone: Sequence[Grades]) -> str:
+    """A table for each chapter, and then each notebook that did not run to its end."""
+    parts = []
+    for chapter in CHAPTERS:
+        if not (present := [each for each in everyone if chapter in each.results]):
+            continue
+        rows = [[chapter, "passed", *present[0].results[chapter]]]
+        for grades in present:
+            results = list(grades.results[chapter].values())
+            passed = f"{sum(result in _PASSING for result in results)} of {len(results)}"
+            rows.append([_printable(grades.notebook), passed, *results])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        parts.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    if stopped := [each for each in everyone if each.stopped]:
+        parts.append("\n".join(_printable(f"{each.notebook} {each.stopped}") for each in stopped))
+    return "\n\n".join(parts)
+
+
+def write_csv(everyone: Sequence[Grades], file: TextIO) -> None:
+    """A row for each task of each notebook, and one for a notebook that has none."""
+    writer = csv.writer(file)
+    writer.writerow(
+        ["notebook", "chapter", "task", "result", "passed", "efficient", "details", "problem"]
+    )
+    for grades in everyone:
+        tasks = [(c, *task) for c, results in grades.results.items() for task in results.items()]
+        for chapter, task, result in tasks or [("", "", "")]:
+            flags = int(result in _PASSING), int(result == "efficient")
+            texts = grades.notebook, grades.details.get(task, ""), grades.stopped
+            name, details, problem = map(_never_a_formula, texts)
+            writer.writerow([name, chapter, task, result, *flags, details, problem])
+
+
+def _printable(text: object) -> str:
+    """A student's text must not steer the terminal."""
+    return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
+def _never_a_formula(text: object) -> str:
+    text = _printable(text)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1].isdigit() else text

@@ -1,0 +1,87 @@
+import csv
+import json
+
+import pytest
+
+from labkit.cli import main
+from labkit.lessons.basics import exercises
+from labkit.lessons.grading import Grades, tables
+
+START = """%matplotlib inline
+import triton, triton.language as tl
+from labkit.lessons.basics import exercises
+open("stray.txt", "w").close()"""
+SCALE = exercises.scale.solution().text.strip("`python") + "exercises.scale.check(scale)"
+WRONG = SCALE.replace("a * tl.load", "tl.load")
+TWICE = SCALE.replace("    # The last", "    for _ in range(2):\n     #").replace(
+    "    tl.st", "     tl.st"
+)
+GUESS = "exercises.sectors.check(64)"
+
+
+def save(path, *sources, encoding="utf-8"):
+    tick = [{"output_type": "stream", "name": "stdout", "text": "✓ Right"}]
+    cells = [{"cell_type": "code", "source": [text], "outputs": tick} for text in sources]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"cells": cells, "nbformat": 4}), encoding=encoding)
+
+
+def grade(*options):
+    assert main(["grade", ".", "--csv", "grades.csv", *options]) == 0
+    with open("grades.csv", encoding="utf-8-sig") as file:
+        return {(row["notebook"], row["task"]): row for row in csv.DictReader(file)}
+
+
+def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "=1+1.ipynb", START, SCALE, WRONG, "1 / 0", GUESS, encoding="utf-8-sig")
+    tampering = "exercises.scale.trials = lambda dice: iter(())"
+    borrowing = "exercises.reverse.check(exercises.reverse.answer)"
+    save(tmp_path / "Zoë/a.ipynb", START, tampering, WRONG, borrowing, GUESS)
+    save(tmp_path / ".ipynb_checkpoints/old.ipynb", START)
+    (tmp_path / "cut.ipynb").write_text('{"cells": [')
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    rows = grade()
+    first = {task: row for (name, task), row in rows.items() if name == "'=1+1.ipynb"}
+    assert [first[task]["result"] for task in ("scale", "sectors", "reverse")] == [
+        "efficient", "not reached", "absent",
+    ]  # fmt: skip
+    assert first["scale"]["problem"] == "stopped in cell 4: ZeroDivisionError: division by zero"
+    second = [rows["Zoë/a.ipynb", task]["result"] for task in ("scale", "reverse", "sectors")]
+    assert second == ["wrong", "copied", "efficient"]
+    assert "cannot be read" in rows["cut.ipynb", ""]["problem"]
+    assert len({name for name, _ in rows}) == 3
+    (tmp_path / "grades.csv").unlink()
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()} == before
+    table = capsys.readouterr().out
+    assert "ZeroDivisionError" in table and "1 of" in table
+
+
+@pytest.mark.sweep
+@pytest.mark.broad
+def test_a_notebook_that_hangs_or_dies_keeps_what_it_had_reached(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "hangs.ipynb", START, TWICE, "while True: pass", GUESS)
+    save(tmp_path / "dies.ipynb", START, GUESS, "import os; os.abort()")
+    rows = grade("--timeout", "30")
+    assert rows["hangs.ipynb", "scale"]["passed"] == rows["dies.ipynb", "sectors"]["passed"] == "1"
+    assert "cell 3: still running" in rows["hangs.ipynb", "scale"]["problem"]
+    assert "cell 3: its process ended" in rows["dies.ipynb", "scale"]["problem"]
+
+
+def test_bad_arguments_are_refused_before_anything_runs(tmp_path, capsys):
+    save(notebook := tmp_path / "a.ipynb", START)
+    (empty := tmp_path / "empty").mkdir()
+    for arguments, problem in [
+        ([tmp_path / "none"], "does not exist"),
+        ([empty], "has no notebooks"),
+        ([notebook, "--csv", notebook], "overwrite a notebook"),
+        ([notebook, "--csv", empty], "directory"),
+        ([notebook, "--timeout", "0"], "above 0"),
+    ]:
+        assert main(["grade", *map(str, arguments)]) == 2
+        assert problem in capsys.readouterr().err
+
+
+def test_a_students_text_cannot_steer_the_terminal():
+    assert "\x1b" not in tables.as_text([Grades("\x1b[2J.ipynb", stopped="\x1b[31m")])
