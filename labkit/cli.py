@@ -16,7 +16,8 @@ from labkit.lessons import CHAPTERS
 
 
 def all_cases() -> dict[str, Case]:
-    modules = (importlib.import_module(f"labkit.lessons.{name}.benchmarks") for name in CHAPTERS)
+    names = [*(f"{chapter}.benchmarks" for chapter in CHAPTERS), "shapes"]
+    modules = (importlib.import_module(f"labkit.lessons.{name}") for name in names)
     return {f"{case.chapter}/{case.name}": case for module in modules for case in module.CASES}
 
 
@@ -141,7 +142,7 @@ def _doctor(_: argparse.Namespace) -> bool:
 def _bench(arguments: argparse.Namespace) -> bool:
     known = all_cases()
     cases: dict[str, Case] = {}
-    for wanted in arguments.cases or CHAPTERS:
+    for wanted in arguments.cases or (*CHAPTERS, "shapes"):
         if not (found := {n: case for n, case in known.items() if wanted in (n, case.chapter)}):
             raise ValueError(
                 f"no chapter or case is called {wanted!r}; `labkit bench --list` has them"

@@ -34,10 +34,11 @@ def backward(forward: Callable[..., Call]) -> Callable[..., Call]:
     """The backward pass of a method, alone. Its first input is the gradient of the output."""
 
     def prepare(grad: torch.Tensor, *inputs: torch.Tensor) -> Call:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        given = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+        leaves = [tensor for tensor in given if tensor.requires_grad]
         # A compiled backward may otherwise overwrite what was saved, and could not be repeated.
         with torch._functorch.config.patch(donated_buffer=False):
-            output = forward(*leaves)()
+            output = forward(*given)()
             call = partial(torch.autograd.grad, output, leaves, grad, retain_graph=True)
             call()
         return call

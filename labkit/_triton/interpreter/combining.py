@@ -52,7 +52,7 @@ def _rewritten(combine_fn: Any) -> Any:
     return combine_fn if is_tritons else SimpleNamespace(fn=combine_fn)
 
 
-def _xor(blocks: Any, axis: int | None, keep_dims: bool) -> tuple[Any]:
+def _xor(blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
     data = np.bitwise_xor.reduce(blocks[0].handle.data, axis, keepdims=keep_dims)
     return (ReduceOps(axis, None, keep_dims).to_tensor(data, blocks[0].dtype),)
 
