@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from labkit import _platform  # noqa: F401 (first, so that it speaks before any import fails)
 
 # isort: split
-from labkit import language, reference
+from labkit import dropin, language, reference
 from labkit.ops.bincount import bincount
 from labkit.ops.conv1d import causal_conv1d
 from labkit.ops.conv1d.step import causal_conv1d_step
@@ -45,6 +45,7 @@ __all__ = [
     "copy_tiles",
     "cumsum",
     "diagonal_sums",
+    "dropin",
     "gather_rows",
     "language",
     "launch_resident",

@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "language": BASE,
     "ops": BASE | {"language"},
     "reference": BASE | {"ops"},
+    "dropin": BASE | {"ops"},
     "sim": BASE | {"language"},
     "bench": BASE,
     "ui": BASE | {"bench", "sim"},

@@ -1,15 +1,16 @@
 """Getting indices to the device, and validating them wherever they are."""
 
 import hashlib
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
+from labkit._runtime import alarms
 from labkit._runtime.launch import Plan, cdiv, planned
 
-_BLOCK = 512
+_MOST_PAIRED = 4096  # up to so many destinations, comparing every pair is quickest
+_CELLS_PER_ROW = 8  # of the hash table, which then seldom has two rows for one cell
 _MOST_CAPTURED = 2**28  # bytes
 _captured: dict[tuple[torch.dtype, bytes], torch.Tensor] = {}
 
@@ -48,39 +49,77 @@ def _pinned_for_graphs(indices: torch.Tensor) -> torch.Tensor:
     return _captured[key]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "src_len", "dst_len", "cells", "pad", "padded"])
 def validate_kernel(
-    flag_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor, sorted_ptr: tl.tensor,
+    flag_ptr: tl.tensor, bell_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor,
+    seen_ptr: tl.tensor,  # `cells` zeros, in which to note destinations
     count: tl.tensor, src_len: tl.tensor, dst_len: tl.tensor, index_strides: tl.tuple,
-    PAD: tl.constexpr, BLOCK: tl.constexpr,
+    cells: tl.tensor, pad: tl.int64, padded: tl.tensor, METHOD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Set the flag if an index is out of range or a destination repeats.
-
-    Repeats are found in the sorted destinations if given, or else in a bitmap behind the flag.
-    """
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = i < count
-    src = tl.load(src_rows_ptr + i * index_strides[0], mask=live).to(tl.int64)
-    copied = live
-    if PAD is not None:
-        copied &= src != PAD
-    bad = copied & ((src < 0) | (src >= src_len))
+    """Raise the alarm if an index is out of range, or if `METHOD` finds a destination repeated."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    i = first + tl.arange(0, BLOCK)
+    src, reads = _load(src_rows_ptr, i, index_strides[1], count, pad, padded)
+    bad = reads & ((src < 0) | (src >= src_len))
     if dst_rows_ptr is not None:
-        dst = tl.load(dst_rows_ptr + i * index_strides[1], mask=live).to(tl.int64)
-        if PAD is not None:
-            live &= dst != PAD
+        dst, writes = _load(dst_rows_ptr, i, index_strides[0], count, pad, padded)
         inside = (dst >= 0) & (dst < dst_len)
-        bad |= live & ~inside
-        if sorted_ptr is None:
-            marked = copied & live & inside
-            bit = 1 << (dst & 31).to(tl.int32)
-            seen = tl.atomic_or(flag_ptr + 1 + (dst >> 5), bit, mask=marked, sem="relaxed")
-            bad |= marked & (seen & bit != 0)
+        bad |= writes & ~inside
+        copied = reads & writes & inside
+        if METHOD == "pairs":
+            equals = tl.zeros([BLOCK, 512], tl.int32)  # each is equal to itself, too
+            for start in range(0, first + BLOCK, 512):
+                j = start + tl.arange(0, 512)[None, :]
+                also_reads = _load(src_rows_ptr, j, index_strides[1], count, pad, padded)[1]
+                other = _load(dst_rows_ptr, j, index_strides[0], count, pad, padded)[0]
+                equals += (tl.where(also_reads, other, -1) == dst[:, None]).to(tl.int32)
+            bad |= copied & (tl.sum(equals, 1) > 1)
+        elif METHOD == "bitmap":
+            bit = 1 << (dst & 63)
+            seen = tl.atomic_or(seen_ptr + (dst >> 6), bit, mask=copied, sem="relaxed")
+            bad |= copied & (seen & bit != 0)
         else:
-            this = tl.load(sorted_ptr + i, mask=i + 1 < count, other=-1)
-            bad |= (this >= 0) & (this == tl.load(sorted_ptr + i + 1, mask=i + 1 < count))
+            bad |= _repeats(seen_ptr, cells, tl.where(copied, dst + 1, 0))
     if tl.max(bad.to(tl.int32)) > 0:
-        tl.atomic_or(flag_ptr, 1, sem="relaxed")
+        tl.store(flag_ptr, 1)
+        tl.store(bell_ptr, 1)
+
+
+@triton.jit
+def _load(
+    rows_ptr: tl.tensor, i: tl.tensor, stride: tl.tensor, count: tl.tensor, pad: tl.tensor,
+    padded: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    rows = tl.load(rows_ptr + i.to(tl.int64) * stride, mask=i < count, other=0).to(tl.int64)
+    return rows, is_used(rows, i < count, pad, padded)
+
+
+@triton.jit
+def is_used(index: tl.tensor, live: tl.tensor, pad: tl.tensor, padded: tl.tensor) -> tl.tensor:
+    """`pad` counts only if `padded`. Neither is a constant, so a new one needs no new compile."""
+    return live & ((index != pad) | (padded == 0))
+
+
+@triton.jit
+def _repeats(table_ptr: tl.tensor, cells: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Put the keys above 0 in a hash table, and say in which lanes one met its equal.
+
+    A cell keeps the larger of two keys, and the smaller moves on to the next. So equal keys come
+    to rest in the same cell, in whatever order they arrive.
+    """
+    cell = tl.umulhi((keys ^ keys >> 32).to(tl.uint32) * 2654435761, cells.to(tl.uint32))
+    repeated = keys < 0
+    while tl.max((keys > 0).to(tl.int32)) > 0:
+        found = tl.atomic_max(table_ptr + cell, keys, mask=keys > 0, sem="relaxed")
+        repeated |= (keys > 0) & (found == keys)
+        keys = tl.where((keys > 0) & (found != keys), tl.minimum(found, keys), 0)
+        cell = tl.where(cell + 1 == cells, 0, cell + 1)
+    return repeated
+
+
+def padding(pad: int | None) -> dict[str, int]:
+    """The arguments of a kernel that calls `is_used`."""
+    return {"pad": pad or 0, "padded": int(pad is not None)}
 
 
 @planned
@@ -91,60 +130,48 @@ def _plan(
     dst_len: int,
     pad: int | None,
 ) -> Plan:
+    count, words = len(src_rows), cdiv(dst_len, 64)
+    if dst_rows is None:
+        method, cells, block, warps = None, 0, 1024, 4
+    elif count <= _MOST_PAIRED:
+        method, cells, block, warps = "pairs", 0, 8, 8
+    elif words <= _CELLS_PER_ROW * count:
+        method, cells, block, warps = "bitmap", words, 256, 4
+    else:
+        method, cells, block, warps = "hash", _CELLS_PER_ROW * count, 64, 1
     return Plan(
         validate_kernel,
-        cdiv(len(src_rows), _BLOCK),
-        count=len(src_rows),
+        cdiv(count, block),
+        count=count,
         src_len=src_len,
         dst_len=dst_len,
-        index_strides=(src_rows.stride(0), 0 if dst_rows is None else dst_rows.stride(0)),
-        PAD=pad,
-        BLOCK=_BLOCK,
+        index_strides=(0 if dst_rows is None else dst_rows.stride(0), src_rows.stride(0)),
+        cells=cells,
+        **padding(pad),
+        METHOD=method,
+        BLOCK=block,
+        num_warps=warps,
     )
 
 
 def validate(
+    alarm: alarms.Alarm,
     src_rows: torch.Tensor,
     src_len: int,
     dst_rows: torch.Tensor | None,
     dst_len: int,
     pad: int | None,
 ) -> torch.Tensor:
-    """Queue the validation of 1-D indices. The flag that it returns will be 1 if any is bad."""
-    count = src_rows.shape[0]
-    words, ordered = 0, None
-    if dst_rows is not None:
-        words = cdiv(dst_len, 32)
-        if words > max(2**18, 4 * count):  # a few rows of a very long table: sorting is cheaper
-            words, ordered = 0, dst_rows.long()
-            if pad is not None:
-                ordered = ordered.masked_fill((src_rows.long() == pad) | (ordered == pad), -1)
-            ordered = ordered.sort().values
-    scratch = src_rows.new_zeros(1 + words, dtype=torch.int32)
-    _plan(src_rows, src_len, dst_rows, dst_len, pad)(scratch, src_rows, dst_rows, ordered)
-    return scratch[:1]
+    """Queue the validation of 1-D indices, at a cost that does not grow with their tables.
 
-
-def watch(
-    flag: torch.Tensor, mode: str, on_host: Callable[[], None], problem: str
-) -> Callable[[], None]:
-    """Fail if the GPU sets `flag`: by an assertion there, or in the function returned."""
-    if mode == "assert" or torch.cuda.is_current_stream_capturing():
-        torch._assert_async(flag == 0, f"labkit: {problem}")
-        return nothing
-    copied = flag.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(flag.device).record_event()
-
-    def finish() -> None:
-        arrived.synchronize()
-        if copied.item():
-            on_host()  # raises, with the details
-
-    return finish
-
-
-def nothing() -> None:
-    """What is left to do when indices are not checked, or have been already."""
+    Returns the alarm's flag, which a kernel that writes must obey.
+    """
+    plan = _plan(src_rows, src_len, dst_rows, dst_len, pad)
+    cells = plan.arguments["cells"]
+    seen = src_rows.new_zeros(cells, dtype=torch.int64) if cells else None
+    plan(alarm.flag, alarm.bell, src_rows, dst_rows, seen)
+    alarm.settled()
+    return alarm.flag
 
 
 def in_range(

@@ -1,4 +1,4 @@
-"""Repeats a call that came down to one launch, without checking or planning it again.
+"""Repeats a call that came down to launches alone, without checking or planning it again.
 
 Checking arguments in Python costs more than a small kernel does. But if a call's tensors have the
 shapes, strides and types of an earlier one's, it passes the same checks and gets the same plan.
@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from labkit._runtime import launch
+from labkit._runtime import alarms, launch
 from labkit._runtime.dispatch import PLAIN_TYPES, is_watched
 from labkit._runtime.layout import extent
 from labkit._triton.driver import Launcher
@@ -27,7 +27,8 @@ _OPTIONS = {type(None), bool, int, str}
 def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """For an operation that returns a new tensor, or the argument that it `writes`.
 
-    When it makes a single launch on its own arguments, that must be all that it does.
+    When it launches on nothing but its own arguments and its thread's alarm, that must be all that
+    it does, but for waiting on that.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -43,9 +44,9 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
             if not key:
                 return function(*args, **kwargs)
             if earlier := known.get(key):
-                if earlier.launcher and earlier.applies(addresses, capacities):
-                    return earlier.repeat(values, addresses)
-                return function(*args, **kwargs)
+                applies = earlier.launches and earlier.applies(addresses, capacities)
+                repeated = earlier.repeat(values, addresses) if applies else None
+                return function(*args, **kwargs) if repeated is None else repeated
 
             launches: list[tuple[Launcher | None, launch.Tensors]] = []
             token = launch.launches_seen.set(launches)
@@ -55,9 +56,9 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
                 launch.launches_seen.reset(token)
             written = [*parameters[: len(args)], *kwargs].index(writes) if writes else None
             learnt = _Call(values, written, result, launches)
-            if learnt.applies(
-                addresses, capacities
-            ):  # or else it says nothing about the usual call
+            # An unusual call says nothing of the usual one. In a graph, a check takes temporaries.
+            usual = learnt.launches or not (launches and launches[0][0] and _is_capturing())
+            if usual and learnt.applies(addresses, capacities):
                 known.remember(key, learnt)
             return result
 
@@ -116,20 +117,30 @@ class _Call:
             for position, size in enumerate(self._extents)
             if written is not None and size and position != written
         ]
-        self.launcher: Launcher | None = None  # stays None if the call cannot be repeated
-        if len(launches) != 1 or not torch.is_tensor(result):
+        self.launches: list[tuple[Launcher, Any]] = []  # stays empty if it cannot be repeated
+        self._ringer: Launcher | None = None  # the launch that may raise an alarm
+        if not launches or not torch.is_tensor(result):
             return
-        launcher, tensors = launches[0]
+        self._device = result.get_device()
         self._makes_result = written is None or result is not values[written]
         candidates = [*values, result if self._makes_result else ...]
-        positions = []
-        for tensor in tensors:
-            found = [i for i, candidate in enumerate(candidates) if candidate is tensor]
-            if tensor is not None and len(found) != 1:
+        bells = {id(alarm.bell): alarm for alarm in alarms.kept.alarms.values()}
+        ringers = [
+            (run, bells[id(t)]) for run, tensors in launches for t in tensors if id(t) in bells
+        ]
+        for _, alarm in ringers:
+            candidates += alarm.bell, alarm.flag
+        learnt = []
+        for launcher, tensors in launches:
+            found = [
+                [i for i, each in enumerate(candidates) if _same_start(each, t)] for t in tensors
+            ]
+            found = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
+            if not launcher or any(len(at) != 1 for at in found):
                 return  # a temporary, or a tensor that was passed twice
-            positions.append(-1 if tensor is None else found[0])
-        self._in_order = itemgetter(*positions)
-        self.launcher, self._device = launcher, result.get_device()
+            learnt.append((launcher, itemgetter(*(at for (at,) in found))))
+        self.launches = learnt
+        self._ringer = ringers[0][0] if ringers else None
         self._layout = tuple(result.shape), result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
 
@@ -138,17 +149,35 @@ class _Call:
         for position, written, low, high in self._overlapping:
             if low < addresses[position] - addresses[written] < high:
                 return False
-        if self.launcher and self._device != launch.current_device():
+        if self.launches and self._device != launch.current_device():
+            return False
+        if self._ringer and _is_capturing():
             return False
         return all(map(ge, capacities, self._extents))
 
-    def repeat(self, values: Sequence[Any], addresses: list[int]) -> torch.Tensor:
-        assert self.launcher
+    def repeat(self, values: Sequence[Any], addresses: list[int]) -> torch.Tensor | None:
+        """None if an index was bad. The whole call then says which."""
         result: torch.Tensor
         if self._written is not None:
             result = values[self._written]
             torch._C._increment_version((result,))  # for autograd, as the operator does
         if self._makes_result:
             result = torch.empty_strided(*self._layout, **self._options)
-        self.launcher(self._in_order((*addresses, result.data_ptr(), None)))
-        return result
+        alarm = alarms.host_alarm(self._device) if self._ringer else None
+        every = (*addresses, result.data_ptr(), *(alarm.addresses if alarm else ()), None)
+        for launcher, in_order in self.launches:
+            launcher(in_order(every))
+            if alarm and launcher is self._ringer and len(self.launches) > 1:
+                alarm.settled()
+        return None if alarm and alarm.rang() else result
+
+
+def _same_start(a: Any, b: Any) -> bool:
+    """Whether they are one tensor, or views that start at one element, as a flattened one does."""
+    if not (torch.is_tensor(a) and torch.is_tensor(b)):
+        return False
+    return a.untyped_storage() is b.untyped_storage() and a.data_ptr() == b.data_ptr()
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,10 +1,12 @@
 """Triton's driver: launching a compiled kernel again, how many programs fit, and having none."""
 
 import ctypes
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import triton
 from triton import knobs
 
@@ -26,11 +28,48 @@ def direct_launcher(compiled: Any, programs: int, device: int, tail: Sequence[An
     return launch
 
 
+@functools.cache
+def _cuda() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+class Waiter:
+    """Waits for a GPU's current stream as PyTorch would, in a fraction of the host's time."""
+
+    def __init__(self, device: int) -> None:
+        self._stream, self._event = torch.cuda.current_stream(device), torch.cuda.Event()
+        self._event.record(self._stream)  # which creates it
+        self._raw_stream = ctypes.c_void_p(self._stream.cuda_stream)
+        self._raw_event = ctypes.c_void_p(self._event.cuda_event)
+        self._device, self._marked = device, False
+
+    def mark(self) -> None:
+        """Make the next wait end here, whatever is queued in between."""
+        if self._elsewhere() or _cuda().cuEventRecord(self._raw_event, self._raw_stream):
+            self._event.record(self._stream)  # PyTorch changes GPU, or names the error
+        self._marked = True
+
+    def wait(self) -> None:
+        marked, self._marked = self._marked, False
+        if marked:
+            if _cuda().cuEventSynchronize(self._raw_event):
+                self._event.synchronize()
+        elif self._elsewhere() or _cuda().cuStreamSynchronize(self._raw_stream):
+            self._stream.synchronize()
+
+    def _elsewhere(self) -> bool:
+        return self._device != torch._C._cuda_getDevice()
+
+
 def programs_per_sm(compiled: Any) -> int:
     """How many programs of a compiled kernel the driver would keep on one SM of the current GPU."""
     compiled._init_handles()
     count, metadata = ctypes.c_int(), compiled.metadata
-    error = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(
+    error = _cuda().cuOccupancyMaxActiveBlocksPerMultiprocessor(
         ctypes.byref(count),
         ctypes.c_void_p(compiled.function),
         32 * metadata.num_warps,

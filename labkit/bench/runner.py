@@ -92,6 +92,7 @@ def error_of(result: Result, expected: Result) -> float:
         return float("inf")
     if torch.equal(result, expected):
         return 0.0
+    result, expected = result.detach(), expected.detach()
     wide = torch.promote_types(expected.dtype, torch.float32)
     error = (result.to(wide) - expected.to(wide)).abs_().max() / expected.abs().max()
     return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))

@@ -100,6 +100,12 @@ def combine(bins: SharedBins, OP: tl.constexpr, index: tl.tensor) -> tl.tensor:
     return total
 
 
+@triton.jit
+def peek(bins: SharedBins, index: tl.tensor) -> tl.tensor:
+    """A read with no barrier, of bins that have one copy and have not changed since the last."""
+    return _fetch(bins.base, index, (index >= 0) & (index < bins.count), bins.element)
+
+
 @triton.constexpr_function
 def _size(count: int, dtype: Any, copies: int) -> Any:
     return count * copies * dtype.primitive_bitwidth // 8

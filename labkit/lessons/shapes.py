@@ -51,7 +51,9 @@ def _spelt(shape: tuple[int, ...], dtype: torch.dtype, *remarks: str) -> str:
     return ", ".join(filter(None, [f"{shape} {str(dtype).removeprefix('torch.')}", *remarks]))
 
 
-def _tensor(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, layout: str = "") -> Tensor:
+def _tensor(
+    device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, layout: str = ""
+) -> Tensor:
     """`layout` may say "transposed", of the last two axes, and "sliced", from wider rows."""
     *outer, rows, columns = (1, *shape) if len(shape) == 1 else shape
     rows, columns = (columns, rows) if "transposed" in layout else (rows, columns)
@@ -99,7 +101,9 @@ def conv(
     title = _spelt(shape, dtype, f"K = {taps}", layout.replace("transposed", "time contiguous"))
     size, functions = math.prod(shape) * dtype.itemsize, (ours, _torch_conv, exact)
     yield _case(f"conv {title}", 2 * size, inputs, functions, 2**-6, targets[0])
-    yield _case(f"conv backward {title}", 3 * size, with_gradient, functions, 2**-6, targets[1], "held")
+    yield _case(
+        f"conv backward {title}", 3 * size, with_gradient, functions, 2**-6, targets[1], "held"
+    )
 
 
 def step(batch: int, channels: int) -> Iterator[Case]:
@@ -139,7 +143,9 @@ def gather(
     for clock in clocks:
         if clock == "held":
             moved, functions = (count + table[0]) * row, (labkit.gather_rows, eager, in_float32)
-            yield _case(f"gather backward {title}", moved, with_gradient, functions, 2**-7, clock=clock)
+            yield _case(
+                f"gather backward {title}", moved, with_gradient, functions, 2**-7, clock=clock
+            )
         else:
             functions = labkit.gather_rows, eager, reference.gather_rows
             label = f"gather {title}" + ", wall time" * (clock == "wall")
@@ -171,7 +177,7 @@ def count(
     clock: Clock = "device",
 ) -> Iterator[Case]:  # fmt: skip
     def inputs(device: torch.device) -> tuple[Tensor | None, ...]:
-        weights = dtype and torch.rand(n, dtype=dtype, device=device)
+        weights = None if dtype is None else torch.rand(n, dtype=dtype, device=device)
         return _indices(device, n, bins, spread), weights
 
     def eager(index: Tensor, weights: Tensor | None) -> Tensor:
@@ -184,7 +190,10 @@ def count(
         return sums if weights is None else sums.float()
 
     things = _spelt((n,), dtype or torch.int64, spread, "wall time" * (clock == "wall"))
-    title, moved = f"bincount into {bins} bins of {things}", n * (8 + (dtype.itemsize if dtype else 0))
+    title, moved = (
+        f"bincount into {bins} bins of {things}",
+        n * (8 + (dtype.itemsize if dtype else 0)),
+    )
     functions = partial(labkit.bincount, bins=bins), eager, exact
     yield _case(title, moved, inputs, functions, 1e-3 if dtype else 0, target, clock, checked=True)
 
@@ -201,9 +210,14 @@ def diagonals(
         return summed.new_zeros(*shape[1:-2], sum(shape[-2:]) - 1).index_add_(-1, index, summed)
 
     functions = (
-        lambda grad, _: labkit.diagonal_sums(grad), eager, lambda grad, _: reference.diagonal_sums(grad),
-    )  # fmt: skip
-    title, moved = f"diagonal sums {_spelt(shape, dtype, layout)}", math.prod(shape) * dtype.itemsize
+        lambda grad, _: labkit.diagonal_sums(grad),
+        eager,
+        lambda grad, _: reference.diagonal_sums(grad),
+    )
+    title, moved = (
+        f"diagonal sums {_spelt(shape, dtype, layout)}",
+        math.prod(shape) * dtype.itemsize,
+    )
     yield _case(title, moved, inputs, functions, 1e-4, target)
 
 
@@ -237,7 +251,10 @@ def tiles(shape: tuple[int, int], dtype: torch.dtype, layout: str) -> Iterator[C
     def inputs(device: torch.device) -> tuple[Tensor, ...]:
         return _tensor(device, shape, dtype), _tensor(device, shape, dtype, layout)
 
-    title, size = f"copy tiles {_spelt(shape, dtype, layout)}", 2 * math.prod(shape) * dtype.itemsize
+    title, size = (
+        f"copy tiles {_spelt(shape, dtype, layout)}",
+        2 * math.prod(shape) * dtype.itemsize,
+    )
     yield _case(title, size, inputs, (labkit.copy_tiles, Tensor.copy_, lambda _, src: src.clone()))
 
 

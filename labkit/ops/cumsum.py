@@ -26,37 +26,72 @@ def cumsum_kernel(
     rows: tl.tensor, length: tl.tensor, tiles: tl.tensor, slots: tl.tensor,  # the last two per row
     sizes: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,  # along a row, then between rows
     REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr, ALIKE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Tiles are handed out in the order that programs start, so none waits for one that has not.
-    ticket = tl.atomic_add(scratch_ptr, 1, sem="relaxed") if LEVELS else tl.program_id(0)
-    row, tile = ticket.to(tl.int32) // tiles, ticket.to(tl.int32) % tiles
-    start = (tiles - 1 - tile if REVERSE else tile).to(tl.int64) * BLOCK
+    OUT: tl.constexpr = out_ptr.dtype.element_ty
+    before = tl.zeros([BLOCK_R, 1], OUT if OUT.primitive_bitwidth == 64 else tl.float32)
+    if LEVELS:
+        # Tiles are handed out in the order that programs start, so none waits for one that has not.
+        ticket = tl.atomic_add(scratch_ptr, 1, sem="relaxed").to(tl.int32)
+        row, first, count = ticket // tiles, ticket % tiles, 1
+        scratch_ptr += 1 + row.to(tl.int64) * slots
+    else:  # one program takes all the tiles of its rows
+        row, first, count = tl.program_id(0), 0, tiles
     r = row.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     c = tl.arange(0, BLOCK)[None, :]
-    x_ptrs = x_ptr + layout.offsets(start + c, r, sizes, x_strides, 1)
-    out_ptrs = out_ptr + layout.offsets(start + c, r, sizes, out_strides, 1)
-    if LEVELS:
-        scratch_ptr += 1 + row.to(tl.int64) * slots
-    left = tl.minimum(length - start, BLOCK).to(tl.int32)
-    if LEVELS and left == BLOCK:  # with no mask, the loads stay wide whatever the length is
-        _scan(out_ptrs, x_ptrs, None, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+    out_row = layout.offsets(0, r, sizes, out_strides, 1)
+    x_row = layout.offsets(0, r, sizes, x_strides, 1)
+    # A row may start within a vector. Its tiles then start that much `early`, so they are aligned.
+    early = (out_row % VECTOR).to(tl.int32)
+    out_row = out_row // VECTOR * VECTOR
+    x_row = out_row if ALIKE else x_row - early.to(tl.int64) * x_strides[0]
+
+    for step in range(count):
+        tile = first + step
+        start = (tiles - 1 - tile if REVERSE else tile).to(tl.int64) * BLOCK
+        x_ptrs = x_ptr + x_row + (start + c) * x_strides[0]
+        out_ptrs = out_ptr + out_row + (start + c)
+        left = tl.minimum(length - start, BLOCK).to(tl.int32)
+        # With no mask, the loads stay wide whatever the length is.
+        if LEVELS and left == BLOCK and (VECTOR == 1 or start > 0):
+            _scan(out_ptrs, x_ptrs, (), before, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+        else:
+            masks = _masks(r < rows, c, tl.where(start > 0, 0, early), left + early, VECTOR)
+            before = _scan(
+                out_ptrs, x_ptrs, masks, before, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP
+            )
+
+
+@triton.jit
+def _masks(
+    live: tl.tensor, c: tl.tensor, low: tl.tensor, high: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tuple:
+    """Columns `low` to `high`: the whole vectors, which one instruction can move, and the rest."""
+    if VECTOR == 1:
+        return (live & (c < high),)
     else:
-        mask = (r < rows) & (c < left)
-        _scan(out_ptrs, x_ptrs, mask, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+        whole = live & (c // VECTOR >= tl.cdiv(low, VECTOR)) & (c // VECTOR < high // VECTOR)
+        return whole, live & (c >= low) & (c < high) & ~whole
 
 
 @triton.jit
 def _scan(
-    out_ptrs: tl.tensor, x_ptrs: tl.tensor, mask: tl.tensor,
+    out_ptrs: tl.tensor, x_ptrs: tl.tensor, masks: tl.tuple, before: tl.tensor,
     slots_ptr: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
     REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
-    OUT: tl.constexpr = out_ptrs.dtype.element_ty
-    ACC: tl.constexpr = OUT if OUT.primitive_bitwidth == 64 else tl.float32
-    x = (tl.load(x_ptrs) if mask is None else tl.load(x_ptrs, mask, other=0)).to(ACC)
-    before = look_back(slots_ptr, tl.sum(x), tile, tiles, LEVELS, GROUP) if LEVELS else 0
-    tl.store(out_ptrs, before + tl.cumsum(x, 1, REVERSE), mask)
+) -> tl.tensor:  # fmt: skip
+    """Scan one tile, on top of the sums `before` it. Returns the sums after it."""
+    x = tl.load(x_ptrs) if len(masks) == 0 else tl.load(x_ptrs, masks[0], other=0)
+    if len(masks) == 2:
+        x = tl.load(x_ptrs, masks[1], other=x)
+    x = x.to(before.dtype)
+    if LEVELS:
+        before += look_back(slots_ptr, tl.sum(x), tile, tiles, LEVELS, GROUP)
+    sums = before + tl.cumsum(x, 1, REVERSE)
+    tl.store(out_ptrs, sums, None if len(masks) == 0 else masks[0])
+    if len(masks) == 2:
+        tl.store(out_ptrs, sums, masks[1])
+    return before + tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
@@ -115,6 +150,7 @@ class Config(NamedTuple):
     num_warps: int | None = None
 
 
+_LONG_ROW = 64
 _LIMITS = Config(BLOCK=16384, num_warps=32)
 
 
@@ -128,17 +164,24 @@ def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
     # To `row_layout`, the scanned axis is the one that is indexed, and the others are flattened.
     turned = [(strides[-1], *strides[:-1]) for strides in (out_strides, x_strides)]
     between = layout.row_layout(shape[:-1], turned[0], turned[1], itemsize=16)
-    block = config.BLOCK or min(power_of_two(length), 8192 // words)
-    tiles = cdiv(length, block)
-    block_r = min(power_of_two(rows), max(2048 // block, 1)) if tiles == 1 else 1
+    size = x.itemsize if x.is_floating_point() else 8  # in `out`
+    odd = rows > 1 and length % 16 and length >= _LONG_ROW and x_strides[-1] == 1
+    vector = 16 // size if odd else 1
+    reach = length + vector - math.gcd(length, vector)
+    block = config.BLOCK or min(power_of_two(reach), (4096 if odd else 8192) // words)
+    block_r = min(power_of_two(rows), max(2048 // block, 1)) if block >= reach else 1
+    # A transposed matrix loads well only in tiles of many rows, which one program walks.
+    if walks := x_strides[-1] > 1 and between.src_strides[-1] == 1 and rows >= 1024:
+        block_r, block = 16, min(config.BLOCK or 256, power_of_two(length), 1024)
+    tiles = cdiv(reach, block)
     warps = config.num_warps or (4 if tiles > 1 else warps_for(block_r * block, 512))
-    counts = [tiles]
+    counts = [1 if walks else tiles]
     while counts[-1] > 1:
         counts.append(cdiv(counts[-1], 32 * warps))
     levels, slots = len(counts) - 1, words * sum(counts[:-1])
     plan = Plan(
         cumsum_kernel,
-        cdiv(rows, block_r) * tiles,
+        cdiv(rows, block_r) * counts[0],
         rows=rows,
         length=length,
         tiles=tiles,
@@ -149,6 +192,8 @@ def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
         REVERSE=reverse,
         LEVELS=levels,
         GROUP=32 * warps,
+        VECTOR=vector,
+        ALIKE=x.is_contiguous(),
         BLOCK_R=block_r,
         BLOCK=block,
         num_warps=warps,

@@ -4,6 +4,7 @@ A tile that moves down and right by its own height keeps every lane on one diago
 sums many tiles in registers, with aligned loads, and needs atomics only once, at its end.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _ENOUGH_PROGRAMS = 4096
 _MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
 _SCRATCH_CELLS = 2**22
+_DEEP = 32  # bytes of a batch for each element of its sum, from which that sum is cheap to store
+_FOLDED = 128  # items of a batch for each program of `fold_kernel`
 
 
 @triton.jit
@@ -62,6 +65,20 @@ def diagonals_kernel(
         d = left * BLOCK_M + column - wraps * BLOCK_N + (M - 1)
         exists = (d >= 0) & (d - M < N - 1) & (column > wraps * (BLOCK_N - BLOCK_M + 1) - 1)
         tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
+
+
+@triton.jit
+def fold_kernel(
+    out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, vectors: tl.tensor, stride: tl.tensor,
+    VECTOR: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sum each `DEPTH` of a batch's items. Seen as flat rows, they have no odd edges to mask."""
+    share, first = layout.corner(vectors, 1, BLOCK // VECTOR)
+    c, in_row = layout.tile_columns(first, vectors, VECTOR, BLOCK)
+    total = tl.zeros([1, BLOCK], out_ptr.dtype.element_ty)
+    for z in tl.range(share * DEPTH, tl.minimum(share * DEPTH + DEPTH, Z), loop_unroll_factor=8):
+        total += tl.load(grad_ptr + z * stride * VECTOR + c, mask=in_row).to(total.dtype)
+    tl.store(out_ptr + share * vectors * VECTOR + c, total, mask=in_row)
 
 
 class Config(NamedTuple):
@@ -132,6 +149,29 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     return plan, shares if deterministic else 1
 
 
+@planned
+def _fold_plan(grad: Tensor) -> Plan | None:
+    """Tiles load short or odd rows badly, so a deep batch of them is first made a shallow one."""
+    if grad.ndim == 2 or len(grad) * grad.itemsize < _DEEP:
+        return None
+    loads_well = grad.shape[-1] % 1024 == 0 and grad.itemsize >= 4
+    if loads_well or not (grad[0].is_contiguous() or grad[0].mT.is_contiguous()):
+        return None
+    size = grad[0].numel()
+    vector = math.gcd(16 // grad.itemsize, size, grad.stride(0))
+    block = 128 * max(vector, 4)
+    return Plan(
+        fold_kernel,
+        cdiv(len(grad), _FOLDED) * cdiv(size, block),
+        Z=len(grad),
+        vectors=size // vector,
+        stride=grad.stride(0) // vector,
+        VECTOR=vector,
+        DEPTH=_FOLDED,
+        BLOCK=block,
+    )
+
+
 def check_arguments(grad: Tensor) -> None:
     checks.floats("grad", grad)
     if grad.ndim not in (2, 3, 4):
@@ -154,6 +194,12 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
     if not grad.numel():
         return grad.new_zeros(shape, dtype=dtype)
     deterministic |= torch.are_deterministic_algorithms_enabled()
+    if config == Config() and (fold := _fold_plan(grad)):
+        shares = cdiv(len(grad), _FOLDED)
+        strides = grad[0].numel(), *grad.stride()[1:]
+        folded = grad.new_empty_strided((shares, *grad.shape[1:]), strides, dtype=dtype)
+        fold(folded, grad)
+        grad = folded
     plan, rows = _plan(grad, deterministic, config)
     out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=dtype)
     plan(out, grad)

@@ -45,6 +45,53 @@ def test_random_sizes_strides_and_configs(device, seed):
 
 
 @each_method
+@pytest.mark.parametrize(
+    ("dtype", "deterministic"), [(None, False), (torch.float32, False), (torch.float32, True)]
+)
+@pytest.mark.sweep
+def test_sorted_indices_are_merged_but_not_across_a_pad(device, method, dtype, deterministic):
+    index = torch.randint(5, (2500,), device=device).sort().values
+    index[[300, 301, 1024, 2499]] = -1
+    index[700] = 4
+    weights = dtype and torch.randint(-9, 10, (2500,), device=device).to(dtype)
+    check(index, weights, bins=5, pad=-1, method=method, deterministic=deterministic)
+
+
+def zipf(count, bins, device):
+    ranks = (bins ** torch.rand(count, device=device)).long() - 1
+    return torch.randperm(bins, device=device)[ranks]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_hot_bins_are_kept_in_shared_memory(device, dtype, monkeypatch):
+    monkeypatch.setattr("labkit.ops.bincount._choose", lambda *_: "replicated")  # as if many more
+    index = zipf(5001, 70_001, device)
+    index[::7] = -1
+    weights = dtype and torch.randint(-9, 10, (5001,), device=device).to(dtype)
+    check(index, weights, bins=70_001, pad=-1)
+    with labkit.simulate() as trace:
+        bincount(index.cpu(), bins=70_001, pad=-1)
+    compiled = trace.launches[0].compile()
+    assert "ATOMS" in compiled.sass
+    assert compiled.shared <= 48 * 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bins", [5, 4096, 50_257, 2**20])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_many_skewed_or_sorted_indices(bins, dtype):
+    index = zipf(2**25 + 3, bins, "cuda").to(dtype)
+    weights = torch.randint(-1, 2, index.shape, device="cuda").float()
+    for order in (index, index.sort().values):
+        assert torch.equal(bincount(order, bins=bins), torch.bincount(order, minlength=bins))
+        assert torch.equal(bincount(order, weights, bins=bins), order.bincount(weights, bins))
+    index[[5, -1]] = torch.tensor([2**31 - 1, -4097], dtype=dtype, device="cuda")
+    assert bincount(index, bins=bins, check=False).sum() == len(index) - 2
+    with pytest.raises(IndexError):
+        bincount(index, bins=bins)
+
+
+@each_method
 def test_masked_lanes_empty_inputs_and_sizes_of_one(device, method):
     def counts(values, bins):
         index = torch.tensor(values, dtype=torch.int64, device=device)

@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import labkit
 from labkit import causal_conv1d, reference
+from labkit._runtime.launch import Plan
 
 layouts = pytest.mark.parametrize("by_time", [False, True], ids=["channels", "time"])
 
@@ -121,6 +123,89 @@ def test_several_time_blocks_and_a_wider_state(device, by_time):
 def test_empty_inputs_and_sizes_of_one(device, by_time, shape):
     x, state = data(*shape, by_time=by_time, device=device), data(*shape[:-2], 2, shape[-1])
     check(x, data(shape[-1], 3, device=device), data(shape[-1], device=device), state.to(device))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "width"),
+    [
+        (torch.bfloat16, (2, 13, 8), 4),
+        (torch.float32, (2, 131, 4), 3),
+        (torch.half, (1, 3, 8), 9),
+        (torch.float32, (3, 7, 3), 2),
+        (torch.float64, (1, 67, 2), 16),
+        (torch.float32, (2, 45, 4), 17),
+    ],
+)
+@pytest.mark.sweep
+def test_odd_lengths_with_time_contiguous(device, dtype, shape, width):
+    x, (batch, _, channels) = data(*shape, by_time=True, device=device, dtype=dtype), shape
+    shapes = (channels, width), (channels,), (batch, width - 1, channels)
+    weight, bias, state = (data(*each, device=device, dtype=dtype) for each in shapes)
+    check(x, weight, bias, activation="silu")
+    check(x, weight, state=state)
+
+
+def test_a_nan_stays_out_of_the_channels_that_share_its_vector(device):
+    x, dy = (data(2, 13, 8, by_time=True, device=device, dtype=torch.half) for _ in range(2))
+    weight = data(8, 4, device=device, dtype=torch.half).requires_grad_()
+
+    def even_channels():
+        leaf = x.detach().requires_grad_()
+        y = causal_conv1d(leaf, weight, activation="silu")
+        dx, dw = torch.autograd.grad(y, [leaf, weight], dy)
+        return y[..., ::2], dx[..., ::2], dw[::2]
+
+    clean = even_channels()
+    x[..., 1::2] = dy[..., 1::2] = torch.nan
+    torch.testing.assert_close(even_channels(), clean, rtol=0, atol=0)
+
+
+def compiles(shapes, by_time):
+    """How many kernels Triton builds for training steps of these shapes."""
+    built = set()
+
+    def note(plan, *tensors):
+        kernel, given = plan._kernel, dict(plan.arguments)
+        given |= zip(kernel.arg_names, tensors, strict=False)
+        built.add((kernel.__name__, specialisation(kernel, given)))
+
+    with patch.object(Plan, "__call__", note):
+        for batch, steps, channels in shapes:
+            x = torch.empty(batch, *(channels, steps)[:: 1 if by_time else -1], dtype=torch.half)
+            x, weight = x.mT if by_time else x, x.new_empty(channels, 4).requires_grad_()
+            y = causal_conv1d(x, weight, activation="silu")
+            y.backward(torch.empty_like(y))
+    return built
+
+
+def specialisation(kernel, given):
+    """A constexpr counts by value, and an integer by whether it is 1 or a multiple of 16."""
+
+    def kind(value):
+        if isinstance(value, tuple):
+            return tuple(map(kind, value))
+        return (value == 1, value % 16 == 0) if isinstance(value, int) else type(value)
+
+    ignored = {p.name for p in kernel.params if p.do_not_specialize}
+    variables = {p.name for p in kernel.params if not p.is_constexpr}
+    return tuple(
+        (name, kind(value) if name in variables else value)
+        for name, value in given.items()
+        if name not in ignored
+    )
+
+
+@layouts
+def test_new_lengths_and_channel_counts_seldom_compile(by_time):
+    lengths = random.Random(0).sample(range(100, 2100), 60)
+    steps_that_pause, built = 0, set()
+    for length in lengths:
+        needed = compiles([(2, length, 768)], by_time)
+        steps_that_pause += bool(needed - built)
+        built |= needed
+    assert steps_that_pause <= 4
+    widths = [(2, 1024, channels) for channels in (768, 1024, 1536, 1792, 2560, 5376)]
+    assert compiles(widths, by_time) == compiles(widths[:1], by_time)
 
 
 def test_no_sequences(device):

@@ -50,6 +50,28 @@ def test_empty_inputs_and_sizes_of_one(device, shape):
 
 
 @pytest.mark.broad
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.int32, torch.float64])
+@pytest.mark.parametrize(("length", "config"), [(67, None), (127, None), (70, {"BLOCK": 32})])
+@pytest.mark.sweep
+def test_rows_that_start_within_a_vector(device, dtype, length, config):
+    x = whole(5, length + 3, device=device).to(dtype)
+    check(x[:, :length].contiguous(), config=config)
+    check(x[:, 1 : length + 1], config=config)
+
+
+def test_a_nan_stays_out_of_the_rows_that_share_its_vector(device):
+    x = whole(5, 67, device=device).float().requires_grad_()
+    poisoned = torch.where(torch.arange(5, device=device)[:, None] % 2 == 1, torch.nan, x)
+    sums = cumsum(poisoned)
+    assert torch.equal(sums[::2], x[::2].cumsum(-1))
+    (grad,) = torch.autograd.grad(sums, poisoned, poisoned)
+    assert torch.equal(grad[::2], x[::2].flip(-1).cumsum(-1).flip(-1))
+
+
+def test_a_transposed_matrix_is_walked(device):
+    check(whole(21, 1030, device=device).float().T, config={"BLOCK": 8})
+
+
 def test_three_levels_of_groups(device):
     check(whole(1100, device=device).float(), config={"BLOCK": 1, "num_warps": 1})
 

@@ -60,6 +60,21 @@ def test_empty_inputs_and_sizes_of_one(device, shape):
     check(whole(*shape, device=device))
 
 
+@both_ways
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((130, 5, 7), torch.float32), ((17, 4, 3, 6), torch.half), ((5, 2, 9, 9), torch.float64)],
+)
+@pytest.mark.sweep
+def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, shape, dtype):
+    grad = whole(*shape, device=device, dtype=dtype)
+    for view in (grad, grad[1:], grad.mT):
+        check(view, deterministic=deterministic)
+    with labkit.simulate() as trace:
+        diagonal_sums(grad.cpu())
+    assert [each.kernel.__name__ for each in trace.launches] == ["fold_kernel", "diagonals_kernel"]
+
+
 def test_a_wide_tile_is_made_flat_enough(device):
     check(whole(64, 600, device=device), config={"BLOCK_N": 512})
 

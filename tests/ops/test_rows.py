@@ -7,6 +7,7 @@ import torch
 import labkit
 from labkit import copy_rows, gather_rows, reference
 from labkit._runtime import indices, layout
+from labkit._runtime.alarms import Alarm
 from labkit.ops.rows import check_rows
 
 DTYPES = [
@@ -174,7 +175,42 @@ def test_the_validating_kernel_agrees_with_the_host(device, seed, length):
         bad = 0
     except (IndexError, ValueError):
         bad = 1
-    assert indices.validate(sources, length, targets, length, pad).item() == bad
+    assert indices.validate(Alarm(device), sources, length, targets, length, pad) == bad
+
+
+@pytest.mark.parametrize("length", [5000, 2**40])
+@pytest.mark.parametrize("count", [200, 1100, 4500])
+def test_one_repeat_is_found_among_many_destinations(device, count, length):
+    targets = torch.randperm(count, device=device) * (length // count)
+    for repeated in (False, True):
+        assert indices.validate(Alarm(device), targets * 0, 1, targets, length, None) == repeated
+        targets[-1] = targets[7]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [8, 2**16])
+def test_a_bad_index_raises_from_its_own_call_and_from_no_other(count):
+    src, good = torch.randn(count, 64, device="cuda"), torch.randperm(count, device="cuda")
+    bad, dst = torch.where(good == 3, count, good), torch.zeros_like(src)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):  # the later calls are repeats
+                assert torch.equal(gather_rows(src, good), src[good])
+                with pytest.raises(IndexError):
+                    gather_rows(src, bad)
+                assert torch.equal(copy_rows(dst, good, src, good), src)
+                with pytest.raises(IndexError):
+                    copy_rows(dst.zero_(), good, src, bad)
+                assert not dst.any()
+
+
+def test_a_new_pad_needs_no_new_compile():
+    src, rows = torch.ones(4, 4, requires_grad=True), torch.arange(4)
+    with labkit.simulate() as trace:
+        for pad in (None, 0, 1, 16, -100, 2**40):
+            gather_rows(src, rows, pad=pad).sum().backward()
+    assert len({id(launch.compile()) for launch in trace.launches}) == len(trace.launches) // 6
 
 
 @pytest.mark.parametrize("config", [None, {"BLOCK_R": 1}])
@@ -306,10 +342,12 @@ def test_compiles_to_the_widest_load_that_the_rows_allow(arch, dtype, width, byt
 def test_the_validating_kernel_compiles(arch):
     rows = torch.arange(8)
     with labkit.simulate() as trace:
-        indices.validate(rows, 8, None, 0, None)
-        indices.validate(rows, 8, rows.int(), 8, 2**40)
-        indices.validate(rows, 8, rows, 2**30, -1)
-    assert [launch.compile(arch).spills for launch in trace.launches] == [0, 0, 0]
+        alarm, many = Alarm("cpu"), torch.arange(4097)
+        indices.validate(alarm, rows, 8, None, 0, None)
+        indices.validate(alarm, rows, 8, rows.int(), 8, 2**40)
+        indices.validate(alarm, many, 8, many, 2**13, -1)
+        indices.validate(alarm, many, 8, many, 2**30, None)
+    assert [launch.compile(arch).spills for launch in trace.launches] == [0, 0, 0, 0]
 
 
 @pytest.mark.gpu

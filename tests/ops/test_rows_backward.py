@@ -59,7 +59,7 @@ def test_compiles(arch, dtype):
     src = torch.ones(4, 512, dtype=dtype, requires_grad=True)
     with labkit.simulate() as trace:
         gather_rows(src, [1, 1]).backward(torch.ones(2, 512, dtype=dtype))
-    compiled = trace.launches[1].compile(arch)
+    compiled = trace.launches[-1].compile(arch)
     assert compiled.spills == 0
     assert "LDG.E.128" in compiled.sass
 

@@ -20,6 +20,24 @@ def fill(y_ptr, n, VALUE: tl.constexpr):
     tl.store(y_ptr + i, VALUE, mask=i < min(n, 100))
 
 
+THREE = tl.constexpr(3)
+
+
+@triton.jit
+def literals_first(y_ptr):
+    values = 1 << THREE, 40 >> THREE, 8 % THREE, 6 & THREE, 4 | THREE, 5 ^ THREE, 2**THREE
+    for i in tl.static_range(len(values)):
+        tl.store(y_ptr + i, values[i])
+
+
+def test_a_literal_may_stand_before_a_modules_constant():
+    y = torch.zeros(7, dtype=torch.int32)
+    with labkit.simulate() as trace:
+        literals_first[(1,)](y)
+    assert y.tolist() == [8, 5, 2, 2, 7, 6, 8]
+    assert trace.launches[0].compile().spills == 0
+
+
 def test_a_warmed_up_kernel_can_be_inspected_and_launched():
     y = torch.zeros(8)
     with labkit.simulate() as trace:

@@ -141,6 +141,8 @@ def _patches() -> list[Patch]:
         for owner in (tl, tl.core):
             scope.set_attr(owner, "reduce", reduce)
             scope.set_attr(owner, "associative_scan", scan)
+        for name in ("lshift", "rshift", "mod", "and", "or", "xor"):  # as in `1 << CONSTANT`
+            scope.set_attr(tl.constexpr, f"__r{name}__", syntax.reflected(name))
         scope.set_attr(interpreter.TensorHandle, "marks", None)
         scope.set_attr(tl.tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))

@@ -30,6 +30,11 @@ def boxed(value: Any, attribute: str) -> Any:
     return value if hasattr(value, attribute) else tl.constexpr(value)
 
 
+def reflected(name: str) -> Callable[[Any, Any], Any]:
+    """The compiler makes every literal a `tl.constexpr`, so that class lacks these operators."""
+    return lambda self, left: getattr(tl.constexpr(left), f"__{name}__")(self)
+
+
 def truth(value: Any) -> bool:
     if isinstance(value, tl.condition):
         value = value.condition

@@ -9,7 +9,7 @@ import torch
 import labkit
 from labkit.bench.cases import Call, Case, Method
 from labkit.lessons._peers import backward, calling, compiled
-from labkit.lessons.conv1d import model_cases, peers, steps
+from labkit.lessons.conv1d import dropin_cases, model_cases, peers, steps
 
 CHAPTER = "conv1d"
 
@@ -100,4 +100,5 @@ CASES = [
     shared_weights(32, 2097152, 8, "short"),
     shared_gradients(1024, 65536, 16, "k16-backward"),
     *model_cases.CASES,
+    *dropin_cases.CASES,
 ]

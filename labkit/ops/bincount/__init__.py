@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 import labkit.language as ll
-from labkit._runtime import checks, indices
+from labkit._runtime import alarms, checks, indices
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import (
     Plan,
@@ -22,21 +22,22 @@ from labkit._runtime.launch import (
     warps_for,
 )
 from labkit.language import bins as shared
-from labkit.ops.bincount import fixed_point
+from labkit.ops.bincount import fixed_point, hot_bins, runs
 from labkit.ops.rows import gather_rows
 
 METHODS = ("auto", "global", "replicated", "shared")
 _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window reads all the input
+_REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pad"])
 def bincount_kernel(
     table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
-    flag_ptr: tl.tensor, peaks_ptr: tl.tensor,
+    bell_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
-    digit: tl.tuple, PAD: tl.constexpr, STAGE: tl.constexpr,
-    WINDOW: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
+    digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
+    WINDOW: tl.constexpr, CACHED: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
     program, programs = tl.program_id(0) // windows, tl.num_programs(0) // windows
@@ -45,18 +46,25 @@ def bincount_kernel(
         first = tl.program_id(0) % windows * WINDOW
         DTYPE: tl.constexpr = tl.int32 if weights_ptr is None else table_ptr.dtype.element_ty
         local = ll.shared_bins(WINDOW, DTYPE, COPIES)
+    if CACHED:  # or else it keeps those that look to be the busiest, and adds to the rest globally
+        tags = hot_bins.choose(
+            index_ptr, strides[0], program.to(tl.int64) * BLOCK, n, WINDOW, BLOCK
+        )
 
+    # How many neighbouring lanes a thread holds.
+    SHARE: tl.constexpr = 2 if weights_ptr is None and index_ptr.dtype.element_ty == tl.int64 else 4
     lane = tl.arange(0, BLOCK)
     bad = lane < 0
     for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
         left = tl.minimum(n - start, BLOCK).to(tl.int32)
         live = lane < left
+        in_runs = runs.probe(index_ptr + start * strides[0], strides[0], left)
         if left == BLOCK:  # with no mask, the loads stay wide whatever `n` is
             index, values = _load(index_ptr, weights_ptr, start + lane, strides, None)
         else:
             index, values = _load(index_ptr, weights_ptr, start + lane, strides, live)
-        if PAD is not None:
-            live &= index.to(tl.int64) != PAD
+        if pad is not None:
+            live &= index.to(tl.int64) != pad
         inside = (index >= 0) & (index < bins)
         bad |= live & ~inside
         live &= inside
@@ -64,20 +72,30 @@ def bincount_kernel(
             values = fixed_point.peak(values)
         elif STAGE == "digits":
             values = fixed_point.digit(values, tl.load(peaks_ptr + index, live), *digit)
-        if WINDOW:
+        if in_runs:
+            values, live = runs.merge(
+                index.to(tl.int32) if WINDOW else index, values, live, OP, SHARE
+            )
+        if CACHED:
+            slot = index.to(tl.int32) & WINDOW - 1
+            here = live & (hot_bins.bin_at(tags, slot) == index)
+            shared.update(local, OP, slot, values, here)
+            _update(table_ptr + index, OP, values, live & ~here)
+        elif WINDOW:
             live &= (index >= first) & (index < first + WINDOW)
             shared.update(local, OP, index - first, values, live)
         else:
             _update(table_ptr + index, OP, values, live)
 
     if WINDOW:
-        PIECE: tl.constexpr = WINDOW if WINDOW < BLOCK else BLOCK
+        PIECE: tl.constexpr = 512 if CACHED else WINDOW if WINDOW < BLOCK else BLOCK
         for piece in range(0, WINDOW, PIECE):
             b = piece + tl.arange(0, PIECE)
             totals = shared.combine(local, OP, b)
-            _update(table_ptr + first + b, OP, totals, first + b < bins)
-    if flag_ptr is not None:
-        tl.atomic_or(flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
+            kept = hot_bins.bin_at(tags, b) if CACHED else first + b
+            _update(table_ptr + kept, OP, totals, (kept < bins) & (totals != 0))
+    if bell_ptr is not None:
+        tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
 
 @triton.jit
@@ -86,9 +104,10 @@ def _load(
 ) -> tl.tuple:
     index = tl.load(index_ptr + i * strides[0], mask)
     if weights_ptr is None:
-        return index, tl.full([], 1, tl.int32)
+        return index, tl.full(i.shape, 1, tl.int32)
     else:
-        return index, tl.load(weights_ptr + i * strides[1], mask)
+        values = tl.load(weights_ptr + i * strides[1], mask)
+        return index, values if values.dtype == tl.float64 else values.to(tl.float32)
 
 
 @triton.jit
@@ -109,7 +128,7 @@ class Config(NamedTuple):
 _LIMITS = Config(BLOCK=8192, PROGRAMS=2**16, COPIES=1024, num_warps=32)
 
 
-def _choose(n: int, bins: int, itemsize: int, counting: bool, method: str) -> str:
+def _choose(n: int, bins: int, itemsize: int, method: str) -> str:
     """What "auto" stands for. Private bins must be cleared and summed, so they need enough work."""
     windows = cdiv(bins * itemsize, shared.BUDGET)
     if method == "shared" and windows > _MOST_WINDOWS:
@@ -122,7 +141,7 @@ def _choose(n: int, bins: int, itemsize: int, counting: bool, method: str) -> st
     if not 0 < 32 * bins <= n or 2 * bins > _REPLICA_CELLS:
         return "global"
     # More windows would pay on uniform indices, but skew slows floats down badly in shared memory.
-    return "shared" if windows <= (8 if counting else 2) else "replicated"
+    return "shared" if windows <= 2 else "replicated"
 
 
 @planned
@@ -140,7 +159,9 @@ def _plan(
     wide = stage != "sums" or checks.sum_dtype(weights) == torch.float64
     itemsize = 8 if wide else 4  # of a shared bin
     block, copies = config.BLOCK, config.COPIES
-    method = _choose(n, bins, itemsize, weights is None, method)
+    automatic = method == "auto" and config == Config()
+    method = _choose(n, bins, itemsize, method)
+    cached = automatic and method == "replicated" and not wide
     window, windows, replicas, per_sm = 0, 1, 1, 32
     if method == "shared":
         window = min(power_of_two(bins), shared.BUDGET // itemsize)
@@ -151,11 +172,17 @@ def _plan(
         block = block or min(max(power_of_two(n), 128), usual)
         # Shared memory is taken from the L1 cache, which the loads in flight need half of.
         per_sm = min(per_sm, 4 * shared.BUDGET // (window * copies * itemsize))
+    elif cached:
+        window, per_sm, block = 4096, 3, 2048
     block = block or min(max(power_of_two(n), 128), 1024)
     programs = min(config.PROGRAMS or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
     if method == "replicated":
         replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
+    warps = config.num_warps or warps_for(block, 128)
+    # Programs that keep bins must all fit at once, or a second wave would follow the first.
+    registers = _REGISTERS // (32 * warps * per_sm) // 8 * 8
+    tuned = window and not wide and config == Config() and programs * windows > sms
     return Plan(
         bincount_kernel,
         programs * windows,
@@ -165,12 +192,14 @@ def _plan(
         windows=windows,
         replicas=replicas,
         digit=digit,
-        PAD=pad,
+        pad=pad,
         STAGE=stage,
         WINDOW=window,
-        COPIES=copies if window else 1,
+        CACHED=cached,
+        COPIES=copies if method == "shared" else 1,
         BLOCK=block,
-        num_warps=config.num_warps or warps_for(block, 128),
+        num_warps=warps,
+        maxnreg=min(registers, 128) if tuned else None,
     )
 
 
@@ -234,32 +263,32 @@ def _bincount(
     device, dtype = (index if weights is None else weights).device, checks.sum_dtype(weights)
     flat = indices.flat_on(device, index)
     plan_for = partial(_plan, flat, weights, bins, method, pad, config)
-    on_host, flag = partial(check_index, index, bins, pad), None
-    if check != "none" and index.is_cuda and flat.is_cuda:
-        flag = flat.new_zeros(1, dtype=torch.int32)
-    elif check != "none":
-        on_host()
+    on_host, on_gpu = partial(check_index, index, bins, pad), index.is_cuda and flat.is_cuda
+    problem = "an index of bincount is out of range"
+    alarm, finish = alarms.start(check, flat, on_gpu, on_host, problem)
+    bell = alarm.bell if alarm else None
 
     def run(plan: Plan, dtype: torch.dtype, peaks: Tensor | None = None) -> Tensor:
         replicas = plan.arguments["replicas"]
         table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
-        plan(table, flat, weights, flag, peaks)
+        plan(table, flat, weights, bell, peaks)
         if replicas == 1:
             return table
+        if alarm:
+            alarm.settled()
         return table.amax(0) if plan.arguments["STAGE"] == "peaks" else table.sum(0)
 
     if weights is not None and (deterministic or torch.are_deterministic_algorithms_enabled()):
         bits, digits = fixed_point.digits(len(flat), dtype)
         first, later = plan_for("peaks"), [plan_for("digits", (i, bits)) for i in range(digits)]
         blank = flat.new_empty(bins, dtype=torch.int32)  # stands for the tables of all the passes
-        check_size([(plan, (blank, flat, weights, flag, blank)) for plan in (first, *later)])
+        check_size([(plan, (blank, flat, weights, bell, blank)) for plan in (first, *later)])
         peaks = run(first, torch.int32)
         sums = [run(plan, torch.int64, peaks) for plan in later]
         out = fixed_point.to_float(sums, peaks, bits).to(dtype)
     else:
         out = run(plan_for(), dtype)
-    if flag is not None:
-        indices.watch(flag, check, on_host, "an index of bincount is out of range")()
+    finish()
     return out
 
 

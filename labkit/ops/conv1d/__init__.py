@@ -26,13 +26,13 @@ _LIMITS = Config(BLOCK_T=2**20, BLOCK_N=4096, UNROLL=64, num_warps=32)
 _ENOUGH_PROGRAMS = 4096  # to fill a large GPU a few times over
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "BLOCK_T"])
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     state_ptr: tl.tensor, blocks_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,  # (sequence, time, channel)
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_T: tl.tensor, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
 
@@ -78,10 +78,13 @@ def _choose(x: Tensor, weight: Tensor, given: Config) -> dict[str, Any]:
         span, trip = 16, 8
     else:
         span, trip = max(16, 16 * cdiv(3 * registers, 32)), 16 if width <= 32 else 8
+    enough = _ENOUGH_PROGRAMS
+    if registers > 32:  # few such programs fit at once, and each is slow to start
+        span, enough = 256, _ENOUGH_PROGRAMS // 4
     if not (block_t := given.BLOCK_T):
         block_t = power_of_two(steps) if steps <= 2 * span else span
         across = batch * cdiv(channels, block_n)  # programs for each time block
-        while block_t >= 2 * max(8, width) and across * cdiv(steps, block_t) < _ENOUGH_PROGRAMS:
+        while block_t >= 2 * max(8, width) and across * cdiv(steps, block_t) < enough:
             block_t //= 2
     return {
         "BLOCK_T": block_t,
@@ -107,11 +110,13 @@ def _plan(
     y_strides = (0 if packed else steps * channels, *parts.strides_like(x.shape, x_strides)[-2:])
     by_time = parts.time_is_contiguous(x_strides)
     if by_time:
-        whole = [] if packed else [x_strides, y_strides]
-        sizes = time_major.choose(steps, channels, x.itemsize, whole, config)
+        sizes = time_major.choose(
+            (steps, channels), x.itemsize, weight.shape[-1], [x_strides], packed, config
+        )
     else:
         sizes = _choose(x, weight, config)
-    blocks = parts.block_count(sequences, steps, sizes["BLOCK_T"], packed) if steps else 0
+    reach = time_major.reach(steps, sizes) if by_time else steps
+    blocks = parts.block_count(sequences, reach, sizes["BLOCK_T"], packed) if steps else 0
     if by_time:
         sizes["blocks"] = blocks
     return Plan(

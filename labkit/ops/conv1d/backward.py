@@ -19,7 +19,7 @@ from labkit._runtime.layout import contiguous_strides
 from labkit.ops.conv1d import packing, parts, time_major
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "blocks", "shares", "block_t"])
 def backward_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, state_ptr: tl.tensor,
     dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor,  # dnew: of the state returned
@@ -28,8 +28,8 @@ def backward_kernel(
     x_strides: tl.tuple, state_strides: tl.tuple, dy_strides: tl.tuple, dnew_strides: tl.tuple,
     dx_strides: tl.tuple, dstate_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
-    STEPS: tl.constexpr,  # the time strides of x, dy and dx: as constants they cost no additions
+    block_t: tl.tensor, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    BY_TIME: tl.constexpr,  # whether time is contiguous in x and dx, and whether it is in dy
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = sums_ptr.dtype.element_ty
     n_blocks = (N - 1) // BLOCK_N + 1
@@ -41,29 +41,31 @@ def backward_kernel(
     turned, sums = parts.backwards(taps), ll.ring_zeros(K + 1, BLOCK_N, ACC)
 
     for block in range(share, blocks, shares):
-        sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T)
-        steps = tl.minimum(length - start, BLOCK_T).to(tl.int32)
-        readable = tl.minimum(length - start, BLOCK_T + K - 1).to(tl.int32)
+        sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, block_t)
+        steps = tl.minimum(length - start, block_t).to(tl.int32)
+        readable = tl.minimum(length - start, block_t + K - 1).to(tl.int32)
         x_ptrs = parts.pointers(x_ptr, x_strides, sequence, first, n)
         state_ptrs = (
             None if state_ptr is None else parts.pointers(state_ptr, state_strides, sequence, 0, n)
         )
         ring = parts.load_history(
-            x_ptrs, STEPS[0], state_ptrs, state_strides[1], start, length, live, K, ACC
+            x_ptrs, x_strides[1], state_ptrs, state_strides[1], start, length, live, K, ACC
         )
         grads = ll.ring_zeros(K, BLOCK_N, ACC)
-        x_ptrs += start * STEPS[0]
+        x_ptrs += start * x_strides[1]
         dy_ptrs = parts.pointers(dy_ptr, dy_strides, sequence, first + start, n)
-        dx_ptrs = parts.pointers(dx_ptr, dx_strides, sequence, first + start - (K - 1), n)
+        dx_ptrs = parts.pointers(dx_ptr, dx_strides, sequence, first + start, n)
 
         # An input's gradient is complete K - 1 steps later, so the loop overruns by that many.
         # It has much arithmetic, during which the loads of the next trip are under way.
-        next_xs = ll.load_rows(x_ptrs, STEPS[0], 0, readable, UNROLL, live)
-        next_dys = ll.load_rows(dy_ptrs, STEPS[1], 0, readable, UNROLL, live)
+        next_xs = _load(x_ptrs, x_strides[1], 0, readable, UNROLL, live, BY_TIME[0])
+        next_dys = _load(dy_ptrs, dy_strides[1], 0, readable, UNROLL, live, BY_TIME[1])
         for t in range(0, steps + K - 1, UNROLL):
-            xs, dys = next_xs, next_dys
-            next_xs = ll.load_rows(x_ptrs, STEPS[0], t + UNROLL, readable, UNROLL, live)
-            next_dys = ll.load_rows(dy_ptrs, STEPS[1], t + UNROLL, readable, UNROLL, live)
+            xs = ll.columns(next_xs) if BY_TIME[0] else next_xs
+            dys = ll.columns(next_dys) if BY_TIME[1] else next_dys
+            next_xs = _load(x_ptrs, x_strides[1], t + UNROLL, readable, UNROLL, live, BY_TIME[0])
+            next_dys = _load(dy_ptrs, dy_strides[1], t + UNROLL, readable, UNROLL, live, BY_TIME[1])
+            dxs: tl.tuple = ()
             for u in tl.static_range(UNROLL):
                 ring = ll.ring_push(ring, xs[u])
                 grad = parts.before_activation(dys[u], ring, taps, bias, SILU)
@@ -74,17 +76,45 @@ def backward_kernel(
                 dx = parts.add_state_gradient(
                     dx, dnew_ptr, dnew_strides, sequence, start + done - length, n, live, K
                 )
-                tl.store(dx_ptrs, dx, mask=live & (done >= 0) & (done < steps))
-                dx_ptrs += STEPS[2]
+                dxs += (dx,)
                 if dstate_ptr is not None:
                     ptrs = parts.pointers(dstate_ptr, dstate_strides, sequence, start + t + u, n)
                     tl.store(ptrs, dx, mask=live & (done < 0) & (start == 0))
+            _store(dx_ptrs, dx_strides[1], t - (K - 1), steps, dxs, live, BY_TIME[0])
 
     for j in tl.static_range(K + 1):
         tl.store(sums_ptr + (share.to(tl.int64) * (K + 1) + j) * N + n, sums[j], mask=live)
 
 
 @triton.jit
+def _load(
+    ptrs: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr,
+    live: tl.tensor, BY_TIME: tl.constexpr,
+) -> tl.tuple | tl.tensor:  # fmt: skip
+    """A tuple of rows; or where time is contiguous a tile, since rows would not be coalesced."""
+    if BY_TIME:
+        t = first + tl.arange(0, COUNT)[None, :]
+        return tl.load(ptrs[:, None] + t, live[:, None] & (t < end), other=0)
+    else:
+        return ll.load_rows(ptrs, stride, first, end, COUNT, live)
+
+
+@triton.jit
+def _store(
+    ptrs: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor, rows: tl.tuple,
+    live: tl.tensor, BY_TIME: tl.constexpr,
+) -> None:  # fmt: skip
+    if BY_TIME:
+        t = first + tl.arange(0, len(rows))[None, :]
+        tl.store(ptrs[:, None] + t, parts.join_steps(rows), live[:, None] & (t >= 0) & (t < end))
+    else:
+        ptrs += tl.cast(first, tl.int64) * stride
+        for u in tl.static_range(len(rows)):
+            tl.store(ptrs, rows[u], live & (first + u >= 0) & (first + u < end))
+            ptrs += stride
+
+
+@triton.jit(do_not_specialize=["shares"])
 def shares_kernel(
     dw_ptr: tl.tensor, dbias_ptr: tl.tensor, sums_ptr: tl.tensor, N: tl.tensor, shares: tl.tensor,
     K: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -101,19 +131,36 @@ def shares_kernel(
         tl.store(dbias_ptr + n, sums, mask=(n < N) & (j == K))
 
 
-def _choose(steps: int, channels: int, width: int, itemsize: int, one_wave: bool) -> dict[str, Any]:
-    """By rules drawn from sweeps. A thread holds four values for each tap of each channel."""
-    per_thread = 4 if one_wave else 2 if width <= 16 and itemsize < 8 else 1
-    block_n = min(128 * per_thread, power_of_two(channels))
-    # A wide kernel has enough arithmetic to hide its loads, and unrolled it takes long to compile.
-    unroll = min(8 if width <= 16 else 2, steps + width)
-    trips = min(cdiv(32 if one_wave else max(128, 17 * width), unroll), cdiv(steps + width, unroll))
-    return {
-        "BLOCK_T": trips * unroll - (width - 1),
-        "BLOCK_N": block_n,
-        "UNROLL": unroll,
-        "num_warps": warps_for(block_n, 32 * per_thread),
-    }
+def _choose(
+    x: Tensor, shape: tuple[int, int, int], width: int, stateless: bool
+) -> tuple[dict[str, Any], int]:
+    """The ring's sizes and how many warps to aim for, by rules drawn from sweeps.
+
+    A thread holds four values for each tap of each channel.
+    """
+    sequences, steps, channels = shape
+    hopper = x.is_cpu or torch.cuda.get_device_capability(x.device)[0] == 9
+    unroll = 8 if width <= 32 else 2  # more taps take long to compile unrolled
+    if hopper and stateless and width <= 4 and x.itemsize == 2 and channels >= 512:
+        # Mamba's own case fits three programs on an SM of an H100. One wave of them, which takes
+        # short blocks in turn, reads the memory almost in order.
+        sizes = {"block_t": 32 - (width - 1), "BLOCK_N": 512, "num_warps": 4, "maxnreg": 168}
+        return sizes | {"UNROLL": unroll}, 12 * processors(x.device)
+
+    wide = width > time_major.WIDEST_BACKWARD
+    per_thread = 1 if wide or x.itemsize == 8 else 2
+    block_n = min(32 if wide else 128 * per_thread, power_of_two(channels))
+    warps = 8 * processors(x.device) if wide else 2**13  # wide: all that the registers allow
+    pieces = max(cdiv(steps, max(128, 17 * width)), 1)  # of each sequence
+    if wide:  # so that the programs of that one wave finish together
+        shares = max(warps // max(cdiv(channels, 32), 1), 1)
+        pieces = min(
+            range(1, 4 * pieces + 1),
+            key=lambda count: cdiv(sequences * count, shares) * (steps / count + 2 * width),
+        )
+    trips = cdiv(max(cdiv(steps, pieces), 1) + width - 1, unroll)
+    sizes = {"block_t": trips * unroll - (width - 1), "BLOCK_N": block_n, "UNROLL": unroll}
+    return sizes | {"num_warps": warps_for(block_n, 32 * per_thread)}, warps
 
 
 @planned
@@ -126,27 +173,25 @@ def _plan(
     dy: Tensor,
     dnew: Tensor | None,
     silu: bool,
-) -> tuple[Plan, Plan]:
-    """The launch that sums the shares, and the one that adds them up."""
+) -> tuple[Plan, Plan, int]:
+    """The launch that sums the shares, the one that adds them up, and the steps in a block."""
     sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
     packed, width, itemsize = cu_seqlens is not None, weight.shape[-1], x.itemsize
-    x_strides, dy_strides = parts.strides_of(x), parts.strides_of(dy)
+    x_strides, dy_strides = inputs = parts.strides_of(x), parts.strides_of(dy)
     dx_strides = (0, *parts.strides_like(x.shape, x.stride()))[-3:]
     if parts.time_is_contiguous(x_strides) and width <= time_major.WIDEST_BACKWARD:
-        kernel, one_wave, enough_warps = time_major.time_backward_kernel, False, 2**16
-        whole = [] if packed else [x_strides, dy_strides, dx_strides]
-        sizes = time_major.choose(steps, channels, itemsize, whole, parts.Config())
+        kernel, enough_warps = time_major.time_backward_kernel, 2**16 if width <= 4 else 2**13
+        sizes = time_major.choose(
+            (steps, channels), itemsize, width, inputs, packed, parts.Config()
+        )
+        reach, block_t = time_major.reach(steps, sizes), sizes["BLOCK_T"]
     else:
-        # Mamba's own case fits three programs on an SM of an H100. One wave of them, which takes
-        # short blocks in turn, reads the memory almost in order.
         stateless = not any(parts.strides_of(state) + parts.strides_of(dnew))
-        hopper = x.is_cpu or torch.cuda.get_device_capability(x.device)[0] == 9
-        one_wave = hopper and stateless and width <= 4 and itemsize == 2 and channels >= 512
-        kernel, sizes = backward_kernel, _choose(steps, channels, width, itemsize, one_wave)
-        sizes["STEPS"] = x_strides[1], dy_strides[1], dx_strides[1]
-        sizes["maxnreg"] = 168 if one_wave else None
-        enough_warps = 12 * processors(x.device) if one_wave else 2**13
-    blocks = parts.block_count(sequences, steps, sizes["BLOCK_T"], packed)
+        shape = 1 if packed else sequences, steps, channels
+        kernel, (sizes, enough_warps) = backward_kernel, _choose(x, shape, width, stateless)
+        sizes["BY_TIME"] = tuple(map(parts.time_is_contiguous, inputs))
+        reach, block_t = steps, sizes["block_t"]
+    blocks = parts.block_count(sequences, reach, block_t, packed)
     channel_blocks = cdiv(channels, sizes["BLOCK_N"])
 
     wanted = enough_warps // (max(channel_blocks, 1) * sizes["num_warps"])
@@ -154,8 +199,8 @@ def _plan(
     channel_bytes = (steps if packed else sequences * steps) * itemsize
     affordable = channel_bytes // (12 * max(itemsize, 4) * (width + 1))
     shares = min(max(min(wanted, affordable), 1), blocks)
-    if shares and not one_wave:
-        shares = cdiv(blocks, cdiv(blocks, shares))  # equal ones
+    if 0 < blocks < 16 * shares:  # with so few blocks each, the shares must be equal
+        shares = cdiv(blocks, cdiv(blocks, shares))
     first = Plan(
         kernel,
         shares * channel_blocks,
@@ -172,7 +217,7 @@ def _plan(
         **parts.filter_arguments(weight, bias, silu),
         **sizes,
     )
-    block_s = min(power_of_two(shares), 32)
+    block_s = 32 if channels <= 2**14 else 2  # the more channels, the fewer shares
     block_n = min(2048 // block_s, power_of_two(channels))
     second = Plan(
         shares_kernel,
@@ -183,7 +228,7 @@ def _plan(
         BLOCK_S=block_s,
         BLOCK_N=block_n,
     )
-    return first, second
+    return first, second, block_t
 
 
 def _empty_gradients(
@@ -219,10 +264,10 @@ def gradients(
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dx, dw, dbias, dstate = _empty_gradients(x, weight, bias, state)
-    first, second = _plan(x, weight, bias, state, cu_seqlens, dy, dnew, silu)
+    first, second, block_t = _plan(x, weight, bias, state, cu_seqlens, dy, dnew, silu)
     table = None
     if cu_seqlens is not None:
-        table, _ = packing.blocks(cu_seqlens, x, first.arguments["BLOCK_T"], "none")
+        table, _ = packing.blocks(cu_seqlens, x, block_t, "none")
     shares, width = first.arguments["shares"], weight.shape[-1]
     sums = x.new_empty((shares, width + 1, x.shape[-1]), dtype=checks.sum_dtype(x))
     first(x, weight, bias, state, dy, dnew, table, dx, None if state is None else dstate, sums)

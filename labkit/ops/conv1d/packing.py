@@ -12,36 +12,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from labkit._runtime import indices
+from labkit._runtime import alarms, indices
 from labkit._runtime.launch import Plan, cdiv, planned
 from labkit.ops.conv1d.parts import block_count
 
 _BLOCK = 128
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["S", "T", "count", "halvings", "block_t"])
 def blocks_kernel(
-    blocks_ptr: tl.tensor, cu_ptr: tl.tensor, flag_ptr: tl.tensor,
+    blocks_ptr: tl.tensor, cu_ptr: tl.tensor, bell_ptr: tl.tensor,
     S: tl.tensor, T: tl.tensor, count: tl.tensor, stride: tl.tensor, halvings: tl.tensor,
-    BLOCK_T: tl.constexpr, BLOCK: tl.constexpr,
+    block_t: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of (sequence, first row, length, start) for each block. Bad offsets stay in bounds."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     low, high = tl.zeros_like(i), tl.zeros_like(i) + S
     for _ in range(halvings):
         middle = (low + high) // 2
-        reached = _offset(cu_ptr + middle * stride, 0, T) // BLOCK_T + middle <= i
+        reached = _offset(cu_ptr + middle * stride, 0, T) // block_t + middle <= i
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     first = _offset(cu_ptr + low * stride, 0, T)
     length = _offset(cu_ptr + (low + 1) * stride, first, T) - first
-    row = (low, first, length, tl.maximum(i - low - first // BLOCK_T, 0) * BLOCK_T)
+    row = (low, first, length, tl.maximum(i - low - first // block_t, 0) * block_t)
     for column in tl.static_range(4):
         tl.store(blocks_ptr + 4 * i + column, row[column], mask=i < count)
-    if flag_ptr is not None:
+    if bell_ptr is not None:
         begin = tl.load(cu_ptr + i * stride, mask=i < S).to(tl.int64)
         end = tl.load(cu_ptr + (i + 1) * stride, mask=i < S).to(tl.int64)
         bad = (i < S) & ((begin > end) | ((i == 0) & (begin != 0)) | ((i == S - 1) & (end != T)))
-        tl.atomic_or(flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0, sem="relaxed")
+        tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def _plan(cu_seqlens: Tensor, steps: int, block_t: int) -> Plan:
         count=count,
         stride=cu_seqlens.stride(0),
         halvings=sequences.bit_length(),
-        BLOCK_T=block_t,
+        block_t=block_t,
         BLOCK=_BLOCK,
     )
 
@@ -85,15 +85,16 @@ def blocks(
     cu_seqlens: Tensor, x: Tensor, block_t: int, check: str
 ) -> tuple[Tensor, Callable[[], None]]:
     """The table of blocks, and a function to call last, which raises for bad offsets."""
-    on_host, flag = partial(check_offsets, cu_seqlens, x.shape[0]), None
-    if check != "none" and cu_seqlens.is_cuda and x.is_cuda:
-        flag = x.new_zeros(1, dtype=torch.int32)
-    elif check != "none":
-        on_host()
+    on_host, on_gpu = (
+        partial(check_offsets, cu_seqlens, x.shape[0]),
+        cu_seqlens.is_cuda and x.is_cuda,
+    )
+    problem = "cu_seqlens must rise from 0 to len(x)"
+    alarm, finish = alarms.start(check, x, on_gpu, on_host, problem)
     offsets = indices.flat_on(x.device, cu_seqlens)
     plan = _plan(offsets, x.shape[0], block_t)
     table = x.new_empty((plan.arguments["count"], 4), dtype=torch.int64)
-    plan(table, offsets, flag)
-    if flag is None:
-        return table, indices.nothing
-    return table, indices.watch(flag, check, on_host, "cu_seqlens must rise from 0 to len(x)")
+    plan(table, offsets, alarm.bell if alarm else None)
+    if alarm:
+        alarm.settled()
+    return table, finish

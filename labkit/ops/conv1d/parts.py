@@ -83,11 +83,12 @@ def load_taps(
 
 @triton.jit
 def locate_block(
-    blocks_ptr: tl.tensor, block: tl.tensor, T: tl.tensor, BLOCK_T: tl.constexpr
-) -> tl.tuple:
+    blocks_ptr: tl.tensor, block: tl.tensor, T: tl.tensor, BLOCK_T: tl.tensor,
+    EXTRA: tl.constexpr = 0,  # steps that the blocks cover beyond T
+) -> tl.tuple:  # fmt: skip
     """A time block's sequence, the first row and length of that, and the block's start in it."""
     if blocks_ptr is None:
-        each = tl.maximum(T - 1, 0) // BLOCK_T + 1
+        each = tl.maximum(T + EXTRA - 1, 0) // BLOCK_T + 1
         return (block // each).to(tl.int64), 0, T, (block % each).to(tl.int64) * BLOCK_T
     else:  # packed sequences, whose blocks `packing` has listed
         row = blocks_ptr + 4 * block.to(tl.int64)
@@ -117,6 +118,28 @@ def load_history(
             for j in tl.static_range(K - 1):
                 ring += (halo[j] + older[j],)  # one of the two is zeros
     return ring
+
+
+@triton.jit
+def split_steps(runs: tl.tensor) -> tl.tuple:
+    """A block of (channel, run, step) as a tuple by step. This is free, within a thread."""
+    if runs.shape[2] == 1:
+        result = (tl.reshape(runs, [runs.shape[0], runs.shape[1]]),)
+    else:
+        halves = tl.reshape(runs, [runs.shape[0], runs.shape[1], 2, runs.shape[2] // 2])
+        early, late = tl.split(tl.permute(halves, [0, 1, 3, 2]))
+        result = split_steps(early) + split_steps(late)
+    return result
+
+
+@triton.jit
+def join_steps(steps: tl.tuple) -> tl.tensor:
+    """A tuple of blocks as one, with a last axis for the step."""
+    if len(steps) == 1:
+        runs = tl.expand_dims(steps[0], -1)
+    else:
+        runs = tl.interleave(join_steps(steps[0::2]), join_steps(steps[1::2]))
+    return runs
 
 
 @triton.jit

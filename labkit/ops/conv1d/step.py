@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 import labkit.language as ll
-from labkit._runtime import checks, indices, layout
+from labkit._runtime import alarms, checks, indices, layout
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.repeat import repeatable
@@ -18,19 +18,38 @@ from labkit.ops.conv1d.parts import state_dtype
 
 
 @triton.jit
+def _shift(
+    ring_ptrs: tl.tensor, stride: tl.tensor, live: tl.tensor, T: tl.tensor, L: tl.constexpr
+) -> None:
+    """Move the rows from `T` on to the front, a few at a time."""
+    ROWS: tl.constexpr = 4
+    for first in range(0, L - T, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        moved = live[None, :] & (rows + T < L)
+        kept = tl.load(ring_ptrs[None, :] + (rows + T) * stride, mask=moved)
+        tl.debug_barrier()  # every thread has read the rows that are about to be replaced
+        tl.store(ring_ptrs[None, :] + rows * stride, kept, mask=moved)
+
+
+@triton.jit
 def step_kernel(
     x_ptr: tl.tensor, ring_ptr: tl.tensor, pos_ptr: tl.tensor, slots_ptr: tl.tensor,
     w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor, S: tl.tensor,
-    x_strides: tl.tuple, ring_strides: tl.tuple, index_strides: tl.tuple,
+    x_strides: tl.tuple, y_strides: tl.tuple, ring_strides: tl.tuple, index_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor,
-    K: tl.constexpr, L: tl.constexpr, SILU: tl.constexpr, BLOCK_N: tl.constexpr,
+    K: tl.constexpr, L: tl.constexpr, SILU: tl.constexpr, FROM_ZEROS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With no positions, the ring is kept oldest first, and its rows move up to make room.
+
+    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds.
+    """
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
     n_blocks = (N - 1) // BLOCK_N + 1
     b = (tl.program_id(0) // n_blocks).to(tl.int64)
     n = (tl.program_id(0) % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    pos = tl.load(pos_ptr + b * index_strides[0])
+    pos = tl.full((), L, tl.int32) if pos_ptr is None else tl.load(pos_ptr + b * index_strides[0])
     slot = b if slots_ptr is None else tl.load(slots_ptr + b * index_strides[1]).to(tl.int64)
     x_ptrs, live = parts.pointers(x_ptr, x_strides, b, 0, n), n < N
     x = tl.load(x_ptrs, mask=live)
@@ -41,23 +60,27 @@ def step_kernel(
         active &= tl.load(flag_ptr) == 0
 
     # Input t lives in row t % L. Triton's % is C's, so it must never see a negative t.
-    ring_ptrs, row = (
-        parts.pointers(ring_ptr, ring_strides, slot, 0, n),
-        (pos % max(L, 1)).to(tl.int64),
-    )
+    ring_ptrs = parts.pointers(ring_ptr, ring_strides, slot, 0, n)
+    row = (pos % max(L, 1)).to(tl.int64)
     ring = ll.ring_zeros(1, BLOCK_N, ACC)
     for back in tl.static_range(K - 1, 0, -1):
         ptrs = ring_ptrs + tl.where(row >= back, row - back, row - back + L) * ring_strides[1]
-        ring += (tl.load(ptrs, mask=live & active & (pos >= back), other=0).to(ACC),)
+        held = active & (pos >= back) if FROM_ZEROS else active
+        ring += (tl.load(ptrs, mask=live & held, other=0).to(ACC),)
+    if pos_ptr is None:
+        _shift(ring_ptrs, ring_strides[1], live & active, T, L)
+        row += L - T  # so the last input lands in the last row
     tl.debug_barrier()  # every thread has read the rows that are about to be replaced
 
+    y_ptrs = parts.pointers(y_ptr, y_strides, b, 0, n)
     for t in range(T):
         ring = ll.ring_push(ring, x)
         y = parts.activate(ll.ring_dot(ring, taps, bias), SILU)
-        tl.store(y_ptr + (b * T + t) * N + n, tl.where(active, y, 0), mask=live)
+        tl.store(y_ptrs, tl.where(active, y, 0), mask=live)
         tl.store(ring_ptrs + row * ring_strides[1], x, mask=live & active & (T - t <= L))
         row = tl.where(row + 1 < L, row + 1, 0)
         x_ptrs += x_strides[1]
+        y_ptrs += y_strides[1]
         x = tl.load(x_ptrs, mask=live & (t + 1 < T))
 
 
@@ -70,14 +93,16 @@ _LIMITS = Config(BLOCK_N=4096, num_warps=32)
 
 
 @planned
-def _plan(
+def plan_step(
     x: Tensor,
+    y: Tensor,
     ring: Tensor,
-    pos: Tensor,
+    pos: Tensor | None,
     slots: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
     silu: bool,
+    from_zeros: bool,
     config: Config,
 ) -> Plan:
     batch, steps, channels = x.shape
@@ -92,10 +117,12 @@ def _plan(
         N=channels,
         S=ring.shape[0],
         x_strides=x.stride(),
+        y_strides=y.stride(),
         ring_strides=ring.stride(),
-        index_strides=(pos.stride(0), 0 if slots is None else slots.stride(0)),
+        index_strides=tuple(0 if index is None else index.stride(0) for index in (pos, slots)),
         **parts.filter_arguments(weight, bias, silu),
         L=ring.shape[1],
+        FROM_ZEROS=from_zeros,
         BLOCK_N=block_n,
         num_warps=config.num_warps or warps_for(block_n, 32 * per_thread),
     )
@@ -171,19 +198,18 @@ def _step(
             raise ValueError(f"{name} shares memory with ring; pass {name}.clone()")
     positions = indices.flat_on(x.device, pos)
     rows = None if slots is None else indices.flat_on(x.device, slots)
-    plan = _plan(x, ring, positions, rows, weight, bias, silu, config)
+    y = x.new_empty(x.shape)
+    plan = plan_step(x, y, ring, positions, rows, weight, bias, silu, True, config)
 
-    flag, finish = None, indices.nothing
+    flag, finish = None, alarms.nothing
     if check != "none" and pos.is_cpu:
         check_positions(pos, slots)
-    if check != "none" and slots is not None and rows is not None:
-        on_host = partial(check_slots, slots, ring.shape[0])
-        if slots.is_cuda and rows.is_cuda:
-            flag = indices.validate(rows, ring.shape[0], rows, ring.shape[0], -1)
-            finish = indices.watch(flag, check, on_host, "a slot is out of range, or is repeated")
-        else:
-            on_host()
-    y = x.new_empty(x.shape)
+    if slots is not None and rows is not None:
+        on_host, on_gpu = partial(check_slots, slots, ring.shape[0]), slots.is_cuda and rows.is_cuda
+        problem = "a slot is out of range, or is repeated"
+        alarm, finish = alarms.start(check, rows, on_gpu, on_host, problem)
+        if alarm:
+            flag = indices.validate(alarm, rows, ring.shape[0], rows, ring.shape[0], -1)
     plan(x, ring, positions, rows, weight, bias, y, flag)
     finish()
     torch.autograd.graph.increment_version(ring)

@@ -1,10 +1,13 @@
 """The conv1d kernels for inputs whose contiguous dimension is time. Arguments are as for the ring.
 
-A thread loads a run of `RUN` time steps as one vector, and the runs beside it too, which its
+A thread loads a run of `RUN` time steps in vectors, and the steps beside it too, which its
 neighbours have just brought into the cache. Taken apart, those are the rows of a ring.
+
+A vector must be aligned, and if the length is `ODD`, a channel's row starts part-way through one.
+So its runs start that much early, and what they take in from the row before is replaced by zeros.
 """
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -17,37 +20,44 @@ from labkit.ops.conv1d.parts import Config, Strides
 
 WIDEST_BACKWARD = 16  # taps; with more, a thread's window would not fit in its registers
 _LARGEST_TILE = 2**14  # elements; a config that asks for more is cut down
+_FAR = tl.constexpr(256)  # steps: beyond any window
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "blocks"])
 def time_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     state_ptr: tl.tensor, blocks_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ODD: tl.constexpr,
+    VECTORS: tl.constexpr,  # the steps in one access to y, and to x
     blocks: tl.tensor,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
+    EARLIEST: tl.constexpr = ODD * (VECTORS[0] - 1)
     # Neighbouring programs take neighbouring time blocks of one sequence.
-    each = blocks if blocks_ptr is not None else (T - 1) // BLOCK_T + 1
+    each = blocks if blocks_ptr is not None else (T + EARLIEST - 1) // BLOCK_T + 1
     pid, n_blocks = tl.program_id(0), (N - 1) // BLOCK_N + 1
     block = pid // each // n_blocks * each + pid % each
     n = (pid // each % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T)
     taps, bias = _weights(w_ptr, bias_ptr, n, n < N, W_STRIDES, bias_stride, K, ACC)
-    t, length = start + RUN * tl.arange(0, BLOCK_T // RUN)[None, :], length // ALIGN * ALIGN
+    sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T, EARLIEST)
+    t = _runs(y_strides, sequence, start, n, EARLIEST, BLOCK_T, RUN)
+    low, high = _extent(t, length, n < N)
 
-    x_ptrs = _rows(x_ptr, x_strides, sequence, first, n, ALIGN)
-    xs = _window(x_ptrs, x_strides[1], t, length, n < N, K - 1, RUN, RUN, ACC)
-    xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, n < N, K)
+    x_ptrs = _run_starts(x_ptr, x_strides, sequence, first + t, n, VECTORS[1])
+    xs = _window(x_ptrs, x_strides[1], low, high, K - 1, RUN, VECTORS[1], ACC)
+    if ODD and VECTORS[1] > 1:  # what lies past the end reaches no output that is stored
+        xs = _within(xs[: K - 1 + EARLIEST], 1 - K, low, None) + xs[K - 1 + EARLIEST :]
+    xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, n < N, K, EARLIEST)
     ys: tl.tuple = ()
     for u in tl.static_range(RUN):
         ys += (parts.activate(ll.ring_dot(xs[u : u + K], taps, bias), SILU),)
-    _store(_rows(y_ptr, y_strides, sequence, first, n, ALIGN), ys, t, length, n < N)
+    y_ptrs = _run_starts(y_ptr, y_strides, sequence, first + t, n, VECTORS[0])
+    _store(y_ptrs, ys, low, high, VECTORS[0], ODD)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T", "blocks", "shares"])
 def time_backward_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, state_ptr: tl.tensor,
     dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor,
@@ -56,9 +66,11 @@ def time_backward_kernel(
     x_strides: tl.tuple, state_strides: tl.tuple, dy_strides: tl.tuple, dnew_strides: tl.tuple,
     dx_strides: tl.tuple, dstate_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ODD: tl.constexpr,
+    VECTORS: tl.constexpr,  # the steps in one access to dx, to x and to dy
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = sums_ptr.dtype.element_ty
+    EARLIEST: tl.constexpr = ODD * (VECTORS[0] - 1)
     share = tl.program_id(0) % shares
     n = (tl.program_id(0) // shares).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     live = n < N
@@ -69,14 +81,17 @@ def time_backward_kernel(
         sums += (tl.zeros([BLOCK_N, BLOCK_T // RUN], ACC),)
 
     for block in range(share, blocks, shares):
-        sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T)
-        t, length = start + RUN * tl.arange(0, BLOCK_T // RUN)[None, :], length // ALIGN * ALIGN
-        x_ptrs = _rows(x_ptr, x_strides, sequence, first, n, ALIGN)
-        dy_ptrs = _rows(dy_ptr, dy_strides, sequence, first, n, ALIGN)
+        sequence, first, length, start = parts.locate_block(blocks_ptr, block, T, BLOCK_T, EARLIEST)
+        t = _runs(dx_strides, sequence, start, n, EARLIEST, BLOCK_T, RUN)
+        low, high = _extent(t, length, live)
+        x_ptrs = _run_starts(x_ptr, x_strides, sequence, first + t, n, VECTORS[1])
+        dy_ptrs = _run_starts(dy_ptr, dy_strides, sequence, first + t, n, VECTORS[2])
         # An input reaches the K - 1 outputs after it, so each run needs that many more gradients.
-        xs = _window(x_ptrs, x_strides[1], t, length, live, K - 1, RUN + (K - 1) * SILU, RUN, ACC)
-        dys = _window(dy_ptrs, dy_strides[1], t, length, live, 0, RUN + K - 1, RUN, ACC)
-        xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, live, K)
+        xs = _window(x_ptrs, x_strides[1], low, high, K - 1, RUN + (K - 1) * SILU, VECTORS[1], ACC)
+        dys = _window(dy_ptrs, dy_strides[1], low, high, 0, RUN + K - 1, VECTORS[2], ACC)
+        if ODD:
+            xs, dys = _within(xs, 1 - K, low, high), _within(dys, 0, low, high)
+        xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, live, K, EARLIEST)
         grads: tl.tuple = ()
         for u in tl.static_range(RUN + K - 1):
             grads += (
@@ -91,17 +106,21 @@ def time_backward_kernel(
                     dx, dnew_ptr, dnew_strides, sequence, t + u - length, n, live, K
                 ),
             )
-        _store(_rows(dx_ptr, dx_strides, sequence, first, n, ALIGN), dxs, t, length, live)
+        dx_ptrs = _run_starts(dx_ptr, dx_strides, sequence, first + t, n, VECTORS[0])
+        _store(dx_ptrs, dxs, low, high, VECTORS[0], ODD)
         if dstate_ptr is not None:  # noqa: SIM102 (one is settled at compile time, and one is not)
-            if start == 0:
-                for j in tl.static_range(K - 1):
-                    dx = ll.ring_dot(grads[: j + 1], turned[K - 1 - j :])
-                    from_end = t + j - (K - 1) - length
-                    dx = parts.add_state_gradient(
-                        dx, dnew_ptr, dnew_strides, sequence, from_end, n, live, K
-                    )
+            if start == 0:  # a sequence's first run also has the gradients of the steps before
+                for j in tl.static_range(K - 1 + EARLIEST):
+                    if j < K - 1:
+                        dx = ll.ring_dot(grads[: j + 1], turned[K - 1 - j :])
+                        from_end = t + j - (K - 1) - length
+                        dx = parts.add_state_gradient(
+                            dx, dnew_ptr, dnew_strides, sequence, from_end, n, live, K
+                        )
+                    else:
+                        dx = dxs[j - (K - 1)]
                     ptrs = parts.pointers(dstate_ptr, dstate_strides, sequence, t + j, n)
-                    tl.store(ptrs, dx, live & (t == 0))
+                    tl.store(ptrs, dx, live & (t <= 0) & (t + j >= 0) & (t + j < K - 1))
 
     for j in tl.static_range(K + 1):
         total = tl.sum(sums[j], 1, keep_dims=True)
@@ -121,89 +140,126 @@ def _weights(
 
 
 @triton.jit
-def _rows(
-    ptr: tl.tensor, strides: tl.tuple, sequence: tl.tensor, first: tl.tensor, n: tl.tensor,
-    ALIGN: tl.constexpr,
+def _runs(
+    strides: tl.tuple, sequence: tl.tensor, start: tl.tensor, n: tl.tensor,
+    EARLIEST: tl.constexpr, BLOCK_T: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Where each channel's sequence starts. The multiplication shows the compiler its alignment."""
-    rows = (sequence * (strides[0] // ALIGN) + n * (strides[2] // ALIGN)) * ALIGN
-    return ptr + first * strides[1] + rows
+    """The step at which each run starts, by channel and run, so that the output's are aligned."""
+    early = (sequence * strides[0] + n * strides[2]) & EARLIEST
+    return start - early + RUN * tl.arange(0, BLOCK_T // RUN)[None, :]
+
+
+@triton.jit
+def _extent(t: tl.tensor, length: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Counted from a run's start, the steps from `low` up to `high` exist. 32 bits are cheaper."""
+    low, high = tl.maximum(-t, -_FAR), tl.maximum(tl.minimum(length - t, _FAR), -_FAR)
+    return low.to(tl.int32), tl.where(live, high.to(tl.int32), -_FAR)
+
+
+@triton.jit
+def _run_starts(
+    ptr: tl.tensor, strides: tl.tuple, sequence: tl.tensor, t: tl.tensor, n: tl.tensor,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The shifts change nothing, but show the compiler the alignment."""
+    BITS: tl.constexpr = (VECTOR > 1) + (VECTOR > 2) + (VECTOR > 4)
+    return ptr + ((sequence * strides[0] + t * strides[1] + n * strides[2]) >> BITS) * VECTOR
 
 
 @triton.jit
 def _window(
-    ptrs: tl.tensor, stride: tl.tensor, t: tl.tensor, length: tl.tensor, live: tl.tensor,
-    BEFORE: tl.constexpr, AFTER: tl.constexpr, RUN: tl.constexpr, ACC: tl.constexpr,
+    ptrs: tl.tensor, stride: tl.tensor, low: tl.tensor, high: tl.tensor,
+    BEFORE: tl.constexpr, AFTER: tl.constexpr, VECTOR: tl.constexpr, ACC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The steps from `t - BEFORE` up to `t + AFTER`, as a tuple. Those that do not exist are 0."""
-    BACK: tl.constexpr = (BEFORE + RUN - 1) // RUN * RUN
+    """The steps from `-BEFORE` up to `AFTER`, as a tuple. A vector outside the row is 0."""
+    BACK: tl.constexpr = (BEFORE + VECTOR - 1) // VECTOR * VECTOR
     steps: tl.tuple = ()
-    for offset in tl.static_range(-BACK, AFTER, RUN):
-        times = (t + offset)[:, :, None] + tl.arange(0, RUN)
-        exists = live[:, :, None] & (times >= 0) & (times < length)
-        steps += _split_steps(tl.load(ptrs[:, :, None] + times * stride, exists, other=0).to(ACC))
+    for j in tl.static_range(-BACK, AFTER, VECTOR):
+        exists = (low < j + VECTOR) & (j < high)
+        vector = ptrs[:, :, None] + (j + tl.arange(0, VECTOR)).to(tl.int64) * stride
+        steps += parts.split_steps(tl.load(vector, exists[:, :, None], other=0).to(ACC))
     return steps[BACK - BEFORE : BACK + AFTER]
+
+
+@triton.jit
+def _within(steps: tl.tuple, FIRST: tl.constexpr, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """The steps from `FIRST` on, with zeros for those that belong to another row."""
+    kept: tl.tuple = ()
+    for j in tl.static_range(FIRST, FIRST + len(steps)):
+        exists = j >= low if high is None else (j >= low) & (j < high)
+        kept += (tl.where(exists, steps[j - FIRST], 0),)
+    return kept
 
 
 @triton.jit
 def _with_state(
     xs: tl.tuple, state_ptr: tl.tensor, strides: tl.tuple, sequence: tl.tensor, t: tl.tensor,
-    n: tl.tensor, live: tl.tensor, K: tl.constexpr,
+    n: tl.tensor, live: tl.tensor, K: tl.constexpr, EARLIEST: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     if state_ptr is None or K == 1:
         return xs
     else:
         older: tl.tuple = ()
-        for j in tl.static_range(K - 1):
+        for j in tl.static_range(K - 1 + EARLIEST):
             ptrs = parts.pointers(state_ptr, strides, sequence, t + j, n)
-            older += (xs[j] + tl.load(ptrs, live & (t + j < K - 1), other=0).to(xs[j].dtype),)
-        return older + xs[K - 1 :]
+            held = live & (t + j >= 0) & (t + j < K - 1)
+            older += (xs[j] + tl.load(ptrs, held, other=0).to(xs[j].dtype),)
+        return older + xs[K - 1 + EARLIEST :]
 
 
 @triton.jit
 def _store(
-    ptrs: tl.tensor, steps: tl.tuple, t: tl.tensor, length: tl.tensor, live: tl.tensor
-) -> None:
-    times = t[:, :, None] + tl.arange(0, len(steps))
-    tl.store(ptrs[:, :, None] + times, _join_steps(steps), live[:, :, None] & (times < length))
-
-
-@triton.jit
-def _split_steps(runs: tl.tensor) -> tl.tuple:
-    """A block of (channel, run, step) as a tuple by step. This is free, within a thread."""
-    if runs.shape[2] == 1:
-        result = (tl.reshape(runs, [runs.shape[0], runs.shape[1]]),)
-    else:
-        halves = tl.reshape(runs, [runs.shape[0], runs.shape[1], 2, runs.shape[2] // 2])
-        early, late = tl.split(tl.permute(halves, [0, 1, 3, 2]))
-        result = _split_steps(early) + _split_steps(late)
-    return result
-
-
-@triton.jit
-def _join_steps(steps: tl.tuple) -> tl.tensor:
-    if len(steps) == 1:
-        runs = steps[0][:, :, None]
-    else:
-        halves = tl.join(
-            _join_steps(steps[: len(steps) // 2]), _join_steps(steps[len(steps) // 2 :])
-        )
-        runs = tl.reshape(
-            tl.permute(halves, [0, 1, 3, 2]), [halves.shape[0], halves.shape[1], len(steps)]
-        )
-    return runs
+    ptrs: tl.tensor, steps: tl.tuple, low: tl.tensor, high: tl.tensor,
+    VECTOR: tl.constexpr, ODD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Whole vectors take one instruction each. Those at the ends of a row go step by step."""
+    SIZE: tl.constexpr = VECTOR if VECTOR > 1 else len(steps)
+    ptrs, low, high = ptrs[:, :, None], low[:, :, None], high[:, :, None]
+    for first in tl.static_range(0, len(steps), SIZE):
+        j, values = first + tl.arange(0, SIZE), parts.join_steps(steps[first : first + SIZE])
+        whole = (first >= low) & (first + SIZE <= high)
+        tl.store(ptrs + j, values, whole)
+        if ODD or VECTOR == 1:
+            tl.store(ptrs + j, values, ~whole & (j >= low) & (j < high))
 
 
 def choose(
-    steps: int, channels: int, itemsize: int, strides: list[Strides], given: Config
-) -> dict[str, Any]:
-    """The block sizes. `strides` are those of `x` and its like, or none if it is packed."""
-    run = 16 // itemsize
-    block_t = min(given.BLOCK_T or min(steps, 256 * run), _LARGEST_TILE)
-    block_t = max(power_of_two(block_t), run)
-    block_n = given.BLOCK_N or min(power_of_two(channels), max(256 * run // block_t, 1))
+    shape: tuple[int, int], itemsize: int, width: int, inputs: Sequence[Strides], packed: bool,
+    given: Config,
+) -> dict[str, Any]:  # fmt: skip
+    """The block sizes, for `(steps, channels)`. Most lengths share them, and so a compilation."""
+    steps, channels = shape
+    vector = 16 // itemsize
+    # A longer run shares its taps and its halo among more steps.
+    run = vector * (1 if width <= 8 else 4 if 16 < width <= 32 else 2)
+    long = steps % 16 == 0 and steps >= 96 * vector and width <= 4 and not packed
+    block_t = vector * (128 if long else 8 if steps <= 64 else 32 if width <= 8 else 64)
+    block_t = max(power_of_two(min(given.BLOCK_T or block_t, _LARGEST_TILE)), run)
+    backward = len(inputs) > 1
+    per_thread = 2 * run if long or (width <= 4 and not backward) else run
+    tile = 32 * (given.num_warps or (2 if long else 4 if width <= 8 else 1)) * per_thread
+    block_n = given.BLOCK_N or min(power_of_two(channels), max(tile // block_t, 1))
     block_n = min(block_n, _LARGEST_TILE // block_t)
-    warps = given.num_warps or warps_for(block_n * block_t, 64 * run)
-    outer = [stride for each in strides for stride in each[::2]]
-    align = math.gcd(run, steps, *outer) if strides else 1
-    return {"BLOCK_T": block_t, "BLOCK_N": block_n, "RUN": run, "ALIGN": align, "num_warps": warps}
+
+    def lines_up(strides: Strides) -> bool:
+        """Whether the output's vectors are whole vectors of this input too."""
+        sequence, step, channel = strides
+        whole_rows = steps % vector == channel % vector == 0
+        dense = channel == steps and steps * channels % vector == 0
+        return step == 1 and sequence % vector == 0 and (whole_rows or dense)
+
+    return {
+        "BLOCK_T": block_t,
+        "BLOCK_N": block_n,
+        "RUN": run,
+        "ODD": steps % 16 > 0 and not packed,  # Triton compiles apart for multiples of 16 anyway
+        "VECTORS": tuple(
+            vector if wide and not packed else 1 for wide in (True, *map(lines_up, inputs))
+        ),
+        "num_warps": given.num_warps or warps_for(block_n * block_t, 32 * per_thread),
+    }
+
+
+def reach(steps: int, sizes: dict[str, Any]) -> int:
+    """How many steps the time blocks must cover, since they may start early."""
+    return steps + int(sizes["ODD"] * (sizes["VECTORS"][0] - 1))

@@ -1,6 +1,5 @@
 """Gather and copy whole rows by index, bit for bit."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from labkit._runtime import checks, indices, layout
+from labkit._runtime import alarms, checks, indices, layout
 from labkit._runtime.dispatch import operator
+from labkit._runtime.indices import is_used
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.layout import corner, offsets, tile_columns
 from labkit._runtime.repeat import repeatable
@@ -19,15 +19,19 @@ from labkit.ops.rows import backward
 
 _LARGEST_TILE = 2**16
 _LONG_ROW = 256  # elements
+_LONG_GATHER = 2**22  # bytes, from which a launch to validate is quicker than waiting for the end
+_FEW_INDICES = 2**22  # unless there are more than so many, to read twice
+_BAD_INDEX = "a row index is out of range, or is repeated"
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pad", "padded"])
 def rows_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_rows_ptr: tl.tensor,
-    abort_ptr: tl.tensor,  # if given: a flag, set by an earlier kernel that found a bad index
+    flag_ptr: tl.tensor,  # if given: a gather sets it for a bad index, and a copy obeys it
     count: tl.tensor, dst_len: tl.tensor, src_len: tl.tensor, index_strides: tl.tuple,
     vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
-    VECTOR: tl.constexpr, PAD: tl.constexpr, STAGED: tl.constexpr, SECTOR: tl.constexpr,
+    pad: tl.int64, padded: tl.tensor,
+    VECTOR: tl.constexpr, STAGED: tl.constexpr, SECTOR: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
@@ -37,16 +41,19 @@ def rows_kernel(
 
     # One index per row. A bad one is masked off, so it can never reach outside a tensor.
     src_row = tl.load(src_rows_ptr + i * index_strides[1], mask=live, other=-1).to(tl.int64)
-    read = (src_row >= 0) & (src_row < src_len) & (src_row != PAD)
+    wanted = is_used(src_row, live, pad, padded)
+    read = wanted & (src_row >= 0) & (src_row < src_len)
     if STAGED:  # `src` holds the rows already gathered, in order
         src_row = i
     if dst_rows_ptr is None:  # a gather: every output row is written, with zeros if skipped
         dst_row, write = i, live
+        if flag_ptr is not None:
+            tl.store(flag_ptr + 0 * i, 1, mask=wanted & ~read & (first_vector == 0))
     else:
         dst_row = tl.load(dst_rows_ptr + i * index_strides[0], mask=live, other=-1).to(tl.int64)
-        write = read & (dst_row >= 0) & (dst_row < dst_len) & (dst_row != PAD)
-    if abort_ptr is not None:
-        write &= tl.load(abort_ptr) == 0
+        write = is_used(dst_row, read, pad, padded) & (dst_row >= 0) & (dst_row < dst_len)
+        if flag_ptr is not None:
+            write &= tl.load(flag_ptr) == 0
 
     back = None
     if SECTOR > 1:  # odd rows: start each tile at a sector's edge, so that stores fill sectors
@@ -68,14 +75,16 @@ _LIMITS = Config(BLOCK_R=1024, BLOCK_C=16384, num_warps=32)
 
 def _choose(count: int, row: layout.RowLayout, itemsize: int, given: Config) -> dict[str, int]:
     """Fill the gaps in the config, by rules drawn from sweeps."""
-    if row.vector * itemsize == 16:
+    if row.width * itemsize < 16:  # each row is a trip to memory, and those go best one to a thread
+        per_thread, threads = power_of_two(row.width), 32 * (given.num_warps or 4)
+    elif row.vector * itemsize == 16:
         per_thread, threads = 4 * row.vector, 32 * (given.num_warps or 4)
     else:  # narrow loads need many in flight, and few rows under way at once keep stores together
         per_thread, threads = min(32, 64 // itemsize), 32 * (given.num_warps or 1)
     tile = threads * per_thread
     if not (block_c := given.BLOCK_C):
         block_c = min(power_of_two(row.width), tile)
-        while block_c > tile // 8 and -row.width % block_c > row.width // 8:
+        while block_c > max(tile // 8, 1) and -row.width % block_c > row.width // 8:
             block_c //= 2  # the last block of each row would be mostly masked
     block_r = given.BLOCK_R or min(max(tile // block_c, 1), power_of_two(count))
     if block_r * block_c > _LARGEST_TILE:
@@ -123,7 +132,7 @@ def _plan(
         dst_strides=row.dst_strides,
         src_strides=row.src_strides,
         VECTOR=row.vector,
-        PAD=-1 if pad is None else pad,
+        **indices.padding(pad),
         STAGED=staged,
         SECTOR=sector,
         **sizes,
@@ -180,23 +189,6 @@ def check_rows(
         indices.distinct("dst_rows", dst_rows, copied, "destination row")
 
 
-def _start_check(
-    mode: str, on_host: Callable[[], None], on_gpu: Callable[[], Tensor] | None
-) -> tuple[Tensor | None, Callable[[], None]]:
-    """Validate row indices: at once if the host has them, or else on the GPU.
-
-    Returns the GPU's flag, which a kernel that writes must obey, and a function to call once
-    that kernel is queued. It waits for the flag alone and raises, while the GPU works on.
-    """
-    if mode == "none":
-        return None, indices.nothing
-    if on_gpu is None:
-        on_host()
-        return None, indices.nothing
-    flag = on_gpu()
-    return flag, indices.watch(flag, mode, on_host, "a row index is out of range, or is repeated")
-
-
 def _gathered(src: Tensor, rows: Tensor, *_: object) -> Tensor:
     return src.new_empty(rows.shape + src.shape[1:])
 
@@ -229,10 +221,15 @@ def _gather(src: Tensor, rows: Tensor, pad: int | None, check: str, config: Conf
     sources, length = indices.flat_on(src.device, rows), src.shape[0]
     plan = _plan(None, src, None, sources, pad, False, config)
     on_host = partial(check_rows, None, 0, rows, length, pad)
-    on_gpu = partial(indices.validate, sources, length, None, 0, pad)
-    _, finish = _start_check(check, on_host, on_gpu if src.is_cuda and rows.is_cuda else None)
     out = _gathered(src, rows)
-    plan(out, src, None, sources, None)
+    on_gpu = src.is_cuda and rows.is_cuda and plan.programs > 0
+    alarm, finish = alarms.start(check, src, on_gpu, on_host, _BAD_INDEX)
+    bell = None
+    if alarm and out.nbytes >= _LONG_GATHER and len(sources) <= _FEW_INDICES:
+        indices.validate(alarm, sources, length, None, 0, pad)  # the host returns as the rows move
+    elif alarm:
+        bell = alarm.bell
+    plan(out, src, None, sources, bell)
     finish()
     return out
 
@@ -255,9 +252,9 @@ def _copy(
     staged = layout.overlap(dst, src) and not _writes_no_row_read(dst, dst_rows, src, src_rows, pad)
     plan = _plan(dst, src, targets, sources, pad, staged, config)
     on_host = partial(check_rows, dst_rows, dst_len, src_rows, src_len, pad)
-    on_gpu = partial(indices.validate, sources, src_len, targets, dst_len, pad)
-    gpu_has_them = src.is_cuda and (dst_rows.is_cuda or src_rows.is_cuda)
-    flag, finish = _start_check(check, on_host, on_gpu if gpu_has_them else None)
+    on_gpu = src.is_cuda and (dst_rows.is_cuda or src_rows.is_cuda)
+    alarm, finish = alarms.start(check, src, on_gpu, on_host, _BAD_INDEX)
+    flag = indices.validate(alarm, sources, src_len, targets, dst_len, pad) if alarm else None
     if staged:
         src = _gather(src, sources, pad, "none", config)
     plan(dst, src, targets, sources, flag)

@@ -1,7 +1,9 @@
 """The gradient of a gather: each row of the table gets the sum of the rows taken from it.
 
-Sorting the indices puts equal ones side by side, so one program owns each sum. That needs no
-atomics and no float32 copy of the table, and gives the same bits on every run.
+Sorting the indices puts equal ones side by side, in runs. The sorted list is cut into equal chunks,
+so that the work is even however long a run is. The first and last runs of a chunk may go on in its
+neighbours. Their sums make a new list, 16 times shorter, which is summed in the same way.
+That needs no atomics and no float32 copy of the table, and gives the same bits on every run.
 """
 
 import torch
@@ -13,75 +15,136 @@ from labkit._runtime import indices, layout
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two
 from labkit._runtime.layout import corner, offsets, tile_columns
 
-_TILE = 1024  # elements per program
-_FEWEST_ROWS = 4
+_CHUNK = 32  # rows
+_IN_FLIGHT = 16  # rows that are loaded before the first is used
+_MOST_RANKED = 4096  # up to so many indices, comparing all pairs is quicker than PyTorch's sort
+_SKIPPED = tl.constexpr(-1)  # the key of a row that adds to nothing
+_PAST_END = tl.constexpr(-2)
+
+
+@triton.jit(do_not_specialize=["count", "length", "pad"])
+def keys_kernel(
+    keys_ptr: tl.tensor, order_ptr: tl.tensor, rows_ptr: tl.tensor,
+    count: tl.tensor, length: tl.tensor, pad: tl.int64, stride: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turn indices into sort keys. Given an `order` to fill, sort them too."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    keys, place = _keys(rows_ptr, i, count, length, pad, stride, keys_ptr.dtype.element_ty), i
+    if order_ptr is not None:  # a key's place is the number of keys that come before it
+        earlier = tl.zeros([BLOCK, 512], tl.int32)
+        for start in range(0, count, 512):
+            j = start + tl.arange(0, 512)[None, :]
+            others = _keys(rows_ptr, j, count, length, pad, stride, keys.dtype)
+            first = (others < keys[:, None]) | (others == keys[:, None]) & (j < i[:, None])
+            earlier += (first & (j < count)).to(tl.int32)
+        place = tl.sum(earlier, 1).to(tl.int64)
+        tl.store(order_ptr + place, i, mask=i < count)
+    tl.store(keys_ptr + place, keys, mask=i < count)
 
 
 @triton.jit
-def sum_rows_kernel(
-    out_ptr: tl.tensor, grad_ptr: tl.tensor, sorted_ptr: tl.tensor, order_ptr: tl.tensor,
-    count: tl.tensor, length: tl.tensor,
-    vectors: tl.tensor, sizes: tl.tuple, out_strides: tl.tuple, grad_strides: tl.tuple,
-    VECTOR: tl.constexpr, PAD: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+def _keys(
+    rows_ptr: tl.tensor, i: tl.tensor, count: tl.tensor, length: tl.tensor, pad: tl.tensor,
+    stride: tl.tensor, dtype: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    row = tl.load(rows_ptr + i.to(tl.int64) * stride, mask=i < count, other=_SKIPPED)
+    return tl.where((row >= 0) & (row < length) & (row != pad), row, _SKIPPED).to(dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_runs_kernel(
+    out_ptr: tl.tensor, values_ptr: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
+    edges_ptr: tl.tensor, edge_keys_ptr: tl.tensor,  # the new list, unless this is one chunk
+    count: tl.tensor, vectors: tl.tensor,
+    sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr,
+    CHUNK: tl.constexpr, IN_FLIGHT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`sorted[i]` is the i-th smallest index, and `grad[order[i]]` is the row that it gave."""
+    """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`."""
     ACC: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
-    start, first = corner(vectors, BLOCK_R, BLOCK_C // VECTOR)
-    c, in_row = tile_columns(first, vectors, VECTOR, BLOCK_C)
-    end = tl.minimum(start + BLOCK_R, count)
-    i = start + tl.arange(0, BLOCK_R)[:, None]
-    grad_ptrs = grad_ptr + offsets(0, c, sizes, grad_strides, VECTOR)
+    first_chunk, first_vector = corner(vectors, BLOCK_R, BLOCK_C // VECTOR)
+    c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C)
+    chunk = first_chunk + tl.arange(0, BLOCK_R)[:, None]  # narrow rows: several, side by side
+    start, end = chunk * CHUNK, tl.minimum(chunk * CHUNK + CHUNK, count)
+    live = start < end
+    head = tl.load(keys_ptr + start, mask=live, other=_PAST_END)
+    tail = tl.load(keys_ptr + end - 1, mask=live, other=_PAST_END)
 
-    # The first of a run of equal indices owns its sum.
-    row = tl.load(sorted_ptr + i, mask=i < end, other=-1).to(tl.int64)
-    before = tl.load(sorted_ptr + i - 1, mask=(i > 0) & (i < end), other=-1)
-    owner = (row != before) & (row >= 0) & (row < length) & (row != PAD)
+    total, key = tl.zeros([BLOCK_R, BLOCK_C], ACC), head
+    for step in range(0, tl.minimum(count, CHUNK), IN_FLIGHT):
+        keys: tl.tuple = (key,)
+        rows: tl.tuple = ()
+        for j in tl.static_range(IN_FLIGHT):
+            i = start + step + j
+            taken = i if order_ptr is None else tl.load(order_ptr + i, mask=i < end, other=0)
+            ptrs = values_ptr + offsets(taken, c, sizes, strides, VECTOR)
+            rows += (tl.load(ptrs, mask=(keys[j] >= 0) & in_row, other=0),)
+            keys += (tl.load(keys_ptr + i + 1, mask=i + 1 < end, other=_PAST_END),)
+        for j in tl.static_range(IN_FLIGHT):
+            total += rows[j].to(ACC)
+            ends_run = keys[j] != keys[j + 1]
+            whole = ends_run & (keys[j] >= 0)
+            if edges_ptr is not None:
+                on_edge = (keys[j] == head) | (keys[j] == tail)
+                edge = offsets(2 * chunk + (keys[j] != head), c, sizes, out_strides, VECTOR)
+                tl.store(edges_ptr + edge, total, mask=whole & on_edge & in_row)
+                whole &= ~on_edge
+            to = offsets(keys[j].to(tl.int64), c, sizes, out_strides, VECTOR)
+            tl.store(out_ptr + to, total, mask=whole & in_row)
+            total = tl.where(ends_run, 0, total)
+        key = keys[IN_FLIGHT]
 
-    # All owners walk their runs side by side, as far as this program's last row.
-    total = tl.zeros([BLOCK_R, BLOCK_C], ACC)
-    cursor, going = i, owner
-    while tl.max(going.to(tl.int32)) > 0:
-        taken = tl.load(order_ptr + cursor, mask=going) * grad_strides[0] * VECTOR
-        total += tl.load(grad_ptrs + taken, mask=going & in_row, other=0).to(ACC)
-        cursor += 1
-        going &= tl.load(sorted_ptr + cursor, mask=going & (cursor < end), other=-1) == row
-
-    # The last run may go on, however far: take it a whole tile at a time.
-    last = tl.load(sorted_ptr + end - 1)
-    owns_last = owner & (row == last)
-    if tl.max(owns_last.to(tl.int32)) > 0:
-        while tl.load(sorted_ptr + end, mask=end < count, other=-1) == last:
-            cursor = end + tl.arange(0, BLOCK_R)[:, None]
-            going = tl.load(sorted_ptr + cursor, mask=cursor < count, other=-1) == last
-            taken = tl.load(order_ptr + cursor, mask=going) * grad_strides[0] * VECTOR
-            more = tl.load(grad_ptrs + taken, mask=going & in_row, other=0).to(ACC)
-            total += tl.where(owns_last, tl.sum(more, 0, keep_dims=True), 0)
-            end += BLOCK_R
-    tl.store(out_ptr + offsets(row, c, sizes, out_strides, VECTOR), total, mask=owner & in_row)
+    if edges_ptr is not None:  # a chunk of one run has zeros for its second sum
+        second = offsets(2 * chunk + 1, c, sizes, out_strides, VECTOR)
+        tl.store(edges_ptr + second, total, mask=live & (head == tail) & in_row)
+        tl.store(edge_keys_ptr + 2 * chunk, head, mask=live & (first_vector == 0))
+        tl.store(edge_keys_ptr + 2 * chunk + 1, tail, mask=live & (first_vector == 0))
 
 
 @planned
-def _plan(grad: Tensor, rows: Tensor, length: int, pad: int | None) -> Plan:
-    count, out_strides = len(rows), layout.contiguous_strides(grad.shape)
-    row = layout.row_layout(grad.shape[1:], out_strides, grad.stride(), grad.itemsize)
-    block_c = min(power_of_two(row.width), _TILE // _FEWEST_ROWS)
-    block_c = max(block_c, row.vector)
-    block_r = min(_TILE // block_c, 64)
-    programs = cdiv(count, block_r) * cdiv(row.width, block_c)
+def _keys_plan(rows: Tensor, length: int, pad: int | None) -> Plan:
+    block = 8 if len(rows) <= _MOST_RANKED else 1024
     return Plan(
-        sum_rows_kernel,
-        programs,
-        count=count,
+        keys_kernel,
+        cdiv(len(rows), block),
+        count=len(rows),
         length=length,
+        pad=-1 if pad is None else pad,
+        stride=rows.stride(0),
+        BLOCK=block,
+    )
+
+
+@planned
+def _sum_plan(values: Tensor) -> Plan:
+    out_strides = layout.contiguous_strides(values.shape)
+    row = layout.row_layout(values.shape[1:], out_strides, values.stride(), values.itemsize)
+    tile = 32 * max(row.vector, 4)  # one warp
+    block_c = min(power_of_two(row.width), tile)
+    block_r = min(tile // block_c, 32)
+    return Plan(
+        sum_runs_kernel,
+        cdiv(len(values), _CHUNK * block_r) * cdiv(row.width, block_c),
+        count=len(values),
         vectors=row.width // row.vector,
         sizes=row.sizes,
         out_strides=row.dst_strides,
-        grad_strides=row.src_strides,
+        strides=row.src_strides,
         VECTOR=row.vector,
-        PAD=-1 if pad is None else pad,
+        CHUNK=_CHUNK,
+        IN_FLIGHT=_IN_FLIGHT,
         BLOCK_R=block_r,
         BLOCK_C=block_c,
+        num_warps=1,
     )
+
+
+def _sorted(rows: Tensor, length: int, pad: int | None) -> tuple[Tensor, Tensor]:
+    """The keys in order, and where each came from. A narrower key takes fewer passes to sort."""
+    dtype = torch.int16 if length < 2**15 else torch.int32 if length < 2**31 else torch.int64
+    keys = rows.new_empty(len(rows), dtype=dtype)
+    order = rows.new_empty(len(rows), dtype=torch.int64) if len(rows) <= _MOST_RANKED else None
+    _keys_plan(rows, length, pad)(keys, order, rows)
+    return keys.sort(stable=True) if order is None else (keys, order)
 
 
 def empty_table(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor:
@@ -90,10 +153,19 @@ def empty_table(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Ten
 
 def sum_rows(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor:
     """`zeros(length, ...).index_add_(0, rows, grad)`, skipping `pad` and any index out of range."""
-    flat = grad.reshape(rows.numel(), *grad.shape[rows.ndim :])
-    flat = torch.view_as_real(flat) if grad.is_complex() else flat
-    out = empty_table(grad, rows, pad, length).zero_()
-    ordered, order = indices.flat_on(grad.device, rows).contiguous().sort(stable=True)
-    plan = _plan(flat, ordered, length, pad)
-    plan(torch.view_as_real(out) if grad.is_complex() else out, flat, ordered, order)
-    return out
+    table = empty_table(grad, rows, pad, length).zero_()
+    out, values = table, grad.reshape(rows.numel(), *grad.shape[rows.ndim :])
+    if grad.is_complex():
+        out, values = torch.view_as_real(out), torch.view_as_real(values)
+    if not values.numel() or not length:
+        return table
+    order: Tensor | None
+    keys, order = _sorted(indices.flat_on(grad.device, rows), length, pad)
+    wide = torch.promote_types(values.dtype, torch.float32)
+    while (chunks := cdiv(len(values), _CHUNK)) > 1:
+        edges = values.new_empty((2 * chunks, *values.shape[1:]), dtype=wide)
+        edge_keys = keys.new_empty(2 * chunks)
+        _sum_plan(values)(out, values, keys, order, edges, edge_keys)
+        values, keys, order = edges, edge_keys, None
+    _sum_plan(values)(out, values, keys, order, None, None)
+    return table

@@ -28,13 +28,16 @@ _LARGEST_TILE = 2**16  # bytes: a tile may have to pass through shared memory
 def pointers_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     dst_strides: tl.tuple, src_strides: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    OFFSET: tl.constexpr = tl.int64,  # within a tile. 32 bits take half the registers
 ) -> None:  # fmt: skip
     m, n = corner(N, BLOCK_M, BLOCK_N)
-    i = m + tl.arange(0, BLOCK_M)[:, None]
-    j = n + tl.arange(0, BLOCK_N)[None, :]
-    inside = (i < M) & (j < N)
-    tile = tl.load(src_ptr + i * src_strides[0] + j * src_strides[1], mask=inside)
-    tl.store(dst_ptr + i * dst_strides[0] + j * dst_strides[1], tile, mask=inside)
+    src_ptr += m * src_strides[0] + n * src_strides[1]
+    dst_ptr += m * dst_strides[0] + n * dst_strides[1]
+    i, j = tl.arange(0, BLOCK_M)[:, None].to(OFFSET), tl.arange(0, BLOCK_N)[None, :].to(OFFSET)
+    rows, columns = tl.minimum(M - m, BLOCK_M).to(tl.int32), tl.minimum(N - n, BLOCK_N).to(tl.int32)
+    inside = (i < rows) & (j < columns)
+    tile = tl.load(src_ptr + (i * src_strides[0] + j * src_strides[1]), mask=inside)
+    tl.store(dst_ptr + (i * dst_strides[0] + j * dst_strides[1]), tile, mask=inside)
 
 
 @triton.jit
@@ -80,7 +83,7 @@ def _choose(
         tile = min(32768 // itemsize, 8192 if tma else 16384)
         wide, per_warp = 128, tile // 8
     else:  # rows that start within sectors: a store that part-fills one costs more than a load
-        tile, wide, per_warp = 4096, 128, 512
+        tile, wide, per_warp = 4096, 128, 1024 if itemsize == 1 else 512
     # A descriptor's tile spans 16 bytes along each contiguous axis. One side is widened to that
     # before the other is worked out from it.
     least_n = descriptors.ALIGNMENT // itemsize if tma else 1
@@ -104,16 +107,24 @@ def _plan(dst: Tensor, src: Tensor, addressing: str, config: Config) -> Plan:
     whole = tma or all(n % 16 == 0 for n in (rows, columns, dst.stride(0), src.stride(1)))
     block_m, block_n, warps = _choose(dst.shape, itemsize, turned, whole, tma, config)
     programs = cdiv(rows, block_m) * cdiv(columns, block_n)
-    common = {"N": columns, "BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps}
+    common: dict[str, Any] = {
+        "N": columns,
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
+        "num_warps": warps,
+    }
     if tma:
         describe = partial(descriptors.describe, block=(block_m, block_n))
         wrappers = partial(describe, turned=False), partial(describe, turned=turned)
         return descriptors.DescriptorPlan(
             descriptor_kernel, programs, wrappers, TURNED=turned, **common
         )
-    kernel = block_ptr_kernel if addressing == "block_ptr" else pointers_kernel
-    strides = {"dst_strides": dst.stride(), "src_strides": src.stride()}
-    return Plan(kernel, programs, layout.as_words(itemsize), M=rows, **strides, **common)
+    common |= {"M": rows, "dst_strides": dst.stride(), "src_strides": src.stride()}
+    if addressing == "block_ptr":
+        return Plan(block_ptr_kernel, programs, layout.as_words(itemsize), **common)
+    span = max(block_m * t.stride(0) + block_n * t.stride(1) for t in (dst, src))
+    offset = tl.int32 if span < 2**31 else tl.int64
+    return Plan(pointers_kernel, programs, layout.as_words(itemsize), OFFSET=offset, **common)
 
 
 def _launches(
