@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from labkit.sim import Compiled, Launch
+from labkit.ui.live import Live
 from labkit.ui.picture import GREY, RED, Picture
 from labkit.ui.text import describe
 
@@ -17,7 +18,8 @@ LABEL_STYLE = {"description_width": "85px"}
 def as_text(text: str, error: bool = False) -> str:
     """HTML that shows `text` just as it is, whatever markup or mathematics it seems to hold."""
     style = (
-        f"white-space: pre-wrap; line-height: 1.4; border-left: 4px solid {RED if error else GREY}"
+        "white-space: pre-wrap; word-break: normal; overflow-wrap: break-word; line-height: 1.4; "
+        f"margin: 0; border-left: 4px solid {RED if error else GREY}"
     )
     safe = html.escape(text.encode(errors="replace").decode())
     return f'<pre style="{style}; padding: 4px 8px">{safe}</pre>' if text else ""
@@ -63,32 +65,27 @@ def compiler_note(compiled: Compiled) -> str:
     )
 
 
-class Explorer:
-    """Calls `draw(**values)` whenever a control changes, and shows the picture or the error.
-
-    Displayed, it also leaves its current picture in the notebook, for viewers with no kernel.
-    """
+class Explorer(Live):
+    """Calls `draw(**values)` whenever a control changes, and shows the picture or the error."""
 
     def __init__(self, draw: Callable[..., Picture], **controls: widgets.Widget) -> None:
         self.controls = controls
         self.error: str | None = None
         self._draw = draw
         self.picture = draw(**self._values())
-        self._image = widgets.Image(value=self.picture.png, layout={"max_width": "100%"})
-        self._image.add_class("labkit-picture")
+        self._image = widgets.HTML(self.picture._as_html())
         self._status = widgets.HTML(layout={"min_height": "30px"})
         self._held = False
         for control in controls.values():
             control.observe(lambda _: self.redraw(), "value")
         bar = widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
         self.widget = widgets.VBox([bar, self._status, self._image], layout={"max_width": "930px"})
-        self._image.layout.align_self = "flex-start"
 
     def redraw(self) -> None:
         if not self._held:
             with self._busy("Working… a setting that is new has to be compiled first."):
                 self.picture = self._draw(**self._values())
-                self._image.value = self.picture.png
+                self._image.value = self.picture._as_html()
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -113,9 +110,9 @@ class Explorer:
         except Exception as error:
             self.error = describe(error)
         finally:
-            self._image.layout.visibility = "hidden" if self.error else "visible"
+            self._image.layout.display = "none" if self.error else None
             self._status.value = as_text(self.error or "", error=True)
+            self._update_stills()
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        data, metadata = self.picture._repr_mimebundle_()
-        return self.widget._repr_mimebundle_() | data, metadata
+    def _still(self) -> tuple[str, Picture | None]:
+        return as_text(self.error or "", error=True) or self._image.value, self.picture

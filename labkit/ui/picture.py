@@ -1,6 +1,7 @@
 """The book's one look: its colours, and figures that display themselves without pyplot."""
 
 import base64
+import html
 import io
 import textwrap
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ PART_COLOURS = ("#e4d7f2", "#b99bdb", "#f3dcea", "#d29ac0")  # for one program's
 RIGHT, WRONG = PROGRAM_COLOURS[0], "#f08a4b"  # for elements that are as they should be, or not
 
 WIDTH = 9.0  # inches
+NARROW = 5.4  # for a picture that has an explorer's time and reason beside it
 _DPI = 100
 _LINE = 0.19  # inches per line of small text
 
@@ -48,6 +50,14 @@ class Picture:
         data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": "<picture>"}
         return data, {"image/png": {"alt": self.title}}
 
+    def _as_html(self) -> str:
+        """For a widget. Its title and notes are its alt text."""
+        words = f"{self.title}. {' '.join(self.notes)}".strip().encode(errors="replace").decode()
+        return (
+            f'<img class="labkit-picture" alt="{html.escape(words)}" style="max-width: 100%" '
+            f'src="data:image/png;base64,{base64.b64encode(self.png).decode()}">'
+        )
+
 
 class Sheet:
     """A figure under construction: a title, panels placed in inches, a legend and notes.
@@ -55,25 +65,35 @@ class Sheet:
     Placing panels by hand is several times quicker than a layout engine, which explorers need.
     """
 
-    def __init__(self, title: str, height: float, notes: Iterable[str] = ()) -> None:
+    def __init__(
+        self, title: str, height: float, notes: Iterable[str] = (), width: float = WIDTH
+    ) -> None:
         self._title = title
         self._notes = tuple(notes)
-        heading = textwrap.wrap(title, 92)
-        lines = [line for note in self._notes for line in textwrap.wrap(note, 122)]
-        self._top = 0.2 + 0.22 * len(heading)
-        self._height = self._top + height + _LINE * len(lines) + 0.1
+        self._width, self._narrow = width, width < WIDTH
+        size = 10 if self._narrow else 11.5
+        heading = _wrapped(title, int(122 * (width - 0.3) / size))
+        lines = [line for note in self._notes for line in _wrapped(note, int(14.1 * (width - 0.3)))]
+        self._top = 0.2 + 0.019 * size * len(heading)
         self._legend_top = self._top + height - 0.34
-        self.figure = Figure((WIDTH, self._height), _DPI, facecolor="white")
-        self.text(0.15, -self._top + 0.12, "\n".join(heading), size=11.5, weight="bold")
+        height += _LINE * self._narrow  # for the legend's second row
+        self._height = self._top + height + _LINE * len(lines) + 0.1
+        self.figure = Figure((width, self._height), _DPI, facecolor="white")
+        self.text(0.15, -self._top + 0.12, "\n".join(heading), size=size, weight="bold")
         self.text(0.15, height, "\n".join(lines), size=9, linespacing=1.45)
 
     def text(self, left: float, top: float, text: str, **style: Any) -> None:
-        x, y = left / WIDTH, 1 - (self._top + top) / self._height
+        x, y = left / self._width, 1 - (self._top + top) / self._height
         self.figure.text(x, y, text, va="top", color=INK, parse_math=False, **style)
 
     def panel(self, left: float, top: float, width: float, height: float, title: str = "") -> Axes:
         bottom = self._height - self._top - top - height
-        box = (left / WIDTH, bottom / self._height, width / WIDTH, height / self._height)
+        box = (
+            left / self._width,
+            bottom / self._height,
+            width / self._width,
+            height / self._height,
+        )
         axes = self.figure.add_axes(box, facecolor="white")
         axes.set_title(title, loc="left", size=10, y=1, parse_math=False)
         axes.tick_params(labelsize=8.5, length=2)
@@ -83,13 +103,13 @@ class Sheet:
         return axes
 
     def legend(self, entries: Iterable[Artist]) -> None:
-        """One row, in the last third of an inch of the height that the sheet was given."""
+        """It starts a third of an inch above the end of the height that the sheet was given."""
         handles = list(entries)
         self.figure.legend(
             handles=handles,
             loc="upper left",
             bbox_to_anchor=(0.005, 1 - self._legend_top / self._height),
-            ncols=max(len(handles), 1),
+            ncols=3 if self._narrow else max(len(handles), 1),
             frameon=False,
             fontsize=9,
             columnspacing=1.3,
@@ -101,3 +121,7 @@ class Sheet:
         buffer = io.BytesIO()
         FigureCanvasAgg(self.figure).print_png(buffer, metadata={"Software": None})
         return Picture(self._title, buffer.getvalue(), self._notes)
+
+
+def _wrapped(text: str, length: int) -> list[str]:
+    return textwrap.wrap(text, length, break_on_hyphens=False)

@@ -29,7 +29,7 @@ def test_a_block_size_that_does_not_compile_shows_its_reason():
     explorer.controls["block"].value = 3
     assert "Working" in statuses[0]
     assert "power of 2" in statuses[1] and "1 &lt; 2" in statuses[1]
-    assert explorer._image.layout.visibility == "hidden", "the old picture would mislead"
+    assert explorer._image.layout.display == "none", "the old picture would mislead"
     explorer.controls["block"].value = 4
     assert (statuses[-1], explorer.error, explorer.picture.title) == ("", None, "block 4")
 

@@ -1,0 +1,61 @@
+"""Widgets that still show something in a notebook whose kernel has gone."""
+
+import uuid
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import DisplayHandle, display
+
+from labkit.ui.picture import Picture
+
+HOW_TO_REVIVE = (
+    "This is a still picture. To bring it to life, run the cells above and then this one, "
+    "or choose Run All Cells from the Run menu."
+)
+# JupyterLab puts an error where a saved widget was. That is the output just before a still.
+_HIDE_THE_DEAD = (
+    ".jp-OutputArea-child:has(+ .jp-OutputArea-child .labkit-still):not(:has(.labkit-live))"
+    "{display: none}"
+)
+
+
+class _Frame(widgets.VBox):
+    def __repr__(self) -> str:
+        return ""  # a viewer with no widgets would print this above the still
+
+
+class Live:
+    """Displays as two outputs: `widget`, and a still that the widget hides for as long as it lives.
+
+    A subclass sets `widget`, and defines `_still`. It calls `_update_stills` after a change, so
+    that the notebook is saved with what the reader last saw.
+    """
+
+    widget: widgets.Widget
+    _stills: tuple[tuple[DisplayHandle, str], ...] = ()  # each with its name in the page
+
+    def _still(self) -> tuple[str, Picture | None]:
+        """What is on show: as HTML, and as a picture for viewers that take no HTML."""
+        raise NotImplementedError
+
+    def _ipython_display_(self) -> None:
+        name = f"labkit-{uuid.uuid4().hex}"
+        cover = widgets.HTML(f"<style>.{name} {{display: none}}</style>")
+        cover.layout.display = "none"
+        frame = _Frame([self.widget, cover])
+        frame.add_class("labkit-live")
+        display(frame)
+        self._stills += ((display(self._bundle(name), raw=True, display_id=True), name),)
+
+    def _update_stills(self) -> None:
+        for handle, name in self._stills:
+            handle.update(self._bundle(name), raw=True)
+
+    def _bundle(self, name: str) -> dict[str, Any]:
+        body, picture = self._still()
+        page = (
+            f'<div class="labkit-still {name} tex2jax_ignore mathjax_ignore">'
+            f"<style>{_HIDE_THE_DEAD}</style><p><i>{HOW_TO_REVIVE}</i></p>{body}</div>"
+        )
+        fallback = picture._repr_mimebundle_()[0] if picture else {}
+        return fallback | {"text/html": page, "text/plain": HOW_TO_REVIVE}
