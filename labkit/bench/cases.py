@@ -12,6 +12,8 @@ Call = Callable[[], Result]
 Clock = Literal["device", "held", "graph", "wall", "enqueue"]
 Role = Literal["ceiling", "labkit", "lesson", "peer", "reader"]
 
+TARGET_CARD = "NVIDIA H100 80GB HBM3"  # where the targets were set; they say nothing of another
+
 
 @dataclass(frozen=True)
 class Method:
@@ -40,7 +42,7 @@ class Case:
     expected: Callable[..., Result] = field(repr=False)
     methods: Sequence[Method] = field(repr=False)
     tolerance: float = 0.0  # for the largest error, over the largest expected value
-    target: float | None = None  # for labkit's time over the copy's
+    target: float | None = None  # for labkit's time over the copy's, on TARGET_CARD
     clock: Clock = "device"
     memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out
 

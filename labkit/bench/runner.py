@@ -6,6 +6,7 @@ import datetime
 import importlib.metadata
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
     """Yield a record for the copy, and then one for each method, as it is measured.
 
     A method that is missing, fails or gives a wrong result gets a record that says so, no time.
+    What does not fit in the GPU's memory is recorded as skipped.
     """
     if not torch.cuda.is_available():
         raise RuntimeError(
@@ -37,8 +39,10 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         )
     device = torch.device("cuda", torch.cuda.current_device())
     torch.manual_seed(0)
+    work = jobs(case, sweep)
     blank = Record(
         run=uuid.uuid4().hex[:12],
+        run_size=1 + len(work),
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         card=torch.cuda.get_device_name(),
         versions={
@@ -56,13 +60,18 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         clock=case.clock,
         cache="flushed" if case.clock in ("device", "held") else "warm",
     )
-    copy = _timed(blank, _plain_copy(case.bytes, device))
+    try:
+        copy = _timed(blank, _plain_copy(case.bytes, device))
+    except Exception as error:
+        copy = _unmeasured(blank, error)
     blank = dataclasses.replace(blank, copy_us=copy.median_us)
     yield dataclasses.replace(copy, copy_us=copy.median_us)
 
-    inputs = case.inputs(device)
-    expected = case.expected(*inputs)
-    for method, config in jobs(case, sweep):
+    try:
+        inputs, expected = _set_up(case, device)
+    except Exception as error:
+        blank = _unmeasured(blank, error, "while making the inputs and the right answer, ")
+    for method, config in work:
         record = dataclasses.replace(
             blank,
             method=method.name,
@@ -70,15 +79,38 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
             config=None if config is None else dict(config),
             versions=blank.versions | _installed(method.package),
         )
-        try:
-            call = method.prepare(*inputs, **({} if config is None else {"config": config}))
-            record = _checked(record, call, expected, method.tolerance or case.tolerance)
-            record = _timed(record, call) if record.status == "ok" else record
-        except Exception as error:
-            status = "missing" if isinstance(error, ImportError) else "failed"
-            reason = f"{type(error).__name__}: {(str(error).splitlines() or [''])[-1]}"
-            record = dataclasses.replace(record, status=status, reason=reason)
+        if record.status == "ok":
+            record = _attempt(record, method, inputs, expected, method.tolerance or case.tolerance)
         yield record
+
+
+def _set_up(case: Case, device: torch.device) -> tuple[tuple[Any, ...], Result]:
+    torch.cuda.empty_cache()
+    inputs = case.inputs(device)
+    return inputs, case.expected(*inputs)
+
+
+def _attempt(
+    record: Record, method: Method, inputs: tuple[Any, ...], expected: Result, tolerance: float
+) -> Record:
+    """Check and time one method. What it allocates is gone before the next one starts."""
+    config = {} if record.config is None else {"config": dict(record.config)}
+    try:
+        call = method.prepare(*inputs, **config)
+        checked = _checked(record, call, expected, tolerance)
+        return _timed(checked, call) if checked.status == "ok" else checked
+    except Exception as error:
+        return _unmeasured(record, error)
+
+
+def _unmeasured(record: Record, error: Exception, when: str = "") -> Record:
+    # CuPy, Triton and torch.compile each have an exception of their own for a full GPU.
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower():
+        reason = f"{when}this GPU ran out of memory"
+        return dataclasses.replace(record, status="skipped", reason=reason)
+    status = "missing" if isinstance(error, ImportError) else "failed"
+    reason = f"{when}{type(error).__name__}: {(str(error).splitlines() or [''])[-1]}"
+    return dataclasses.replace(record, status=status, reason=reason)
 
 
 def error_of(result: Result, expected: Result) -> float:

@@ -1,11 +1,12 @@
 import dataclasses
 import json
+import resource
 from pathlib import Path
 
 import pytest
 
 from labkit import bench, cli
-from labkit.bench import report, runner
+from labkit.bench import book, entries, report, runner
 
 SAMPLE = Path(__file__).with_name("format-1.jsonl")
 
@@ -44,6 +45,11 @@ def test_a_file_saved_by_another_editor(tmp_path):
         (lambda line: line.replace(b'"card"', b'"gpu"'), "no 'card'"),
         (lambda line: line.replace(b'"config": null', b'"config": {"B": "x"}'), "not a valid"),
         (lambda line: line.replace(b"129.07", b"NaN"), "nan is not a valid"),
+        (lambda line: line.replace(b"129.07", b"1e308"), r"1e\+308 is not a valid"),
+        (lambda line: line.replace(b"129.07", b"5e-324"), "5e-324 is not a valid"),
+        (lambda line: line.replace(b"536870912", b"9" * 400), "bytes=9+ is not a valid"),
+        (lambda line: line.replace(b"float32", rb"\ud83d"), "title=.* is not a valid"),
+        (lambda line: line.replace(b'"cuda"', rb'"\ud83d"'), "versions=.* is not a valid"),
     ],
 )
 def test_a_bad_last_line_is_numbered_and_costs_no_good_record(tmp_path, change, words):
@@ -92,3 +98,79 @@ def test_joining_a_book_with_no_last_newline_loses_no_whole_record(tmp_path, cut
 
 def test_the_headline_names_the_options_of_our_call():
     assert "), check=False |" in report.headline(bench.recordings("atomics"), ["skewed"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"config": {"BLOCK": 1.5}},
+        {"config": {1: 2}},
+        {"median_us": 1e308},
+        {"error": float("inf")},
+        {"note": "half of \ud83d"},
+        {"card": None},
+        {"format": 2},
+    ],
+    ids=ascii,
+)
+def test_what_could_not_be_read_is_not_written(tmp_path, change):
+    path, (good, other, *_) = tmp_path / "book", bench.read(SAMPLE)
+    with pytest.raises(ValueError, match=f"'labkit' cannot be written: .*{next(iter(change))}"):
+        bench.append(path, [good, dataclasses.replace(other, **change)])
+    assert not path.exists()
+
+
+def test_a_disk_that_fills_leaves_the_book_as_it_was(tmp_path):
+    path, records = tmp_path / "book", bench.read(SAMPLE)
+    bench.append(path, records)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) * 8 // 5, limits[1]))
+        try:
+            entries.save(path, records, "", "precious")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+
+
+def test_a_run_that_was_cut_short_says_so_even_when_saved_again(tmp_path):
+    path = tmp_path / "book"
+    assert entries.save(path, bench.read(SAMPLE), "", "").gap == ""
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:3]))
+    (entry,) = entries.load(path).entries
+    assert entry.gap == "Incomplete: only 3 of this run's 4 measurements."
+    assert entries.save(path, entry.records, "", "").gap == entry.gap
+
+
+def test_nothing_is_appended_to_another_kind_of_file(tmp_path):
+    path, text = tmp_path / "a.ipynb", json.dumps({"cells": [SAMPLE.read_text()]}, indent=1)
+    path.write_text(text)
+    with pytest.raises(ValueError, match="not a lab book"):
+        bench.append(path, bench.read(SAMPLE))
+    assert path.read_text() == text
+    path.write_text(SAMPLE.read_text()[:5])
+    bench.append(path, bench.read(SAMPLE))
+    assert book.scan(path)[0] == bench.read(SAMPLE)
+
+
+def test_a_released_entry_opens_whole_and_takes_notes_in_two_copies_that_are_joined(tmp_path):
+    words = ', "prediction": "a tie", "note": "it was"}\n'
+    released = SAMPLE.read_text().replace("}\n", words)
+    copies = [tmp_path / "laptop", tmp_path / "server"]
+    for path in copies:
+        path.write_text(released)
+        entries.add_words(path, entries.load(path).entries[0], "", f"on the {path.name}")
+        assert path.read_text().startswith(released)
+    (tmp_path / "both").write_text(copies[1].read_text() + copies[0].read_text())
+    (entry,), problems = entries.load(tmp_path / "both")
+    assert entry.records == tuple(bench.read(copies[0])[:4]) and problems == ()
+    assert (entry.when, entry.prediction) == ("measured 2026-12-25 07:35 UTC", "a tie")
+    notes = [line.rpartition("UTC: ")[2] for line in entry.note.splitlines()]
+    assert notes[0] == "it was" and sorted(notes[1:]) == ["on the laptop", "on the server"]
+
+
+def test_entries_are_in_the_order_of_saving_and_not_of_measuring():
+    first = bench.read(SAMPLE)[0]
+    dates = {"a": ("2020", "2026"), "b": ("2025", None), "c": ("2024", "2024")}
+    records = [dataclasses.replace(first, run=k, date=d, saved=s) for k, (d, s) in dates.items()]
+    assert [entry.first.run for entry in entries.grouped(records)] == ["a", "b", "c"]

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import labkit
-from labkit import bench
+from labkit import bench, cli
+from labkit.bench import runner
 from labkit.bench.runner import error_of
 from labkit.lessons.atomics import benchmarks as atomics
 from labkit.lessons.barriers import benchmarks as barriers
@@ -83,3 +86,63 @@ def test_only_right_answers_are_timed(clock):
     assert [r.median_us is not None for r in records] == [r.status == "ok" for r in records]
     assert (records[1].extra_bytes, records[3].extra_bytes) == (0, 2**22)
     assert {r.versions["triton-labkit"] for r in records} == {labkit.__version__}
+
+
+def too_large(*_, **__):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.25 GiB.")
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """A card that times everything at 100 µs and finds it right, if it gets that far."""
+    answers = {"is_available": True, "current_device": 0, "get_device_name": "RTX 4060"}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    monkeypatch.setattr(runner, "_plain_copy", lambda *_: None)
+    monkeypatch.setattr(runner, "_checked", lambda record, *_: record)
+    monkeypatch.setattr(runner, "_timed", lambda record, _: replace(record, median_us=100.0))
+    methods = [bench.Method(name, "labkit", lambda: None) for name in "ab"]
+    return bench.Case("basics", "fits", "fits", 8, lambda _: (), lambda: None, methods, target=0.5)
+
+
+@pytest.mark.parametrize(
+    ("where", "statuses"),
+    [
+        ("copy", "skipped ok ok"),
+        ("inputs", "ok skipped skipped"),
+        ("expected", "ok skipped skipped"),
+        ("method", "ok skipped ok"),
+    ],
+)
+def test_what_does_not_fit_is_skipped_and_the_next_case_is_measured(
+    small_card, where, statuses, monkeypatch, capsys, tmp_path
+):
+    large = replace(small_card, name="large", bytes=2**40)
+    if where == "copy":
+        monkeypatch.setattr(runner, "_plain_copy", lambda size, _: size > 8 and too_large())
+    elif where == "method":
+        large = replace(large, methods=[bench.Method("a", "labkit", too_large), large.methods[1]])
+    else:
+        large = replace(large, **{where: too_large})
+    monkeypatch.setattr(
+        cli, "all_cases", lambda: {"basics/large": large, "basics/fits": small_card}
+    )
+    assert cli.main(["bench", "--out", str(tmp_path / "book")]) == 0
+    records = bench.read(tmp_path / "book")
+    assert [r.status for r in records] == [*statuses.split(), "ok", "ok", "ok"]
+    assert {r.run_size for r in records} == {3}
+    out = capsys.readouterr().out
+    assert "this GPU ran out of memory" in out and "target" not in out
+
+
+def test_a_mistake_in_the_set_up_is_a_failure_and_no_skip(small_card):
+    _, first, _ = bench.measure(replace(small_card, inputs=lambda _: 1 / 0))
+    assert (first.status, first.median_us) == ("failed", None)
+    assert "making the inputs" in first.reason and "ZeroDivisionError" in first.reason
+
+
+@pytest.mark.gpu
+def test_inputs_too_large_for_this_card_are_skipped():
+    case = replace(SMALL[0], inputs=lambda device: (torch.empty(2**42, device=device),))
+    assert [record.status for record in bench.measure(case)] == ["ok", "skipped", "skipped"]
+    assert {record.status for record in bench.measure(SMALL[0])} == {"ok"}

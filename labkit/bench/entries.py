@@ -1,0 +1,144 @@
+"""A lab book as its reader sees it: entries, each a run with all that was written about it."""
+
+import dataclasses
+import datetime
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from labkit.bench import book
+from labkit.bench.book import Record
+
+_MOST_PROBLEMS = 5
+
+
+class Words(NamedTuple):
+    """What the reader wrote at one time."""
+
+    saved: str | None
+    prediction: str | None
+    note: str | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    records: tuple[Record, ...]
+    words: tuple[Words, ...]  # oldest first
+
+    @property
+    def first(self) -> Record:
+        """The record to ask for what they all share: the run's id, the case and the card."""
+        return self.records[0]
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return _key(self.first)
+
+    @property
+    def name(self) -> str:
+        """The case, as the command line spells it."""
+        return f"{self.first.chapter}/{self.first.case}"
+
+    @property
+    def when(self) -> str:
+        """When it was saved or, if the book does not say, when it was measured."""
+        saved = self.first.saved
+        return f"saved {_minute(saved)}" if saved else f"measured {_minute(self.first.date)}"
+
+    @property
+    def prediction(self) -> str:
+        return self._joined("prediction")
+
+    @property
+    def note(self) -> str:
+        return self._joined("note")
+
+    @property
+    def gap(self) -> str:
+        """A warning if the run was cut short, and else nothing."""
+        have, whole = len(self.records), self.first.run_size or 0
+        return f"Incomplete: only {have} of this run's {whole} measurements." * (have < whole)
+
+    def _joined(self, field: str) -> str:
+        """What was saved with the run, and then each addition, after its date."""
+        lines = []
+        for words in self.words:
+            if text := getattr(words, field):
+                later = words.saved and words != _words(self.first)
+                lines.append(f"Added {_minute(words.saved or '')}: {text}" if later else text)
+        return "\n".join(lines)
+
+
+class Contents(NamedTuple):
+    entries: tuple[Entry, ...]  # newest first
+    problems: tuple[str, ...]  # the first few bad lines, and how many more there are
+
+
+def grouped(records: Iterable[Record]) -> list[Entry]:
+    """Entries, newest first. A measurement that is there twice, as in joined books, counts once."""
+    runs: dict[tuple[str, str, str], list[Record]] = {}
+    for record in records:
+        runs.setdefault(_key(record), []).append(record)
+    entries = []
+    for run in runs.values():
+        measurements: dict[object, Record] = {}
+        for record in run:
+            measurements.setdefault(_measurement(record), record)
+        words = sorted(dict.fromkeys(map(_words, run)), key=lambda words: words.saved or "")
+        entries.append(Entry(tuple(measurements.values()), tuple(words)))
+    return sorted(entries, key=lambda entry: entry.first.saved or entry.first.date)[::-1]
+
+
+def load(path: str | os.PathLike[str]) -> Contents:
+    """A book's entries. The file is read once, and again only when it has changed."""
+    file = book.expanded(path)
+    status = file.stat()
+    return _load(file, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=2)
+def _load(path: Path, version: tuple[int, ...]) -> Contents:
+    records, problems = book.scan(path)
+    if (more := len(problems) - _MOST_PROBLEMS) > 1:
+        problems[_MOST_PROBLEMS:] = [f"... and {more:,} more lines"]
+    return Contents(tuple(grouped(records)), tuple(problems))
+
+
+def save(path: str | os.PathLike[str], run: Sequence[Record], prediction: str, note: str) -> Entry:
+    """Append a run as a new entry, under an id of its own."""
+    size = max(len(set(map(_measurement, run))), run[0].run_size or 0)
+    stamp = {"run": uuid.uuid4().hex[:12], "run_size": size, **_now(prediction, note)}
+    records = [dataclasses.replace(record, **stamp) for record in run]
+    book.append(path, records)
+    return grouped(records)[0]
+
+
+def add_words(path: str | os.PathLike[str], entry: Entry, prediction: str, note: str) -> None:
+    """Add to an entry. A book only grows, so this is its first record again, with the new words."""
+    book.append(path, [dataclasses.replace(entry.first, **_now(prediction, note))])
+
+
+def _now(prediction: str, note: str) -> dict[str, Any]:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    return Words(now, prediction or None, note or None)._asdict()
+
+
+def _key(record: Record) -> tuple[str, str, str]:
+    return record.run, record.chapter, record.case
+
+
+def _words(record: Record) -> Words:
+    return Words(record.saved, record.prediction, record.note)
+
+
+def _measurement(record: Record) -> object:
+    config = frozenset((record.config or {}).items())
+    return record.method, config, record.status, record.median_us, record.card, record.date
+
+
+def _minute(date: str) -> str:
+    return f"{date[:10]} {date[11:16]}".strip() + " UTC" * date.endswith(("+00:00", "Z"))
