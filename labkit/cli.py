@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 
 from labkit import bench, lab
-from labkit.bench import Case, Record, book, report
+from labkit.bench import Case, book, entries, report, terminal
 from labkit.lessons import CHAPTERS
 
 
@@ -22,6 +23,26 @@ def all_cases() -> dict[str, Case]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words, parser = list(sys.argv[1:] if argv is None else argv), _parser()
+    try:
+        if words[:1] == ["lab"]:
+            words = lab.with_values_attached(words)
+        arguments, rest = parser.parse_known_args(words)
+        arguments.rest = rest
+        if rest and (arguments.command is not _lab or arguments.copy_only):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        status = int(arguments.command(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # `head` has seen enough; Python must not flush to it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (OSError, ValueError) as error:
+        print(f"labkit: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="labkit", description="The Triton lab book's tools.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -40,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     measuring.add_argument("--list", action="store_true", help="name the cases and stop")
     measuring.add_argument("--recorded", action="store_true", help="show the shipped recordings")
     measuring.add_argument("--book", type=Path, metavar="FILE", help="show a lab book of yours")
+    measuring.add_argument(
+        "--export", type=Path, metavar="PAGE", help="write that book as one HTML file"
+    )
     measuring.add_argument("--sweep", action="store_true", help="try other block sizes too")
     measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
     measuring.set_defaults(command=_bench)
@@ -74,26 +98,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     doctor = commands.add_parser("doctor", help="say what this machine can do, and test it")
     doctor.set_defaults(command=_doctor)
-
-    arguments, rest = parser.parse_known_args(argv)
-    arguments.rest = rest
-    if arguments.rest and (arguments.command is not _lab or arguments.copy_only):
-        parser.error(f"unrecognized arguments: {' '.join(arguments.rest)}")
-    try:
-        return int(arguments.command(arguments))
-    except (OSError, ValueError) as error:
-        print(f"labkit: {error}", file=sys.stderr)
-        return 2
+    return parser
 
 
 def _lab(arguments: argparse.Namespace) -> bool:
-    folder = arguments.folder.expanduser()
-    first_visit = not (folder / lab.notebooks()[0].name).exists()
+    folder = book.expanded(arguments.folder)
     lab.copy(folder)
     if not arguments.copy_only:
-        command = lab.command(folder, arguments.rest, first_visit)
-        sys.stdout.flush()
-        os.execv(command[0], command)
+        lab.start(folder, arguments.rest)
     return False
 
 
@@ -108,8 +120,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _grade(arguments: argparse.Namespace) -> bool:
-    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets"))):
-        raise ValueError('grading needs what the notebooks need: pip install "triton-labkit[lab]"')
+    _needs_the_lab_extra("grading")
     from labkit.lessons import grading
     from labkit.lessons.grading import tables
 
@@ -140,21 +151,17 @@ def _doctor(_: argparse.Namespace) -> bool:
 
 
 def _bench(arguments: argparse.Namespace) -> bool:
-    known = all_cases()
-    cases: dict[str, Case] = {}
-    for wanted in arguments.cases or (*CHAPTERS, "shapes"):
-        if not (found := {n: case for n, case in known.items() if wanted in (n, case.chapter)}):
-            raise ValueError(
-                f"no chapter or case is called {wanted!r}; `labkit bench --list` has them"
-            )
-        cases |= found
-    if arguments.list:
-        print("\n".join(f"{name:24} {case.title}" for name, case in cases.items()))
-        return False
+    cases = _chosen_cases(arguments.cases)
+    if arguments.export and not arguments.book:
+        raise ValueError("--export needs a lab book: add --book FILE")
     if arguments.out and (arguments.recorded or arguments.book):
         print(f"labkit: nothing is measured, so {arguments.out} is not written", file=sys.stderr)
-    if arguments.book:
-        _show_book(arguments.book, cases, arguments.sweep, everything=not arguments.cases)
+    if arguments.book and not arguments.list:
+        _book(arguments, cases)
+        return False
+    _refuse_unknown(arguments.cases, list(cases))
+    if arguments.list:
+        print("\n".join(f"{name:24} {case.title}" for name, case in cases.items()))
         return False
     if not arguments.recorded and not torch.cuda.is_available():
         raise ValueError("measuring needs a CUDA GPU; `labkit bench --recorded` shows ours")
@@ -170,47 +177,52 @@ def _bench(arguments: argparse.Namespace) -> bool:
         else:
             records = bench.measure(case, sweep=arguments.sweep)
         for record in records:
-            print(_line(record, case), flush=True)
-            broken |= record.role != "peer" and record.status in ("wrong", "failed")
             if out:
                 bench.append(out, [record])
+            print(terminal.record_line(record, case), flush=True)
+            broken |= record.role != "peer" and record.status in ("wrong", "failed")
     return broken
 
 
-def _show_book(path: Path, cases: dict[str, Case], sweep: bool, everything: bool) -> None:
-    records, problems = book.scan(path)
+def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
+    everything, problems = entries.load(arguments.book)
+    if problems and not everything:
+        raise ValueError(problems[0])
     for problem in problems:
         print(f"labkit: {problem}", file=sys.stderr)
-    runs = report.runs(r for r in records if everything or f"{r.chapter}/{r.case}" in cases)
-    for run in runs:
-        first, name = run[0], f"{run[0].chapter}/{run[0].case}"
-        lines = [f"{name}: {first.title}"]
-        lines += [_line(r, cases.get(name)) for r in (run if sweep else report.best(run))]
-        lines += [f"  {k}: {text}" for k in ("prediction", "note") if (text := getattr(first, k))]
-        # A book may come from someone else, so its text must not steer the terminal.
-        text = "\n".join(["", *lines])
-        print("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
-    if not runs:
-        print(f"{path} has no runs{'' if everything else ' of those cases'}")
+    wanted = set(arguments.cases)
+    _refuse_unknown(arguments.cases, [*cases, *(entry.name for entry in everything)])
+    chosen = [e for e in everything if not wanted or wanted & {e.name, e.first.chapter}]
+    if arguments.export:
+        _needs_the_lab_extra("exporting")
+        from labkit.ui import export
+
+        print(export.write(arguments.export, arguments.book, chosen, problems))
+        return
+    for entry in chosen:
+        print(f"\n{terminal.entry_lines(entry, cases.get(entry.name), arguments.sweep)}")
+    if not chosen:
+        print(f"{arguments.book} has no runs{' of those cases' * bool(wanted)}")
 
 
-def _line(record: Record, case: Case | None) -> str:
-    config = " ".join(f"{key}={value}" for key, value in (record.config or {}).items())
-    if record.status != "ok":
-        return f"  {record.method:24}{record.status}: {record.reason}  {config}".rstrip()
-    remark = record.origin if record.role == "ceiling" else config
-    if (
-        case
-        and case.target
-        and record.method == case.methods[0].name
-        and not config
-        and record.ratio
-    ):
-        remark = f"target {case.target:.2f}×: {'met' if record.ratio <= case.target else 'MISSED'}"
-    spread = (
-        f"{record.p10_us:.1f} to {record.p90_us:.1f}" if record.p10_us and record.p90_us else ""
-    )
-    return f"  {record.method:24}{report.cell(record):>22}  {spread:>20}  {remark}".rstrip()
+def _chosen_cases(wanted: Sequence[str]) -> dict[str, Case]:
+    """In the order asked for. All of them, if none is."""
+    known = all_cases()
+    named = {n: case for word in wanted for n, case in known.items() if word in (n, case.chapter)}
+    return named if wanted else known
+
+
+def _refuse_unknown(wanted: Sequence[str], names: Sequence[str]) -> None:
+    known = {*names, *(name.partition("/")[0] for name in names)}
+    if unknown := [word for word in wanted if word not in known]:
+        raise ValueError(
+            f"no chapter or case is called {unknown[0]!r}; `labkit bench --list` has them"
+        )
+
+
+def _needs_the_lab_extra(doing: str) -> None:
+    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets"))):
+        raise ValueError(f'{doing} needs what the notebooks need: pip install "triton-labkit[lab]"')
 
 
 if __name__ == "__main__":

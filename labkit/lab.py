@@ -1,5 +1,6 @@
 """`labkit lab`: put the notebooks in a folder of the reader's, and open JupyterLab there."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
+_VISITED = ".labkit-visited"  # left in a folder once JupyterLab has been opened there
 ADD_THE_EXTRA = (
     'Install labkit again with [lab], as you did before: pip install ".[lab]" in a clone, '
     '"FILE.whl[lab]" for a wheel, or "triton-labkit[lab] @ git+URL".'
@@ -43,12 +45,46 @@ def copy(folder: Path) -> None:
         print(f"copied  {target}")
 
 
+def start(folder: Path, options: Sequence[str]) -> None:
+    """Become JupyterLab. The first visit opens chapter 0, and later ones what was left open."""
+    words = command(folder, options, first_visit=not (folder / _VISITED).exists())
+    with contextlib.suppress(OSError):  # a folder that is read-only can still be read
+        (folder / _VISITED).touch()
+    sys.stdout.flush()
+    os.execv(words[0], words)
+
+
 def command(folder: Path, options: Sequence[str], first_visit: bool = False) -> list[str]:
     """JupyterLab on this machine only and behind a token, unless `options` say otherwise."""
-    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets", "matplotlib"))):
-        raise ValueError(f"the notebooks need the lab extra. {ADD_THE_EXTRA}")
+    _needs_jupyterlab()
     given = {option.split("=")[0] for option in options}
     defaults = ["--ip=127.0.0.1", *["--allow-root"] * (os.geteuid() == 0)]
     defaults += [f"--LabApp.default_url=/lab/tree/{notebooks()[0].name}"] * first_visit
     defaults = [option for option in defaults if option.split("=")[0] not in given]
     return [sys.executable, "-m", "jupyterlab", str(folder.absolute()), *defaults, *options]
+
+
+def with_values_attached(words: Sequence[str]) -> list[str]:
+    """`--port 9000` as `--port=9000`, so that no option's value is taken for the folder."""
+    attached = list(words[:1])
+    for word in words[1:]:
+        if not word.startswith("-") and _takes_a_value(attached[-1]):
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached
+
+
+def _takes_a_value(word: str) -> bool:
+    if not word.startswith("--") or "=" in word or word in ("--", "--copy-only", "--help"):
+        return False
+    _needs_jupyterlab()
+    from jupyter_server.serverapp import flags
+    from jupyterlab.labapp import LabApp
+
+    return word[2:] not in {*flags, *LabApp.flags}
+
+
+def _needs_jupyterlab() -> None:
+    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets", "matplotlib"))):
+        raise ValueError(f"the notebooks need the lab extra. {ADD_THE_EXTRA}")

@@ -1,10 +1,14 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
-from labkit import bench, cli, doctor
+from labkit import bench, cli, doctor, lab
+from labkit.bench import report
 
 
 def test_list(capsys):
@@ -33,6 +37,91 @@ def test_a_readers_book_is_shown_with_its_notes_and_its_damage(capsys, tmp_path)
     out, err = capsys.readouterr()
     assert "no runs of those cases" in out and "is not written" in err
     assert cli.main(["bench", "--book", str(tmp_path / "no")]) == 2
+
+
+def k4(**changes):
+    return [replace(r, **changes) for r in report.latest(bench.recordings("conv1d"))["k4"]]
+
+
+def test_a_notebook_given_as_a_book_is_one_error(capsys):
+    assert cli.main(["bench", "--book", str(lab.notebooks()[0])]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and "is not a lab book" in err
+
+
+def test_a_book_joined_to_itself_reads_the_same(capsys, tmp_path):
+    shown = []
+    for _ in range(2):
+        bench.append(tmp_path / "book", k4(note="once"))
+        assert cli.main(["bench", "--book", str(tmp_path / "book"), "--sweep"]) == 0
+        shown.append(capsys.readouterr())
+    assert shown[0] == shown[1] and shown[0].out.count("note: once") == 1
+
+
+def test_only_the_card_that_the_targets_were_set_on_gets_a_verdict(capsys, tmp_path):
+    for card, verdicts in (("NVIDIA H100 80GB HBM3", 1), ("NVIDIA H100 PCIe", 0)):
+        bench.append(tmp_path / card, k4(card=card, copy_us=1.0))
+        assert cli.main(["bench", "--book", str(tmp_path / card)]) == 0
+        assert capsys.readouterr().out.count("MISSED") == verdicts
+
+
+def test_a_book_is_exported_whole_or_by_case_and_over_no_other_file(capsys, tmp_path):
+    path, page = tmp_path / "book.html", tmp_path / "page.html"
+    bench.append(path, [*k4(note="ours"), *k4(run="2", chapter="mine", note="my own")[:2]])
+    before, command = path.read_bytes(), ["bench", "--book", str(path), "--export"]
+    for cases, count in (([], 2), (["mine"], 1)):
+        assert cli.main([*command, str(page), *cases]) == 0
+        assert page.read_text().count("<img") == count and "my own" in page.read_text()
+    assert f"Wrote 1 entry to {page}" in capsys.readouterr().out
+    for bad in (path, tmp_path / "chapter.ipynb", tmp_path / "no" / "page.html"):
+        assert cli.main([*command, str(bad)]) == 2
+    assert cli.main(["bench", "--export", str(page)]) == 2
+    assert "add --book" in capsys.readouterr().err
+    assert sorted(tmp_path.iterdir()) == [path, page] and path.read_bytes() == before
+
+
+def test_a_reader_that_stops_reading_gets_no_complaint():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "labkit.cli", "bench", "--list", "basics"]
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, timeout=120)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+@pytest.fixture
+def started(monkeypatch, tmp_path):
+    """The commands that would have started JupyterLab."""
+    commands = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command))
+    return commands
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--port 18743 --no-browser my-book",
+        "--no-browser --port 18743 my-book",
+        "--port=18743 --no-browser my-book",
+        "--no-browser my-book --port 18743",
+    ],
+)
+def test_an_options_value_is_not_taken_for_the_folder(started, tmp_path, words):
+    assert cli.main(["lab", *words.split()]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["my-book"]
+    assert {str(tmp_path / "my-book"), "--port=18743", "--no-browser"} <= set(started[0])
+
+
+def test_the_first_visit_opens_chapter_0_after_a_copy_too(started):
+    assert cli.main(["lab", "my-book", "--copy-only"]) == cli.main(["lab", "my-book"]) == 0
+    assert f"--LabApp.default_url=/lab/tree/{lab.notebooks()[0].name}" in started[0]
+
+
+@pytest.mark.parametrize("command", [["lab"], ["bench", "--book"]])
+def test_a_home_that_does_not_exist_is_named(started, capsys, command):
+    assert cli.main([*command, "~nobody-here/x"]) == 2
+    assert "~nobody-here/x starts in the home of a user" in capsys.readouterr().err
 
 
 def test_an_unknown_case(capsys):

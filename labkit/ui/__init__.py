@@ -2,10 +2,12 @@
 
 from labkit._triton.driver import explain_missing_gpu
 from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
+from labkit.ui.book_view import LabBookView
 from labkit.ui.contention import contention
 from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
+from labkit.ui.kernel_explorer import explore
 from labkit.ui.request import request
 from labkit.ui.sectors import sectors
 from labkit.ui.text import counts, fails, instructions, source, table
@@ -16,10 +18,12 @@ from labkit.ui.window import window
 __all__ = [
     "BenchmarkExplorer",
     "Explorer",
+    "LabBookView",
     "contention",
     "counts",
     "edited",
     "errors",
+    "explore",
     "fails",
     "growth",
     "instructions",

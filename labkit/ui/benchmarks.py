@@ -1,19 +1,26 @@
 """Recorded and live measurements in a notebook."""
 
 import dataclasses
+import math
 import os
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
 import torch
 
 from labkit import bench
-from labkit.bench import Case, Record, report, runner
-from labkit.ui.charts import growth_chart, run_chart
-from labkit.ui.explorer import Explorer, choice
+from labkit.bench import Case, Record, entries, report, runner
+from labkit.ui import entry_html, offers
+from labkit.ui.charts import growth_chart, swept_methods
+from labkit.ui.explorer import Explorer
 from labkit.ui.labbook import BOOK, LabBook
+from labkit.ui.offers import IN_THE_BOOK, NOT_SAVED, SHIPPED, Offer
 from labkit.ui.picture import Picture, Sheet
 from labkit.ui.text import Markdown
+
+_DOUBLE_CLICK = 0.5  # seconds
 
 
 def speeds(
@@ -48,37 +55,48 @@ class BenchmarkExplorer(Explorer):
     """Browses the shipped recordings of some cases and the reader's own, and measures on a GPU.
 
     `book` is the reader's lab book: its runs are offered too, and the Save button adds to it.
+    `opens_on` names the case to show first.
     """
 
-    def __init__(self, cases: Case | Sequence[Case], book: str | os.PathLike[str] = BOOK) -> None:
+    def __init__(
+        self,
+        cases: Case | Sequence[Case],
+        book: str | os.PathLike[str] = BOOK,
+        *,
+        opens_on: str | None = None,
+    ) -> None:
         cases = [cases] if isinstance(cases, Case) else cases
         if not cases:
             raise ValueError("cases is empty; pass a chapter's benchmarks.CASES, or some of them")
         self._cases = {case.name: case for case in cases}
+        if opens_on is not None and opens_on not in self._cases:
+            raise ValueError(f"opens_on={opens_on!r} is not among the cases: {list(self._cases)}")
         self._book = LabBook(book, self._save)
         self.records: list[Record] = []
         self._unsaved: list[Record] = []
-        self._runs: dict[str, list[Record]] = {}  # of the chosen case, by id
-        self._own_cards: dict[str, str] = {}  # of those that are the reader's
-        self._case = choice("case", [(case.title, case.name) for case in cases])
-        self._run, self._against, self._swept = (choice(n, []) for n in ("run", "against", "sweep"))
-        for menu in (self._case, self._run, self._against):
-            menu.layout.width = "600px"
-        self._offer()
-        self._case.observe(lambda _: self._switch_case(), "value")
-        controls = {"case": self._case, "swept": self._swept, "run": self._run}
-        super().__init__(self._chart, **controls, against=self._against)
+        self._offers: dict[str, Offer] = {}  # of the chosen case, newest first and ours last
+        self._picked: dict[str, Offer | None] = {}  # what the reader last chose, by menu
+        self._measured_at = -math.inf
+        names = ("case", "run", "against", "sweep")
+        self._case, self._run, self._against, self._swept = map(offers.wide_menu, names)
+        self._numbers = widgets.HTML()
+        self._offer(opens_on or cases[0].name)
+        self._case.observe(lambda _: self._on_case(), "value")
+        for menu in (self._run, self._against):
+            menu.observe(lambda change: self._on_pick(change.owner), "value")
+        controls = {"case": self._case, "run": self._run, "against": self._against}
+        super().__init__(self._chart, **controls, swept=self._swept)
 
         gpu = torch.cuda.is_available()
         label = "Measure on this GPU" if gpu else "No GPU here: showing recordings"
         self._button = widgets.Button(
             description=label, disabled=not gpu, layout={"width": "290px"}
         )
-        self._button.on_click(lambda _: self.measure())
+        self._button.on_click(lambda _: self._on_measure())
         self._progress = widgets.IntProgress(layout={"display": "none", "width": "290px"})
         bar = self.widget.children[0]
         bar.children += (self._book.prediction, self._button, self._progress)
-        self.widget.children += (self._book.widget,)
+        self.widget.children += (self._numbers, self._book.widget)
 
     def measure(self) -> None:
         """Measure the chosen case now: every method, and the chosen one at each block size."""
@@ -101,73 +119,107 @@ class BenchmarkExplorer(Explorer):
             self._progress.layout.display = "none"
             self._button.disabled = not torch.cuda.is_available()
         if not self.error:
-            self._switch_case(run[0].run)
-            self.redraw()
+            self._show(NOT_SAVED, run[0].run)
+
+    def _on_measure(self) -> None:
+        # The second half of a double click waits in the kernel's queue until the first is done.
+        if time.monotonic() - self._measured_at > _DOUBLE_CLICK:
+            self.measure()
+            self._measured_at = time.monotonic()
 
     def _save(self) -> None:
-        shown = self._runs.get(self._run.value)
-        if saved := self._book.save(shown):
-            self._unsaved = [r for r in self._unsaved if r.run != self._run.value]
-            self._switch_case(saved)
-            self.redraw()
+        shown = self._offers.get(self._run.value)
+        if shown and (saved := self._book.save(shown.entry.records)):
+            self._unsaved = [r for r in self._unsaved if r.run != shown.entry.first.run]
+            self._show(IN_THE_BOOK, saved)
 
-    def _offer(self, first: str | None = None) -> None:
-        """Fill the other lists for the chosen case, newest run first. The book is read afresh."""
-        case = self._cases[self._case.value]
-        sources = {
-            "shipped": bench.recordings(),
-            "your book": self._book.read(),
-            "not saved": self._unsaved,
-        }
-        wanted = {(case.chapter, case.name) for case in self._cases.values()}
-        # The reader's own cards stay on show from case to case.
-        cards = [self._own_cards.get(menu.value) for menu in (self._run, self._against)]
-        self.records, self._runs, self._own_cards, labels = [], {}, {}, {}
-        for source, records in sources.items():
-            ours = [r for r in records if (r.chapter, r.case) in wanted]
-            self.records += ours
-            runs = report.runs(r for r in ours if r.case == case.name)
-            for number, run in enumerate(sorted(runs, key=lambda run: run[0].date), 1):
-                self._runs[run[0].run] = run
-                labels[run[0].run] = _label(source, number if len(runs) > 1 else 0, run[0])
-                if source != "shipped":
-                    self._own_cards[run[0].run] = run[0].card
-        options = [(label, run) for run, label in reversed(labels.items())]
-        self._run.options, self._against.options = options, [("nothing", ""), *options]
-        newest = {card: run for run, card in self._own_cards.items()}
-        shown = first or newest.get(cards[0] or "") or next(reversed(labels), None)
-        shipped = next((run for run in labels if run not in self._own_cards), "")
-        other = newest.get(cards[1] or "", shipped)
-        self._run.value = shown
-        self._against.value = other if self._differ(shown, other) else ""
-        swept = [m.name for m in case.methods if m.sweep]
-        chosen, self._swept.options = self._swept.value, swept
-        self._swept.value = chosen if chosen in swept else next(iter(swept), None)
-
-    def _differ(self, *runs: str | None) -> bool:
-        """Whether these are different measurements, and not one that was saved again."""
-        firsts = [self._runs[run][0] for run in runs if run in self._runs]
-        return len({(r.card, r.date, r.copy_us) for r in firsts}) > 1
-
-    def _switch_case(self, first: str | None = None) -> None:
+    def _show(self, source: str, run: str) -> None:
         with self._together():
-            self._offer(first)
+            self._offer(self._case.value, (source, run))
+        self._picked["run"] = self._offers.get(self._run.value)
+        self.redraw()
 
-    def _chart(self, case: str, swept: str | None, run: str | None, against: str | None) -> Picture:
-        records = self._runs.get(run or "")
-        self._book.show(records)
-        if not records:
-            return Sheet(f"{self._cases[case].title}: not measured yet", 0.1).finish()
-        other = self._runs.get(against or "", []) if against != run else []
+    def _on_case(self) -> None:
+        if not self._held:
+            with self._together():
+                self._offer(self._case.value)
+
+    def _on_pick(self, menu: widgets.Dropdown) -> None:
+        if not self._held:
+            self._picked[menu.description] = self._offers.get(menu.value)
+
+    def _offer(self, name: str, run: tuple[str, str] | None = None) -> None:
+        """Fill the menus for a case. They keep to the cards that the reader last chose."""
+        wanted = {(case.chapter, case.name) for case in self._cases.values()}
+        shipped = (r for r in bench.recordings() if (r.chapter, r.case) in wanted)
+        everything = [
+            *(Offer(NOT_SAVED, entry) for entry in entries.grouped(self._unsaved)),
+            *(Offer(IN_THE_BOOK, e) for e in self._book.read() if e.key[1:] in wanted),
+            *(Offer(SHIPPED, entry) for entry in entries.grouped(shipped)),
+        ]
+        self.records = [record for offer in everything[::-1] for record in offer.entry.records]
+        saved = Counter(o.entry.first.case for o in everything if o.source == IN_THE_BOOK)
+        marks = {case: f"[{count:,} in your book] " for case, count in saved.items()}
+        titles = [(marks.get(n, "") + case.title, n) for n, case in self._cases.items()]
+        offers.fill(self._case, titles, name)
+
+        here = [offer for offer in everything if offer.entry.first.case == name]
+        self._offers = offers.by_id(here)
+        shown = next((o for o in here if (o.source, o.entry.first.run) == run), None)
+        shown = shown or _like(self._picked.get("run"), here) or next(iter(here), None)
+        other = self._rival(shown, here) if shown else None
+        options = [(offer.label, key) for key, offer in self._offers.items()]
+        keys: dict[Offer | None, str] = {offer: key for key, offer in self._offers.items()}
+        offers.fill(self._run, options, keys.get(shown))
+        offers.fill(self._against, [("nothing", ""), *options], keys.get(other))
+        swept = [method.name for method in self._cases[name].methods if method.sweep]
+        offers.fill_sweeps(
+            self._swept, swept + swept_methods(r for o in here for r in o.entry.records)
+        )
+
+    def _rival(self, shown: Offer, here: Sequence[Offer]) -> Offer | None:
+        """What to draw `shown` against: ours, until the reader says otherwise. Never its copy."""
+        rivals = [offer for offer in here if _moment(offer) != _moment(shown)]
+        if "against" not in self._picked:
+            return next((offer for offer in rivals if offer.source == SHIPPED), None)
+        return _like(self._picked["against"], rivals)
+
+    def _chart(self, case: str, run: str | None, against: str | None, swept: str | None) -> Picture:
+        chosen, shown = self._cases[case], self._offers.get(run or "")
+        self._book.show(shown.entry.records if shown else None)
+        if not shown:
+            self._numbers.value = ""
+            return Sheet(f"{chosen.title}: not measured yet", 0.1).finish()
+        rival = self._offers.get(against or "") if against != run else None
+        other = rival.entry if rival else None
+        tried = {r.method for entry in (shown.entry, other) if entry for r in entry.records}
         remarks = [
             f"{method.name} is not in this run. It is checked and timed when you measure on a GPU."
-            for method in self._cases[case].methods
-            if method.role == "reader" and method.name not in {r.method for r in records}
+            for method in chosen.methods
+            if method.role == "reader" and method.name not in tried
         ]
-        return run_chart(records, swept, self._cases[case].memory_bound, other, remarks)
+        cards = {offer.entry.first.card for offer in self._offers.values()}
+        picked = {offer.entry.first.card for offer in self._picked.values() if offer}
+        remarks += [f"There is no run of this case on {card}." for card in sorted(picked - cards)]
+        self._numbers.value = entry_html.STYLE + entry_html.numbers(shown.entry, other)
+        return offers.chart(shown.entry, other, swept, chosen.memory_bound, remarks)
 
 
-def _label(source: str, number: int, record: Record) -> str:
-    words = " ".join((record.note or record.prediction or "").split())
-    label = f"{source}: {record.card}, {record.date[:10]} {record.date[11:16]}"
-    return label + f" (#{number})" * bool(number) + f" “{words[:60]}”" * bool(words)
+def _like(picked: Offer | None, here: Sequence[Offer]) -> Offer | None:
+    """That very run if it is here, or else the newest from its card and its owner."""
+    if picked is None:
+        return None
+    alike = [
+        offer
+        for offer in here
+        if offer.entry.first.card == picked.entry.first.card
+        and (offer.source == SHIPPED) == (picked.source == SHIPPED)
+    ]
+    itself = [offer for offer in alike if offer.entry.key == picked.entry.key]
+    return next(iter(itself or alike), None)
+
+
+def _moment(offer: Offer) -> object:
+    """The same for a run and for a saved copy of it."""
+    first = offer.entry.first
+    return first.card, first.date, first.copy_us, first.median_us

@@ -1,7 +1,8 @@
 """Charts of benchmark runs."""
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -12,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.bench import Record, report
-from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, Picture, Sheet
+from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, WIDTH, Picture, Sheet
 
 _ROLES = {
     "ceiling": (GREY, "the copy ceiling"),
@@ -28,7 +29,8 @@ _CLOCKS = {
     "wall": "Host time per eager call, cache warm",
     "enqueue": "Host time to queue one call, which says nothing of the kernel",
 }
-_BAR = 0.27  # inches
+_BAR, _CELL = 0.27, 0.32  # inches, for a method and for a row of a sweep
+_MOST_ROWS, _MOST_COLUMNS = 40, 12  # more than this cannot be read
 
 
 def run_chart(
@@ -40,44 +42,130 @@ def run_chart(
 ) -> Picture:
     """Every method against the copy and, below, one method at each of its block sizes.
 
-    The methods of the run `against` are drawn as thin bars under those of the same name.
+    The methods of the run `against` are drawn as thin bars, and its sweep under this one's.
     """
-    best = [r for r in report.best(run) if ceiling or r.role != "ceiling"] or list(run)
-    sweep = [r for r in run if r.method == swept and r.config]
     first = run[0]
-    notes = [
-        f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
-        "from the 10th to the 90th percentile.",
-        *(f"{r.method} is {r.status}: {r.reason}" for r in best if r.status != "ok"),
-        *remarks,
-    ]
-    others = {r.method: r for r in report.best(against) if r.median_us}
-    if others:
-        notes.insert(1, f"The other run, in thin bars and after “against”: {against[0].origin}.")
-    bars = _BAR * len(best) * (1.25 if others else 1)
-    grid = _grid(sweep) if sweep else None
-    below = 0.32 * len(grid[0]) + 0.95 if grid else 0
-    sheet = Sheet(f"{first.title}: {_verdict(best)}", bars + below + 1.0, notes)
-    _bars(sheet.panel(1.9, 0.1, 6.9, bars), best, ceiling, others)
-    if grid:
-        title = f"{swept} by block size, in µs (darker is slower; the best is bold)"
-        _heat(
-            sheet.panel(1.9, bars + 1.0, min(6.9, 1.3 * len(grid[1])), below - 0.95, title), sweep
-        )
-    roles = dict.fromkeys(r.role for r in best if r.role in _ROLES and r.role != "ceiling")
-    entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
-    entries += [Patch(color=INK, label="the other run")] * bool(others)
-    line = Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1])
-    sheet.legend([line, *entries] if ceiling else entries)
-    return sheet.finish()
+    ceiling = ceiling and bool(first.copy_us)
+    ours, others = _by_method(run, ceiling), _by_method(against, ceiling)
+    methods = list(ours | others)
+    sweeps, no_sweep = _sweeps(run, against, swept)
+    notes = [*_notes(ours, others), *no_sweep, *remarks]
+    if len(methods) > _MOST_ROWS:
+        notes.append(f"Only the first {_MOST_ROWS} of {len(methods):,} methods are drawn.")
+    labels = {method: _wrapped(method, 36) for method in methods[:_MOST_ROWS]}
+    lines = [line for label in labels.values() for line in label.split("\n")]
+    left = max(1.9, 0.3 + 0.08 * max(map(len, lines)))
+    bars = _BAR * len(labels) * (1.4 if len(lines) > len(labels) else 1.25 if others else 1)
+    heights = [_CELL * len(_grid(sweep)[0]) for sweep in sweeps.values()]
+
+    title = f"{_cut(first.title, 200)}: {_cut(verdict(run), 200)}"
+    height = bars + 1.0 + sum(heights) + 0.95 * len(heights)
+    sheet = Sheet(title, height, [_cut(note, 400) for note in notes])
+    _bars(sheet.panel(left, 0.1, 8.8 - left, bars), labels, ours, others, ceiling)
+    top = bars + 1.0
+    for (whose, sweep), rows in zip(sweeps.items(), heights, strict=True):
+        heading = f"{whose} by block size, in µs (darker is slower; the best is bold)"
+        _heat(sheet.panel(1.9, top, min(6.9, 1.3 * len(_grid(sweep)[1])), rows, heading), sweep)
+        top += rows + 0.95
+    sheet.legend(_legend(ours, bool(others), ceiling))
+    with warnings.catch_warnings():  # a name in a script that the font lacks is whole in the text
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        return sheet.finish()
 
 
-def _verdict(records: Sequence[Record]) -> str:
-    times = {r.method: r.median_us for r in records if r.median_us and r.role != "ceiling"}
-    leaders = [method for method, us in times.items() if us <= 1.02 * min(times.values())]
+def verdict(run: Sequence[Record]) -> str:
+    """What a run found, in a few words."""
+    timed = [r for r in report.best(run) if r.median_us and r.role != "ceiling"]
+    fastest = min((r.median_us or 0 for r in timed), default=0)
+    leaders = [r for r in timed if (r.median_us or 0) <= 1.02 * fastest]
     if len(leaders) > 1:
         return f"the fastest {len(leaders)} are within 2%"
-    return f"{leaders[0]} is fastest" if leaders else "no result"
+    if len(timed) == 1 and timed[0].config:
+        return f"{timed[0].method} is fastest at {settings(timed[0])}"
+    if len(timed) == 1:
+        return f"only {timed[0].method} has a time"
+    return f"{leaders[0].method} is fastest" if leaders else "no result"
+
+
+def settings(record: Record) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sorted((record.config or {}).items()))
+
+
+def swept_methods(records: Iterable[Record]) -> list[str]:
+    """Those that were measured at block sizes of their own, the reader's first."""
+    swept = sorted((r for r in records if r.config), key=lambda r: r.role != "reader")
+    return list(dict.fromkeys(record.method for record in swept))
+
+
+def _by_method(run: Sequence[Record], ceiling: bool) -> dict[str, Record]:
+    best = [r for r in report.best(run) if ceiling or r.role != "ceiling"] or run
+    return {record.method: record for record in best}
+
+
+def _notes(ours: Mapping[str, Record], others: Mapping[str, Record]) -> list[str]:
+    first, other = next(iter(ours.values())), next(iter(others.values()), None)
+    notes = [
+        f"{first.origin}. {_CLOCKS.get(first.clock, first.clock)}: the median, with a black line "
+        "from the 10th to the 90th percentile."
+    ]
+    if other:
+        notes.append(f"The other run, in thin bars and after “against”: {other.origin}.")
+        if (other.title, other.clock) != (first.title, first.clock):
+            notes.append(f"It is of another problem: {other.title}, on the {other.clock} clock.")
+        if only_ours := [method for method in ours if method not in others]:
+            notes.append(f"The other run did not try {'; '.join(only_ours)}.")
+    for where, records in (("", ours), ("In the other run, ", others)):
+        by_reason: dict[tuple[str, str | None], list[str]] = {}
+        for record in list(records.values())[:_MOST_ROWS]:
+            if record.status != "ok":
+                by_reason.setdefault((record.status, record.reason), []).append(record.method)
+        for (status, reason), methods in by_reason.items():
+            verb = "is" if len(methods) == 1 else "are"
+            who = methods[0] if len(methods) == 1 else f"{len(methods)} methods"
+            notes.append(f"{where}{who} {verb} {status}: {reason}")
+    return notes
+
+
+def _sweeps(
+    run: Sequence[Record], against: Sequence[Record], swept: str | None
+) -> tuple[dict[str, list[Record]], list[str]]:
+    """The sweeps to draw, by heading, and why any is not drawn."""
+    sweeps, notes = {}, []
+    name = _cut(swept or "", 30)
+    sides = [(run, "This run", name), (against, "The other run", "the other run")]
+    for records, whose, heading in sides:
+        if not (records and swept):
+            continue
+        sweep = [r for r in records if r.method == swept and r.config]
+        if not sweep:
+            notes.append(f"{whose} has no sweep of {swept} over block sizes.")
+            continue
+        rows, columns, *_ = _grid(sweep)
+        if len(rows) > _MOST_ROWS or len(columns) > _MOST_COLUMNS:
+            notes.append(f"{whose} has too many block sizes to draw; they are in the table.")
+        else:
+            sweeps[heading] = sweep
+    return sweeps, notes
+
+
+def _legend(ours: Mapping[str, Record], compared: bool, ceiling: bool) -> list[Artist]:
+    roles = dict.fromkeys(r.role for r in ours.values() if r.role in _ROLES and r.role != "ceiling")
+    entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
+    entries += [Patch(color=INK, label="the other run")] * compared
+    line = Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1])
+    return [line, *entries] if ceiling else entries
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def _wrapped(name: str, width: int) -> str:
+    """On two lines if need be, broken after an underscore or a space."""
+    if len(name) <= width:
+        return " ".join(name.split())
+    end = max(name.rfind("_", 0, width), name.rfind(" ", 0, width)) + 1 or width
+    return "\n".join(" ".join(line.split()) for line in (name[:end], _cut(name[end:], width)))
 
 
 def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -> Picture:
@@ -106,39 +194,47 @@ def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -
 
 
 def _bars(
-    axes: Axes, records: Sequence[Record], ceiling: bool, others: Mapping[str, Record]
+    axes: Axes,
+    labels: Mapping[str, str],
+    ours: Mapping[str, Record],
+    others: Mapping[str, Record],
+    ceiling: bool,
 ) -> None:
-    times = [r.median_us or 0 for r in records]
-    copy = (records[0].copy_us if ceiling else min(filter(None, times), default=0)) or 1
+    times = [(ours[m].median_us or 0) if m in ours else 0 for m in labels]
+    rivals = [(others[m].median_us or 0) if m in others else 0 for m in labels]
+    timed = [us for us in times if us] or [us for us in rivals if us] or [1]
+    copy = (next(iter(ours.values())).copy_us if ceiling else None) or min(timed)
     # One very slow peer must not flatten the differences that matter.
-    limit = min(max(*times, copy), max(5 * copy, 1.5 * float(np.median(times))))
-    colours = [_ROLES.get(r.role, _ROLES["peer"])[0] for r in records]
-    rivals = [(others[r.method].median_us or 0) if r.method in others else 0 for r in records]
+    limit = min(max(*timed, copy), max(5 * copy, 1.5 * float(np.median(timed))))
     limit = max(limit, min(max(rivals), 2 * limit))
-    rows = np.arange(len(records))
+    colours = [_ROLES.get((ours.get(m) or others[m]).role, _ROLES["peer"])[0] for m in labels]
+    rows = np.arange(len(labels))
     axes.barh(rows, np.minimum(times, limit), 0.5 if others else 0.7, color=colours)
     if others:
         axes.barh(rows + 0.37, np.minimum(rivals, limit), 0.12, color=INK)
-    for y, record in enumerate(records):
-        label = report.cell(record, ceiling)
-        if record.median_us and record.median_us > limit:
+    for y, method in enumerate(labels):
+        record = ours.get(method)
+        label = report.cell(record, ceiling) or "not in this run"
+        p10, p90 = (record.p10_us or 0, record.p90_us or 0) if record else (0, 0)
+        if times[y] > limit:
             axes.plot(limit * 0.985, y, ">", color="white", ms=6)
             label += "" if others else ", off the scale"
-        elif record.median_us:
-            axes.hlines(y, record.p10_us or 0, min(record.p90_us or 0, limit), color=INK, lw=1.5)
-        if rivals[y]:
-            label += f", against {report.cell(others[record.method], ceiling)}"
+        elif times[y]:
+            axes.hlines(y, min(p10, limit), min(p90, limit), color=INK, lw=1.5)
+        if method in others:
+            label += f", against {report.cell(others[method], ceiling)}"
         if rivals[y] > limit:
             axes.plot(limit, y + 0.37, ">", color=INK, ms=5)
-        end = min(max(times[y], rivals[y], record.p90_us or 0, copy), limit)
+        end = min(max(times[y], rivals[y], p90, copy if ceiling else 0), limit)
         axes.text(end + limit * 0.015, y, label, va="center", size=9, color=INK, parse_math=False)
     if ceiling:
         axes.axvline(copy, color=INK, ls=":", lw=1)
-    axes.set_yticks(range(len(records)), [r.method for r in records], size=9, parse_math=False)
+    axes.set_yticks(rows, list(labels.values()), size=9, parse_math=False)
     # The scale ends with the longest bar. Past that there is only room for the labels.
     axes.set_xticks([t for t in MaxNLocator(6).tick_values(0, limit) if 0 <= t <= limit])
     axes.spines["bottom"].set_bounds(0, limit)
-    axes.set(xlim=(0, limit * (2.05 if others else 1.55)), ylim=(len(records) - 0.45, -0.5))
+    for_labels = (3.5 if others else 2.45) / (axes.get_position().width * WIDTH)
+    axes.set(xlim=(0, limit / (1 - for_labels)), ylim=(len(labels) - 0.45, -0.5))
     brackets = "; in brackets, the time over that of the copy" * ceiling
     axes.set_xlabel(f"time in µs (shorter is better){brackets}", loc="left")
 
@@ -179,5 +275,6 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
     axes.set_xticks(range(len(columns)), [str(value) for value in columns])
     axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])
     axes.set_xlabel(across, parse_math=False)
-    axes.set_ylabel(", ".join(down), parse_math=False)
+    # Level, since the names can be longer than the panel is high.
+    axes.set_ylabel(",\n".join(down), rotation=0, ha="right", va="center", parse_math=False)
     axes.spines[:].set_visible(False)

@@ -1,74 +1,98 @@
-"""The part of a benchmark explorer that reads and adds to the reader's lab book."""
+"""The form that saves a run to the reader's lab book, or adds to an entry that is there."""
 
-import dataclasses
 import html
 import os
-import uuid
+import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import ipywidgets as widgets
 
-from labkit import bench
-from labkit.bench import Record, book
+from labkit.bench import Record, book, entries
+from labkit.bench.entries import Entry
+from labkit.ui import entry_html
 from labkit.ui.explorer import LABEL_STYLE, as_text
 
 BOOK = "labbook.jsonl"  # in the kernel's folder, which is the notebook's
-_MOST_PROBLEMS = 5
+_SAVE, _ADD = "Save this run to your lab book", "Add to this entry"
+_watchers: list["weakref.WeakMethod[Callable[[], None]]"] = []
+
+
+def after_each_save(method: Callable[[], None]) -> None:
+    """Call `method` whenever a form in this notebook has written to a book."""
+    _watchers.append(weakref.WeakMethod(method))
 
 
 class LabBook:
+    """Its owner places `prediction` and `widget`, calls `show`, and calls `save` in `on_save`."""
+
     def __init__(self, path: str | os.PathLike[str], on_save: Callable[[], None]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self._saved: str | None = None
-        text = {"style": LABEL_STYLE, "layout": {"width": "600px"}}
+        self.path = book.expanded(path).absolute()
+        self._last_run: list[Record] = []  # as it was given to `save`
+        self._last_entry: tuple[str, str, str] | None = None  # the key of what that became
+        text = {"style": LABEL_STYLE, "layout": {"width": "600px", "max_width": "99%"}}
         hint = "Before you change the case or measure: which method will win, by how much?"
         self.prediction = widgets.Text(description="prediction", placeholder=hint, **text)
         self.note = widgets.Textarea(
             description="note", placeholder="What you saw, and why", **text
         )
-        self.button = widgets.Button(description="Save this run to your lab book")
-        self.button.layout.width = "290px"
+        self.button = widgets.Button(description=_SAVE, layout={"width": "290px"})
         self.button.on_click(lambda _: on_save())
         self.entry, self.problems, self.outcome = (widgets.HTML() for _ in range(3))
-        row = widgets.HBox([self.note, self.button], layout={"flex_flow": "row wrap"})
-        self.widget = widgets.VBox([self.entry, row, self.outcome, self.problems])
+        self.row = widgets.HBox([self.note, self.button], layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([self.entry, self.row, self.outcome, self.problems])
 
-    def read(self) -> list[Record]:
-        """Every good record. What is wrong with the others is shown in the widget."""
+    def read(self) -> Sequence[Entry]:
+        """The book's entries, newest first. What is wrong with the file is shown in the widget."""
         try:
-            records, lines = book.scan(self.path)
+            contents = entries.load(self.path)
         except FileNotFoundError:
-            records, lines = [], []
+            contents = entries.Contents((), ())
         except OSError as error:
-            records, lines = [], [f"The lab book cannot be read: {error}"]
-        if len(lines) > _MOST_PROBLEMS:
-            lines[_MOST_PROBLEMS:] = [f"... and {len(lines) - _MOST_PROBLEMS} more lines"]
-        self.problems.value = as_text("\n".join(lines), error=True)
-        return records
+            contents = entries.Contents((), (f"The lab book cannot be read: {error}",))
+        self.problems.value = as_text("\n".join(contents.problems), error=True)
+        return contents.entries
 
     def show(self, run: Sequence[Record] | None) -> None:
-        """What the reader wrote when they saved this run."""
-        written = {"Prediction": run[0].prediction, "Note": run[0].note} if run else {}
-        self.entry.value = as_text("\n".join(f"{k}: {text}" for k, text in written.items() if text))
-        self.button.disabled = not run
-        if not run or run[0].run != self._saved:
+        """What the book says of this run, if it is there."""
+        entry = self._entry_of(run)
+        self.entry.value = entry_html.STYLE + entry_html.summary(entry) if entry else ""
+        self.button.description, self.button.disabled = _ADD if entry else _SAVE, not run
+        if not entry or entry.key != self._last_entry:
             self.outcome.value = ""
 
     def save(self, run: Sequence[Record] | None) -> str | None:
-        """Append a run as a new entry, and return its id. If that fails, what was typed stays."""
+        """Save a run with what was typed, and return its entry's id. A run is saved only once.
+
+        If that fails, what was typed stays.
+        """
         if not run:
             return None
-        entry = uuid.uuid4().hex[:12]
-        prediction, note = self.prediction.value or None, self.note.value or None
+        words = [
+            field.value if field.value.strip() else "" for field in (self.prediction, self.note)
+        ]
+        entry, name = self._entry_of(run), html.escape(self.path.name)
+        if entry and not any(words):  # the second half of a double click, most often
+            self.outcome.value = self.outcome.value or "<i>Type a note first.</i>"
+            return entry.first.run
         try:
-            bench.append(
-                self.path,
-                [dataclasses.replace(r, run=entry, prediction=prediction, note=note) for r in run],
-            )
-        except OSError as error:
+            if entry:
+                entries.add_words(self.path, entry, *words)
+            else:
+                entry = entries.save(self.path, run, *words)
+        except (OSError, ValueError) as error:
             self.outcome.value = as_text(f"Not saved: {error}", error=True)
             return None
-        self._saved, self.prediction.value, self.note.value = entry, "", ""
-        self.outcome.value = f"<i>Saved to {html.escape(self.path.name)}.</i>"
-        return entry
+        self._last_run, self._last_entry = list(run), entry.key
+        self.prediction.value = self.note.value = ""
+        self.show(run)
+        self.outcome.value = f"<i>Saved to {name}.</i>"
+        for watcher in _watchers:
+            if method := watcher():
+                method()
+        return entry.first.run
+
+    def _entry_of(self, run: Sequence[Record] | None) -> Entry | None:
+        if not run:
+            return None
+        key = self._last_entry if list(run) == self._last_run else None
+        return next((e for e in self.read() if e.key == key or e.first == run[0]), None)

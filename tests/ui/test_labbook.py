@@ -1,14 +1,17 @@
 import dataclasses
 import html
 from concurrent.futures import ProcessPoolExecutor
+from datetime import UTC, datetime, timedelta
 from multiprocessing import get_context
 
 import pytest
 import torch
 
 from labkit import bench, cli, ui
-from labkit.bench import report
+from labkit.bench import book, entries, report
 from labkit.lessons.basics import steps
+from labkit.ui.labbook import LabBook
+from labkit.ui.picture import Sheet
 
 CASES = [case for case in cli.all_cases().values() if case.chapter == "basics"]
 MARKUP = '<img src=x onerror="alert(1)"> $\\frac{ **é 漢字\nsecond line'
@@ -35,11 +38,14 @@ def test_a_saved_run_comes_back_with_its_words_as_text(path, monkeypatch):
     assert not path.exists()
     save(explorer, "twice as fast", MARKUP)
     saved = bench.read(path)
-    assert saved == shipped(run=saved[0].run, prediction="twice as fast", note=MARKUP)
+    stamp = {"run": saved[0].run, "saved": saved[0].saved, "run_size": len(saved)}
+    assert saved == shipped(prediction="twice as fast", note=MARKUP, **stamp)
+    assert abs(datetime.fromisoformat(saved[0].saved) - datetime.now(UTC)) < timedelta(minutes=1)
     assert explorer._book.note.value == ""
     for shown in (explorer, ui.BenchmarkExplorer(CASES, path)):
         assert shown.controls["run"].label.startswith("your book: ")
-        assert html.escape(f"Prediction: twice as fast\nNote: {MARKUP}") in shown._book.entry.value
+        assert "Prediction:</b> twice as fast" in shown._book.entry.value
+        assert f"Note:</b> {html.escape(MARKUP)}" in shown._book.entry.value
         assert "<img" not in shown._book.entry.value
 
 
@@ -54,8 +60,9 @@ def test_another_cards_run_is_drawn_over_the_shipped_one(path):
 
 
 def test_entries_differ_by_label_and_none_is_drawn_against_itself(path):
-    explorer = ui.BenchmarkExplorer(CASES, path)
     for note in ("first\nthought", "", ""):
+        explorer = ui.BenchmarkExplorer(CASES, path)
+        explorer.controls["run"].index = len(explorer.controls["run"].options) - 1
         save(explorer, note=note)
     labels = [label for label, _ in explorer.controls["run"].options]
     assert len(set(labels)) == 4 and labels[2].endswith("“first thought”")
@@ -76,6 +83,110 @@ def test_the_newest_run_comes_first_and_the_chosen_cards_stay_from_case_to_case(
     run.index, against.index = 1, 1
     explorer.controls["case"].index = 1
     assert run.label.startswith("your book: old") and against.label.startswith("your book: new")
+
+
+def test_a_double_click_saves_one_entry_and_a_later_note_joins_it(path):
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    save(explorer, "a tie", "it was not")
+    before = path.read_bytes()
+    explorer._book.button.click()
+    assert path.read_bytes() == before and "Saved" in explorer._book.outcome.value
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    save(explorer, note="and now I know why")
+    (entry,) = entries.load(path).entries
+    assert entry.prediction == "a tie" and len(entry.records) == len(shipped())
+    assert entry.note.startswith("it was not\nAdded 20") and entry.note.endswith("know why")
+    assert all(words in explorer._book.entry.value for words in ("a tie", "was not", "know why"))
+
+
+def test_the_form_saves_a_run_once_for_an_owner_that_goes_on_showing_it(path):
+    form = LabBook(path, lambda: None)
+    first, form.note.value = form.save(shipped()), "later"
+    assert form.save(shipped()) == form.save(shipped()) == first
+    (entry,) = entries.load(path).entries
+    assert entry.note.endswith("later") and len(entry.words) == 2
+
+
+def test_a_run_with_a_shipped_runs_id_is_offered_beside_it(path):
+    bench.append(path, shipped(card="mine"))
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    assert explorer.picture.notes[0].startswith("mine")
+    assert shipped()[0].origin in explorer.picture.notes[1]
+
+
+def test_ours_against_yours_stays_even_past_a_case_that_you_have_not_measured(path):
+    measured = [r for r in bench.recordings("basics") if r.case != CASES[1].name]
+    bench.append(path, [dataclasses.replace(r, run=f"my{r.run}", card="mine") for r in measured])
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    case, run, against = (explorer.controls[name] for name in ("case", "run", "against"))
+    run.index, against.index = 1, 1
+    case.index = 1
+    assert explorer.picture.notes[-1] == "There is no run of this case on mine."
+    case.index = 2
+    assert run.label.startswith("shipped") and against.label.startswith("your book: mine")
+    against.label, case.index, run.index, case.index = "nothing", 3, 0, 4
+    assert run.label.startswith("your book") and against.label == "nothing"
+
+
+def test_a_saved_note_is_marked_on_its_case_and_keeps_its_label_when_books_are_joined(path):
+    explorer = ui.BenchmarkExplorer(CASES, path, opens_on=CASES[2].name)
+    save(explorer, note="look here")
+    marked = [text for text, _ in explorer.controls["case"].options if "in your book" in text]
+    assert marked == [f"[1 in your book] {CASES[2].title}"] == [explorer.controls["case"].label]
+    label, first = explorer.controls["run"].label, bench.read(path)[0]
+    assert f"saved {first.saved[:10]} {first.saved[11:16]}" in label and "look here" in label
+    bench.append(path, [dataclasses.replace(first, run="older", saved="2020-01-01")])
+    assert ui.BenchmarkExplorer(CASES[2], path).controls["run"].label == label
+    with pytest.raises(ValueError, match="'tiny' is not among"):
+        ui.BenchmarkExplorer(CASES, path, opens_on="tiny")
+
+
+def test_a_comparison_shows_or_explains_what_only_one_run_has(path, monkeypatch):
+    plain = [r for r in shipped(run="mine", card="mine") if not r.config]
+    bench.append(path, [*plain, dataclasses.replace(plain[1], method="my_kernel", role="reader")])
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    assert "The other run did not try my_kernel." in explorer.picture.notes
+    assert "This run has no sweep of one Triton kernel over block sizes." in explorer.picture.notes
+    monkeypatch.setattr(Sheet, "finish", lambda sheet: figures.append(sheet.figure) or picture)
+    figures, picture = [], explorer.picture
+    explorer.controls["run"].index, explorer.controls["against"].index = 1, 1
+    bars, _ = figures[-1].axes
+    assert bars.get_yticklabels()[-1].get_text() == "my_kernel"
+    assert bars.texts[-1].get_text().startswith("not in this run, against ")
+
+
+def test_a_menu_of_one_sweep_is_hidden(path):
+    assert ui.BenchmarkExplorer(CASES, path).controls["swept"].layout.display == "none"
+    several = cli.all_cases()["gather/wide"]
+    assert ui.BenchmarkExplorer(several, path).controls["swept"].layout.display is None
+
+
+def test_a_book_is_read_once_and_again_when_it_changes(path, monkeypatch):
+    bench.append(path, shipped(run="mine"))
+    scans, scan = [], book.scan
+    monkeypatch.setattr(book, "scan", lambda path: scans.append(path) or scan(path))
+    explorer, _ = ui.BenchmarkExplorer(CASES, path), ui.LabBookView(path)
+    explorer.controls["case"].index = 1
+    assert scans.count(path) == 1
+    bench.append(path, shipped(run="new"))
+    explorer.controls["case"].index = 0
+    assert scans.count(path) == 2 and len(explorer.controls["run"].options) == 3
+
+
+def test_a_double_click_measures_once(path, monkeypatch):
+    explorer, runs = ui.BenchmarkExplorer(CASES, path), iter("ab")
+    monkeypatch.setattr(bench, "measure", lambda *_, **__: shipped(run=next(runs), card="mine"))
+    for _ in range(2):
+        explorer._button.click()
+    sources = [label.split(":")[0] for label, _ in explorer.controls["run"].options]
+    assert sources == ["not saved", "shipped"]
+
+
+def test_a_note_that_cannot_be_written_stays_in_its_box(path):
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    save(explorer, note="half of \ud83d")
+    assert "Not saved" in explorer._book.outcome.value and not path.exists()
+    assert explorer._book.note.value == "half of \ud83d"
 
 
 def test_a_function_that_is_not_yet_measured_is_named(path):

@@ -1,0 +1,168 @@
+import dataclasses
+import html
+import io
+from html.parser import HTMLParser
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+
+from labkit import bench, cli, ui
+from labkit.bench import entries
+from labkit.ui import charts, export
+
+RELEASED = Path(__file__).parents[1] / "bench/format-1.jsonl"
+MARKUP = '</div><script>alert("x")</script> $a^2$ & é 漢字'
+
+
+def run(**changes):
+    return [dataclasses.replace(record, **changes) for record in bench.read(RELEASED)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    """An entry as the first release wrote it, and then one from another card."""
+    path = tmp_path / "labbook.jsonl"
+    path.write_text(RELEASED.read_text())
+    entries.save(path, run(card="Laptop"), "a tie", "compile lost")
+    return path
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def rows(view):
+    listed = [row for row in view._list.children if row is not view._detail]
+    return [Page(row.children[0].value).text for row in listed]
+
+
+def click_open(view, place):
+    view._rows[place].children[1].click()
+
+
+def test_entries_are_listed_newest_first_with_the_prediction_beside_the_result(path):
+    new, old = rows(ui.LabBookView(path))
+    assert f"saved {bench.read(path)[-1].saved[:10]}" in new and "Laptop · conv1d/k4" in new
+    assert "Prediction: a tieResult: labkit is fastest: 132 µs (1.03×)Note: compile lost" in new
+    assert "measured 2026-12-25 07:35 UTC · NVIDIA H200" in old
+
+
+def test_an_entry_opens_and_is_compared_and_keeps_that_when_a_note_is_added(path):
+    view = ui.LabBookView(path)
+    click_open(view, 1)
+    assert view._list.children[2] is view._detail and "H200" in view.picture.notes[0]
+    labels = [label.split(":")[0] for label, _ in view.controls["against"].options]
+    assert labels == ["nothing", "shipped", "your book"]
+    view.controls["against"].index = 2
+    view._book.note.value = "second thoughts"
+    for _ in range(2):
+        view._book.button.click()
+    assert [row.count("second thoughts") for row in rows(view)] == [0, 1]
+    assert view._book.note.value == "" and "Saved" in view._book.outcome.value
+    assert "Laptop" in view.picture.notes[1] and "the other run" in view._numbers.value
+
+
+def test_a_note_that_is_begun_stays_with_its_entry(path):
+    view = ui.LabBookView(path)
+    click_open(view, 0)
+    view._book.note.value = "half a thought"
+    click_open(view, 1)
+    assert view._book.note.value == ""
+    click_open(view, 0)
+    assert view._book.note.value == "half a thought"
+
+
+def test_every_entry_can_be_reached_by_paging_or_by_its_words(path):
+    for number in range(25):
+        entries.save(path, run(), "", f"Thought{number}.")
+    view = ui.LabBookView(path)
+    assert len(rows(view)) == 20 and "Thought24." in rows(view)[0]
+    view._older.click()
+    assert len(rows(view)) == 27 and view._older.layout.display == "none"
+    view._find.value = "thought3. h200"
+    click_open(view, 0)
+    assert len(rows(view)) == 1 and view._opened.note == "Thought3."
+
+
+def test_an_empty_book_says_what_to_do_and_shows_a_save_at_once(tmp_path):
+    view = ui.LabBookView(tmp_path / "book")
+    assert "Save button" in view._still()[0] and view._export.disabled
+    explorer = ui.BenchmarkExplorer(cli.all_cases()["basics/small"], tmp_path / "book")
+    explorer._book.button.click()
+    assert len(rows(view)) == 1 and "basics/small" in view._still()[0]
+
+
+def test_the_page_stands_alone_and_text_stays_text(path):
+    texts = ("title", "card", "case", "chapter", "method", "reason")
+    odd = run(config={MARKUP: 1}, **dict.fromkeys(texts, MARKUP))
+    entries.save(path, odd, MARKUP, MARKUP)
+    with path.open("a") as file:
+        file.write("torn")
+    view = ui.LabBookView(path)
+    view._export.click()
+    assert "Wrote 3 entries" in view._exported.value
+    source = path.with_suffix(".html").read_text()
+    page = Page(source)
+    assert f"Prediction: {MARKUP}" in page.text and f"Note: {MARKUP}" in page.text
+    assert "labbook.jsonl, line 13 skipped" in page.text and str(path.parent) not in source
+    images = [attributes for tag, attributes in page.tags if tag == "img"]
+    assert len(images) == 3 and all("µs" in i["alt"] or "median" in i["alt"] for i in images)
+    assert all(image["src"].startswith("data:image/png") for image in images)
+    assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
+    click_open(view, 0)
+    assert html.escape(MARKUP) in view._numbers.value and "<script" not in view._still()[0]
+
+
+def test_a_long_book_is_exported_with_every_entry_and_says_which_have_charts(path, monkeypatch):
+    monkeypatch.setattr(export, "_MOST_CHARTS", 1)
+    ui.LabBookView(path).export(path.with_name("page.html"))
+    source = path.with_name("page.html").read_text()
+    assert (source.count("<img"), source.count("<table")) == (1, 2) and "newest 1 have" in source
+
+
+def test_a_sweep_of_a_readers_own_kernel_needs_no_copy_and_no_known_case(path):
+    own = run(chapter="mine", case="scale", method="scale", role="reader", copy_us=None)[1]
+    times = {64: 30.0, 128: 20.0, 100: None}
+    sweep = [dataclasses.replace(own, config={"BLOCK": b}, median_us=us) for b, us in times.items()]
+    sweep[-1] = dataclasses.replace(sweep[-1], status="failed", reason="not a power of 2")
+    entries.save(path, sweep, "", "")
+    view = ui.LabBookView(path)
+    click_open(view, 0)
+    assert "Result: scale is fastest at BLOCK=128: 20.0 µs" in rows(view)[0]
+    assert view.controls["swept"].value == "scale" and "not a power of 2" in view._numbers.value
+    view.controls["against"].index = 1
+    assert view.error is None and view.controls["against"].label.startswith("conv1d/k4")
+
+
+def odd_runs():
+    copy, ours, *_ = run()
+    change = dataclasses.replace
+    return {
+        "only the copy": [copy],
+        "only a swept setting": [change(ours, config={"B": 1})],
+        "nothing timed": run(status="skipped", reason="full", median_us=None, copy_us=None),
+        "zeros": run(median_us=0, copy_us=0),
+        "extremes": [change(copy, median_us=1e-6), change(ours, median_us=1e12, copy_us=1e-6)],
+        "many methods": [change(ours, method=f"m{i}") for i in range(500)],
+        "many settings": [change(ours, config={"A": i, "B": i}) for i in range(500)],
+        "long text": run(title="t " * 10**5, card="c" * 10**5, method="long_name_" * 10**4),
+    }
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("name", odd_runs())
+def test_any_run_that_can_be_read_can_be_drawn_at_a_sensible_size(name):
+    odd = odd_runs()[name]
+    for one, other in ((odd, []), (run(), odd)):
+        picture = charts.run_chart(one, "labkit", against=other)
+        assert matplotlib.image.imread(io.BytesIO(picture.png)).shape[0] < 2000
