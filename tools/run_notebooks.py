@@ -16,9 +16,8 @@ def refresh(path: Path) -> None:
     client.execute(cwd=path.parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     notebook.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}
     for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            # A saved widget is dead. Without it, every viewer shows the explorer's picture.
-            output.get("data", {}).pop(WIDGET, None)
+        if cell.cell_type == "code":  # a saved widget is dead, and its still takes its place
+            cell.outputs = [out for out in cell.outputs if WIDGET not in out.get("data", {})]
     nbformat.write(notebook, path)
 
 

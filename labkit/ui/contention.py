@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from labkit.sim import Launch
 from labkit.sim.memory import Ints
-from labkit.ui.picture import BLUE, GREEN, Picture, Sheet
+from labkit.sim.profile.requests import turns_at
+from labkit.ui.banks import shared_adds
+from labkit.ui.picture import BLUE, GREEN, WIDTH, Picture, Sheet
 
-WARP = 32
-_ROW = 1.75  # inches
+_ROW = 1.65  # inches
 
 
 def global_queues(launch: Launch, argument: str) -> Ints:
@@ -25,14 +27,9 @@ def global_queues(launch: Launch, argument: str) -> Ints:
 
 
 def warp_queues(launch: Launch) -> Ints:
-    """For each 32 lanes of each shared atomic, the most that want the same cell."""
-    longest = [
-        np.unique(access.offsets[first : first + WARP], return_counts=True)[1].max()
-        for access in launch.select(kind="atomic")
-        if access._buffer.on_chip
-        for first in range(0, access.offsets.size, WARP)
-    ]
-    return np.array(longest, np.int64)
+    """For each request that a warp makes to shared bins, the most of its threads on one bank."""
+    turns = np.concatenate([[0], *(turns_at(banks).ravel() for banks in shared_adds(launch))])
+    return turns[turns > 0]
 
 
 def _busiest_bin(launch: Launch, argument: str) -> int:
@@ -46,7 +43,12 @@ def _busiest_bin(launch: Launch, argument: str) -> int:
 
 
 def contention(
-    launches: Mapping[str, Launch], argument: str, *, title: str, notes: Sequence[str] = ()
+    launches: Mapping[str, Launch],
+    argument: str,
+    *,
+    title: str,
+    notes: Sequence[str] = (),
+    width: float = WIDTH,
 ) -> Picture:
     """A row for each launch: the queues at the bins of `argument`, and at any shared bins."""
     rows = {
@@ -54,33 +56,40 @@ def contention(
     }
     on_chip = any(warps.size for _, warps in rows.values())
     tallest = max(_busiest_bin(launch, argument) for launch in launches.values())
-    remark = "Atomics on one address take turns, so a tall green bar is a long wait."
+    remark = (
+        "Atomics on one address take turns, so a tall green bar is a long wait. Its scale is "
+        "logarithmic, and reaches the queue that plain global atomics would make."
+    )
     if on_chip:
-        remark += (
-            " The left keeps the scale of plain global atomics. On the right, each 32 neighbouring "
-            "lanes stand for the threads of a warp, which waits for its longest queue."
-        )
-    sheet = Sheet(title, _ROW * len(rows) + 0.45, [remark, *notes])
+        remark += " In shared memory, the threads of a warp that want one bank take turns."
+    beside = on_chip and width >= WIDTH  # or else, any panel of the banks goes underneath
+    across = width / 2 - 0.9 if beside else width - 1.1
+    pitch = _ROW * (2 if on_chip and not beside else 1)
+    sheet = Sheet(title, pitch * len(rows) + 0.4, [remark, *notes], width)
     for row, (name, (queues, warps)) in enumerate(rows.items()):
-        top, width = 0.3 + _ROW * row, 3.6 if on_chip else 7.9
-        axes = sheet.panel(
-            0.85, top, width, _ROW - 0.8, f"{name}: up to {queues.max():,} in a queue"
-        )
-        axes.stairs(queues, np.arange(queues.size + 1) - 0.5, fill=True, fc=GREEN, ec=GREEN, lw=1)
-        axes.set(xlabel="bin", ylabel="atomics", ylim=(0, 1.05 * tallest))
-        if queues.max() < tallest / 50:
-            low = "the queues are too short\nto see on this scale"
-            axes.text(0.5, 0.45, low, transform=axes.transAxes, ha="center", va="center", c=GREEN)
-        axes.margins(x=0.01)
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-        axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+        top = 0.3 + pitch * row
+        heading = f"{name}: up to {queues.max():,} in a queue"
+        _draw_bins(sheet.panel(0.85, top, across, _ROW - 0.8, heading), queues, tallest)
         if warps.size:
-            heading = f"a warp takes {warps.mean():.1f} turns on average"
-            axes = sheet.panel(5.2, top, 3.6, _ROW - 0.8, heading)
-            axes.bar(*np.unique(warps, return_counts=True), color=BLUE)
-            axes.set(xlabel="most threads of the warp on one cell", ylabel="warps", xlim=(0, 33))
-            axes.set_xticks([1, 8, 16, 24, 32])
-            axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+            heading = f"turns that a warp takes: {warps.mean():.1f} on average"
+            left, top = (width / 2 + 0.7, top) if beside else (0.85, top + _ROW)
+            _draw_turns(sheet.panel(left, top, across, _ROW - 0.8, heading), warps)
     entries = [Patch(color=GREEN, label="global memory: a bin's busiest address")]
     sheet.legend(entries + [Patch(color=BLUE, label="shared memory")] * on_chip)
     return sheet.finish()
+
+
+def _draw_bins(axes: Axes, queues: Ints, tallest: int) -> None:
+    axes.stairs(queues, np.arange(queues.size + 1) - 0.5, fill=True, fc=GREEN, ec=GREEN, lw=1)
+    axes.set(xlabel="bin", ylabel="atomics", yscale="log", ylim=(0.5, 1.5 * max(tallest, 1)))
+    axes.margins(x=0.01)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.minorticks_off()
+
+
+def _draw_turns(axes: Axes, turns: Ints) -> None:
+    axes.bar(*np.unique(turns, return_counts=True), color=BLUE)
+    axes.set(xlabel="most threads of the warp on one bank", ylabel="requests", xlim=(0, 33))
+    axes.set_xticks([1, 8, 16, 24, 32])
+    axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))

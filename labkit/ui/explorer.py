@@ -7,28 +7,57 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from labkit.sim import Compiled, Launch
 from labkit.ui.live import Live
 from labkit.ui.picture import GREY, RED, Picture
 from labkit.ui.text import describe
 
 LABEL_STYLE = {"description_width": "85px"}
+_WHOLE_LABEL = {"description_width": "initial"}
+WORKING = "Working… a setting that is new has to be compiled first."
+_BAR_STYLE = """<style>
+.labkit-bar > .widget-slider {width: auto; margin-right: 10px}
+.labkit-bar .slider-container {flex: 0 0 90px}
+.labkit-bar .widget-readout {min-width: 36px; text-align: left}
+.labkit-explorer .widget-html-content {line-height: 1.4; min-width: 0}
+.labkit-stale {opacity: 0.4; transition: opacity 0.1s 0.3s}
+</style>"""
 
 
-def as_text(text: str, error: bool = False) -> str:
+def _escaped(text: str) -> str:
+    return html.escape(text.encode(errors="replace").decode())
+
+
+def as_text(text: str, error: bool = False, small: bool = False) -> str:
     """HTML that shows `text` just as it is, whatever markup or mathematics it seems to hold."""
     style = (
         "white-space: pre-wrap; word-break: normal; overflow-wrap: break-word; line-height: 1.4; "
-        f"margin: 0; border-left: 4px solid {RED if error else GREY}"
+        f"margin: 0; padding: 4px 8px; border-left: 4px solid {RED if error else GREY}"
     )
-    safe = html.escape(text.encode(errors="replace").decode())
-    return f'<pre style="{style}; padding: 4px 8px">{safe}</pre>' if text else ""
+    style += "; font-size: 11.5px" * small
+    return f'<pre style="{style}">{_escaped(text)}</pre>' if text else ""
+
+
+def small_print(text: str, bold: bool = False) -> str:
+    style = "font-size: 12px; line-height: 1.4" + "; font-weight: bold" * bold
+    return f'<div style="{style}">{_escaped(text)}</div>'
+
+
+def _captioned(picture: Picture) -> str:
+    return as_text(picture.caption, small=True) + picture._as_html()
 
 
 def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
     return widgets.SelectionSlider(
-        description=label, options=options, value=value, continuous_update=False, style=LABEL_STYLE
+        description=label, options=options, value=value, continuous_update=False, style=_WHOLE_LABEL
     )
+
+
+def menu(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
+    """A `choice` that is only as wide as its words."""
+    control = choice(label, options, value)
+    control.style.description_width, control.layout.width = "initial", "max-content"
+    control.layout.margin = "2px 12px 2px 2px"
+    return control
 
 
 def choice(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
@@ -39,32 +68,6 @@ def choice(label: str, options: Sequence[Any], value: Any = None) -> widgets.Wid
     return menu
 
 
-def gpu_choice() -> widgets.Widget:
-    cards = [("H100 (sm_90)", "sm_90"), ("A100 (sm_80)", "sm_80"), ("RTX 5090 (sm_120)", "sm_120")]
-    return choice("compile for", cards)
-
-
-def traffic_note(launch: Launch, argument: str | None = None) -> str:
-    """The first of two lines that every block-size explorer has under its picture."""
-    total = launch.counts()
-    counts = total if argument is None else launch.counts(argument)
-    return (
-        f"Loaded{f' from {argument}' if argument else ''}: {counts.bytes_loaded:,} bytes in "
-        f"{counts.sectors_loaded:,} sectors of 32 bytes. Stored: {total.bytes_stored:,} "
-        f"bytes in {total.sectors_stored:,} sectors."
-    )
-
-
-def compiler_note(compiled: Compiled) -> str:
-    loads = f"loads of {compiled.load_width} bytes per thread"
-    if compiled.opcodes()["UTMALDG"]:
-        loads = "loads by the TMA unit"
-    return (
-        f"Compiled for {compiled.arch}: {compiled.registers} registers per thread, "
-        f"{compiled.spills:,} bytes spilled, {loads}."
-    )
-
-
 class Explorer(Live):
     """Calls `draw(**values)` whenever a control changes, and shows the picture or the error."""
 
@@ -73,19 +76,22 @@ class Explorer(Live):
         self.error: str | None = None
         self._draw = draw
         self.picture = draw(**self._values())
-        self._image = widgets.HTML(self.picture._as_html())
-        self._status = widgets.HTML(layout={"min_height": "30px"})
+        self._image = widgets.HTML(_captioned(self.picture))
+        self._status = widgets.HTML(layout={"min_height": "18px"})
         self._held = False
         for control in controls.values():
             control.observe(lambda _: self.redraw(), "value")
-        bar = widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
+        style = widgets.HTML(_BAR_STYLE, layout={"display": "none"})
+        bar = widgets.HBox([*controls.values(), style], layout={"flex_flow": "row wrap"})
+        bar.add_class("labkit-bar")
         self.widget = widgets.VBox([bar, self._status, self._image], layout={"max_width": "930px"})
+        self.widget.add_class("labkit-explorer")
 
     def redraw(self) -> None:
         if not self._held:
-            with self._busy("Working… a setting that is new has to be compiled first."):
+            with self._busy(WORKING):
                 self.picture = self._draw(**self._values())
-                self._image.value = self.picture._as_html()
+                self._image.value = _captioned(self.picture)
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}

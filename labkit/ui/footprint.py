@@ -21,6 +21,7 @@ from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WI
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
 _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
 _CELL = 0.27  # inches, at most
+_PACKED_HEIGHT = 3.1
 _VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
 _SHARED = "#4d4d4d"
 _COLOURS = {
@@ -35,6 +36,8 @@ _OWNERS = {
     "warp": "warps",
     "thread": "threads",
 }
+
+Box = tuple[float, float, float, float]  # a panel's left, top, width and height, in inches
 
 
 def last_launch(run: Launch | Trace) -> Launch:
@@ -210,12 +213,14 @@ def touched(
     notes: Sequence[str] = (),
     by: Literal["program", "access", "warp", "thread"] = "program",
     arch: str | None = None,
+    width: float = WIDTH,
 ) -> Picture:
     """Draw the named tensor arguments of a launch, or all of them. A trace means its last launch.
 
     `axes` names the rows and the columns of tensors that have both. `notes` go underneath.
     `by="access"` numbers a panel's loads or stores in the order that they happened.
     `by="warp"` and `by="thread"` follow the compiler's layouts for `arch`, or the simulation's.
+    `width` is in inches.
     """
     if by not in _OWNERS:
         raise ValueError(f"by={by!r} must be 'program' or 'access', or 'warp' or 'thread'")
@@ -237,9 +242,9 @@ def touched(
             ]
         )
     ]
-    boxes, height = _flow([footprint for _, footprint in panels])
     programs = math.prod(launch.grid)
     footprints = [footprint for _, footprint in panels]
+    boxes, height = _flow(footprints, width) if width >= WIDTH else _pack(footprints, width)
     what = _OWNERS[by]
     remarks = [
         f"Colours, and any numbers, are {what}, not values." if panels else "No memory was touched."
@@ -259,7 +264,7 @@ def touched(
     if by == "program" and programs > len(PROGRAM_COLOURS):
         remarks.append(f"The colours repeat over the {programs:,} programs.")
     title = title or f"Which {'program' if by == 'access' else by} touched each element"
-    sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes])
+    sheet = Sheet(title, height + 0.35, [" ".join(remarks), *notes], width)
     for (name, footprint), (left, top, across, down) in zip(panels, boxes, strict=True):
         panel = sheet.panel(left, top, across, down, name)
         rows, columns = footprint.high - footprint.low
@@ -276,17 +281,40 @@ def _first_threads(launch: Launch, names: Sequence[str], arch: str | None) -> di
     return {access: threads for access, threads in found.items() if threads is not None}
 
 
-def _flow(footprints: list[Footprint]) -> tuple[list[tuple[float, float, float, float]], float]:
-    """Place panels left to right, then down: (left, top, width, height) each, and the total."""
+def _flow(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
+    """Place panels left to right, then down. Gives their total height too."""
     boxes, left, top, tallest = [], 0.7, 0.3, 0.0
     for footprint in footprints:
         wide = footprint.high[1] - footprint.low[1] > 24 and footprint.layout.rows < 24
-        across, down = footprint.size(WIDTH - 0.9 if wide else WIDTH / 2 - 0.85, 3.2)
-        if left + max(across, 1.8) > WIDTH - 0.1:
+        across, down = footprint.size(width - 0.9 if wide else width / 2 - 0.85, 3.2)
+        if left + max(across, 1.8) > width - 0.1:
             left, top, tallest = 0.7, top + tallest + 0.8, 0.0
         boxes.append((left, top, across, down))
         left, tallest = left + max(across, 1.8) + 0.75, max(tallest, down)
     return boxes, top + tallest + 0.45
+
+
+def _pack(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
+    """Fit panels into an explorer's height: in one column or two, whichever draws them larger."""
+
+    def arranged(columns: int) -> list[Box]:
+        room = max(_PACKED_HEIGHT / math.ceil(len(footprints) / columns) - 0.7, 0.5)
+        sizes = [footprint.size(width / columns - 0.85, room) for footprint in footprints]
+        boxes, top = [], 0.25
+        for first in range(0, len(sizes), columns):
+            row = sizes[first : first + columns]
+            boxes += [(0.7 + i * width / columns, top, *size) for i, size in enumerate(row)]
+            top += max(down for _, down in row) + 0.7
+        return boxes
+
+    def smallest_cell(boxes: list[Box]) -> float:
+        pairs = zip(boxes, footprints, strict=True)
+        return float(min(min(box[:1:-1] / (each.high - each.low)) for box, each in pairs))
+
+    if not footprints:
+        return [], 0.4
+    boxes = max(arranged(1), arranged(2), key=smallest_cell)
+    return boxes, max(top + down for _, top, _, down in boxes) + 0.4
 
 
 def _legend(footprints: list[Footprint], by: str) -> list[Artist]:

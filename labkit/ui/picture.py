@@ -45,6 +45,7 @@ class Picture:
     title: str
     png: bytes = field(repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
+    caption: str = field(default="", repr=False)  # for an explorer to show beside it, as text
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": "<picture>"}

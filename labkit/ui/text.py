@@ -24,6 +24,10 @@ class Markdown:
         return self.text
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def source_text(function: Any) -> str:
     """The source of a function or kernel, without the comments that steer the formatter."""
     while hasattr(function, "fn"):

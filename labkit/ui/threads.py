@@ -3,17 +3,17 @@
 import re
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from labkit.sim import Compiled
+from labkit.sim.memory import Ints
 from labkit.ui.footprint import Layout
 from labkit.ui.picture import INK, PART_COLOURS, WIDTH, Picture, Sheet
 
 
-def owners(
-    compiled: Compiled, shape: tuple[int, int]
-) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+def owners(compiled: Compiled, shape: tuple[int, int]) -> Ints:
     """The first thread that holds each element of the kernel's first loaded block of `shape`."""
     load = re.search(rf"tt\.load .*tensor<{shape[0]}x{shape[1]}x.*?(#blocked\d*)>", compiled.ttgir)
     if not load:
@@ -38,7 +38,15 @@ def threads(compiled: Compiled, shape: tuple[int, int], title: str) -> Picture:
     cell = min(0.27, (WIDTH - 0.9) / shape[1])
     note = "Each cell is one element, and its number is the thread that holds it."
     sheet = Sheet(title, cell * shape[0] + 0.95, [note])
-    axes = sheet.panel(0.7, 0.1, cell * shape[1], cell * shape[0])
+    draw_owners(sheet.panel(0.7, 0.1, cell * shape[1], cell * shape[0]), owner)
+    sheet.legend(
+        Patch(color=colour, label=f"warp {w} (threads {32 * w} to {32 * w + 31})")
+        for w, colour in enumerate(PART_COLOURS[: owner.max() // 32 + 1])
+    )
+    return sheet.finish()
+
+
+def draw_owners(axes: Axes, owner: Ints) -> None:
     palette = np.array([to_rgb(colour) for colour in PART_COLOURS])
     axes.imshow(palette[owner // 32 % len(palette)], aspect="auto")
     for (row, column), thread in np.ndenumerate(owner):
@@ -47,11 +55,4 @@ def threads(compiled: Compiled, shape: tuple[int, int], title: str) -> Picture:
     axes.vlines(columns + 0.5, rows - 0.5, rows + 0.5, color="white", lw=2.5)
     rows, columns = np.nonzero(np.diff(owner, axis=0))
     axes.hlines(rows + 0.5, columns - 0.5, columns + 0.5, color="white", lw=2.5)
-    Layout(shape).label(axes)
-    sheet.legend(
-        Patch(
-            color=palette[w % len(palette)], label=f"warp {w} (threads {32 * w} to {32 * w + 31})"
-        )
-        for w in range(min(owner.max() // 32 + 1, 4))
-    )
-    return sheet.finish()
+    Layout(owner.shape).label(axes)

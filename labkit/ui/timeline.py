@@ -84,6 +84,7 @@ def timeline(
     *arguments: str,
     title: str = "The programs take turns at memory",
     notes: Sequence[str] = (),
+    width: float = WIDTH,
 ) -> Picture:
     """One row per program, marking its accesses to the named tensor arguments, or to all.
 
@@ -97,7 +98,7 @@ def timeline(
         steps[access.program].append(access.step)
     end = len(launch.accesses)
 
-    height = min(max(0.3 * programs, 0.8), 3.6)
+    height = min(max(0.3 * programs, 0.8), 3.6 if width >= WIDTH else 1.3)
     note = "Left to right is the order of events in this schedule. It is not time on a GPU."
     if arguments:
         note += f" Only accesses to {', '.join(arguments)} are marked."
@@ -110,8 +111,8 @@ def timeline(
     below = min(max(0.22 * placement.outline.warps, 0.8), 2.6) if placement else 0
     if inside:
         note += " Each warp runs through the program at its own pace, and waits only at a barrier."
-    sheet = Sheet(title, height + 0.95 + (below + 1.0 if inside else 0), [note, *notes])
-    axes = sheet.panel(0.85, 0.1, WIDTH - 1.05, height)
+    sheet = Sheet(title, height + 0.95 + (below + 1.0 if inside else 0), [note, *notes], width)
+    axes = sheet.panel(0.85, 0.1, width - 1.05, height)
     axes.hlines(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
     )
@@ -133,7 +134,9 @@ def timeline(
     axes.set(xlim=(-0.5 - end / 100, end * 1.01 - 0.49), ylim=(max(programs, 1) - 0.4, -0.6))
     axes.set(xlabel="memory accesses, in order", ylabel="program")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(
+        MaxNLocator(12 if width >= WIDTH else 6, integer=True, min_n_ticks=1)
+    )
     axes.yaxis.set_major_formatter(
         FuncFormatter(lambda y, _: launch.program_id(int(y)) if 0 <= y < programs else "")
     )
@@ -142,7 +145,7 @@ def timeline(
             f"Inside program {launch.program_id(inside.programs[0])}: warps {inside.warps[0]} and "
             f"{inside.warps[1]} race on {element(inside.argument, inside.index)}"
         )
-        panel = sheet.panel(0.85, height + 1.05, WIDTH - 1.05, below, heading)
+        panel = sheet.panel(0.85, height + 1.05, width - 1.05, below, heading)
         entries += _draw_warps(panel, launch, inside, placement)
     sheet.legend(entries)
     return sheet.finish()

@@ -44,6 +44,13 @@ def with_neighbours(
         ll.wait(done_ptr + beside, step + 1, at_least=True, mask=exists)
 
 
+@triton.jit
+def with_no_wait(rods_ptr: tl.tensor, steps: tl.tensor, _: tl.tensor, BLOCK: tl.constexpr) -> None:
+    n = tl.num_programs(0) * BLOCK
+    for step in range(steps):
+        one_step(rods_ptr + (step + 1) % 2 * n, rods_ptr + step % 2 * n, BLOCK)
+
+
 def heat(x: torch.Tensor, steps: int) -> torch.Tensor:
     """What the kernels must give, to the bit."""
     for _ in range(steps):

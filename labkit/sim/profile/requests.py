@@ -14,7 +14,7 @@ from labkit.sim.profile.assembler import Assembler
 from labkit.sim.threads.placement import OFF, Placement, addresses, lanes_of
 from labkit.sim.trace import Access, Launch
 
-_BANKS, _BANK_BYTES = 32, 4
+BANKS, _BANK_BYTES = 32, 4
 _KINDS = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 
 
@@ -117,8 +117,8 @@ def _distinct(rows: Ints) -> Ints:
     return counts
 
 
-def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
-    """Atomics on one bank take turns, even if they are on one address."""
+def banks_of(access: Access, instruction: Instruction) -> Ints:
+    """The bank of each add to shared bins, or `OFF`: indexed by warp, thread and request."""
     bins = access._buffer
     copies = (*bins.shape, 1)[2]
     block = np.full(instruction.size, OFF)
@@ -128,10 +128,20 @@ def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) 
     words = (chosen * copies + thread % copies) * (bins.itemsize // _BANK_BYTES)
     # With int32 bins, a thread that has nothing to add adds 0 to a word of its own.
     idle = thread % WARP if bins.itemsize == 4 and not bins.tensor.is_floating_point() else OFF
-    banks = np.where(chosen == OFF, idle, words % _BANKS)
-    banks = banks.reshape(-1, WARP, banks.shape[1])
-    turns = (banks[..., None] == np.arange(_BANKS)).sum(axis=1).max(axis=-1)
+    banks = np.where(chosen == OFF, idle, words % BANKS)
+    return banks.reshape(-1, WARP, banks.shape[1])
+
+
+def turns_at(banks: Ints) -> Ints:
+    """By warp and request. Atomics on one bank take turns, even if they are on one address."""
+    turns: Ints = (banks[..., None] == np.arange(BANKS)).sum(axis=1).max(axis=-1)
+    return turns
+
+
+def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
+    bins, banks = access._buffer, banks_of(access, instruction)
+    turns = turns_at(banks)
     live = (banks != OFF).sum(axis=1)
-    fewest = -(-live * bins.itemsize // (_BANKS * _BANK_BYTES))  # 64-bit bins need two anyway
+    fewest = -(-live * bins.itemsize // (BANKS * _BANK_BYTES))  # 64-bit bins need two anyway
     line.requests += int((turns > 0).sum())
     line.bank_conflicts += int((turns - fewest).sum())

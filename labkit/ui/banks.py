@@ -1,0 +1,39 @@
+"""One warp's add to shared bins, drawn over the banks of shared memory."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from labkit.sim import Launch
+from labkit.sim.memory import Ints
+from labkit.sim.profile.requests import BANKS, banks_of
+from labkit.sim.threads.placement import OFF, Placement, explained
+from labkit.ui.picture import ORANGE, SKY
+
+
+def shared_adds(launch: Launch) -> list[Ints]:
+    """For each add to shared bins, in order: its banks, indexed by warp, thread and request."""
+    adds = [access for access in launch.select(kind="atomic") if access._buffer.on_chip]
+    if not adds:
+        return []
+    with explained(launch):
+        placement = Placement(launch, assemble=True)  # as the profile does, so one compile serves
+        return [banks_of(add, each) for add in adds for each in placement.instructions(add)]
+
+
+def draw_banks(axes: Axes, banks: Ints, first_thread: int) -> None:
+    """Stack the threads of one request on the banks that they want."""
+    queues = np.zeros(BANKS, np.int64)
+    tallest = max(int(np.bincount(banks[banks != OFF], minlength=1).max()), 4)
+    for lane in np.flatnonzero(banks != OFF):
+        bank = banks[lane]
+        queues[bank] += 1
+        colour = SKY if queues[bank] == 1 else ORANGE
+        axes.add_patch(Rectangle((bank - 0.5, queues[bank] - 0.5), 1, 1, fc=colour, ec="white"))
+        if tallest <= 8:
+            number = str(first_thread + lane)
+            axes.text(bank, queues[bank], number, ha="center", va="center", size=6, rotation=90)
+    axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(0.5, tallest + 0.5), xlabel="bank", ylabel="turn")
+    axes.set_xticks([0, 8, 16, 24, 31])
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))

@@ -1,0 +1,63 @@
+"""The time of a sweep over one of its controls, against the copy ceiling."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from matplotlib.ticker import LogLocator, MaxNLocator
+
+from labkit.bench.report import microseconds
+from labkit.ui.picture import BLUE, GREY, INK, RED, Picture, Sheet
+
+WIDTH = 3.7  # inches
+_LOGARITHMIC = 10  # from this ratio of the slowest time to the fastest
+
+
+class Point(NamedTuple):
+    label: str
+    us: float | None
+    copy_us: float | None
+
+
+@lru_cache(256)
+def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
+    """At least one point must have a time."""
+    timed = {point.label: point.us for point in points if point.us}
+    fastest = min(timed, key=timed.__getitem__)
+    level = len(timed) > 1 and max(timed.values()) <= 1.05 * timed[fastest]
+    title = (
+        f"{control} changes the time by under 5%" if level else f"Fastest: {control} = {fastest}"
+    )
+    sheet = Sheet(title, 1.15, width=WIDTH)
+    axes = sheet.panel(0.65, 0.02, WIDTH - 0.75, 1.0)
+    times, copies = ([us or math.nan for us in row] for row in list(zip(*points, strict=True))[1:])
+    edges = [x - 0.5 for x in range(len(points) + 1)]
+    axes.hlines(copies, edges[:-1], edges[1:], color=INK, ls=":", lw=1.2)
+    axes.plot(times, "o-", color=BLUE, ms=4)
+    axes.plot(chosen, times[chosen], "o", mec=RED, mfc="none", ms=11, mew=1.6)
+    known = [us for us in times + copies if not math.isnan(us)]
+    if max(known) > _LOGARITHMIC * min(known):
+        axes.set(yscale="log", ylim=(min(known) / 2.5, max(known) * 1.8))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))
+        axes.minorticks_off()
+    else:
+        axes.set_ylim(0, max(known) * 1.2)
+        axes.yaxis.set_major_locator(MaxNLocator(3))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    if ceilings := [(x, point.copy_us) for x, point in enumerate(points) if point.copy_us]:
+        x, us = ceilings[0]
+        below = {"xytext": (2, -2), "textcoords": "offset points", "va": "top"}
+        axes.annotate("copy ceiling", (x - 0.5, us), size=8, color=INK, **below)  # type: ignore[arg-type]
+    for x, point in enumerate(points):
+        if not point.us:
+            at = axes.get_xaxis_transform()
+            axes.text(
+                x, 0.5, "no time", transform=at, ha="center", va="center", rotation=90, c=GREY
+            )
+    labels = [point.label for point in points]
+    crowded = max(map(len, labels)) * len(labels) > 44
+    axes.set_xticks(range(len(points)), labels, parse_math=False, size=6.5 if crowded else 8.5)
+    axes.set_xlabel(control, labelpad=1, parse_math=False)
+    axes.set(xlim=(edges[0], edges[-1]), ylabel="time in µs")
+    listed = ", ".join(f"{microseconds(us)} µs at {label}" for label, us in timed.items())
+    return Picture(title, sheet.finish().png, (f"The time over {control}: {listed}.",))

@@ -1,0 +1,104 @@
+"""Why a setting is as fast as it is: its profile in a few lines, and how two profiles differ."""
+
+from collections import defaultdict
+
+from labkit.sim.profile import Profile
+from labkit.sim.profile.requests import Line
+from labkit.sim.trace import SECTOR
+from labkit.ui.text import counted
+
+_MOST_ROWS = 4
+_NAME = 19  # characters in the first column; a longer name gets a line to itself
+
+
+def _wanted(lines: list[Line]) -> str:
+    return f"{sum(x.bytes for x in lines) / (SECTOR * sum(x.sectors for x in lines)):.0%}"
+
+
+def _vector(lines: list[Line]) -> str:
+    return f"{max(lines, key=lambda line: line.bytes).vector_bytes} B"
+
+
+def _traffic(lines: list[Line]) -> dict[str, str]:
+    return {
+        "requests": f"{sum(line.requests for line in lines):,}",
+        "sectors": f"{sum(line.sectors for line in lines):,}",
+        "wanted": _wanted(lines),
+        "vector": _vector(lines),
+    }
+
+
+def _by_tensor(profile: Profile) -> dict[str, list[Line]]:
+    groups = defaultdict(list)
+    for line in profile.lines:
+        if line.sectors:
+            groups[f"{line.kind} {line.argument}"].append(line)
+    return groups
+
+
+def summary(profile: Profile) -> str:
+    fit = profile.occupancy
+    text = [
+        f"{profile.kernel}, {profile.arch}: "
+        f"{counted(profile.programs, 'program')} of {counted(fit.warps, 'warp')}"
+    ]
+    groups = _by_tensor(profile)
+    largest = sorted(groups, key=lambda name: -sum(line.sectors for line in groups[name]))
+    rows = {name: lines for name, lines in groups.items() if name in largest[:_MOST_ROWS]}
+    if others := [line for name in largest[_MOST_ROWS:] for line in groups[name]]:
+        rows["the others"] = others
+    if rows:
+        text.append(f"{'':{_NAME}}requests sectors wanted vector")
+    for name, lines in rows.items():
+        label = f"{name:{_NAME}}" if len(name) <= _NAME else f"{name}\n{'':{_NAME}}"
+        text.append(
+            label + " ".join(f"{x:>{len(column)}}" for column, x in _traffic(lines).items())
+        )
+    if profile.apart:
+        moved = sum(line.bytes for line in profile.apart)
+        text.append(f"The TMA moves {moved:,} bytes, with no requests.")
+    facts = _facts(profile)
+    if profile.atomics:
+        text.append(
+            f"Global atomics: {facts['global atomics']}, with up to {facts['longest queue']} on "
+            "one address."
+        )
+    if profile.bins:
+        text.append(f"Bank conflicts at shared bins: {facts['bank conflicts']}.")
+    limit = "" if fit.limited_by == "programs" else f", limited by {fit.limited_by}"
+    text.append(
+        f"{fit.registers} registers a thread, {fit.spills:,} bytes spilled, {fit.shared:,} bytes "
+        f"shared. {counted(fit.programs_per_sm, 'program')} per SM{limit}."
+    )
+    return "\n".join(text)
+
+
+def _facts(profile: Profile) -> dict[str, str]:
+    facts: dict[str, str] = {}
+    for kind in ("load", "store"):
+        if lines := [line for line in profile.lines if line.kind == kind and line.sectors]:
+            facts |= {f"{kind} {name}": value for name, value in _traffic(lines).items()}
+    fit = profile.occupancy
+    counts = {
+        "global atomics": sum(line.atomics for line in profile.atomics),
+        "longest queue": max((line.longest_queue for line in profile.atomics), default=0),
+        "bank conflicts": sum(line.bank_conflicts for line in profile.bins),
+        "registers": fit.registers,
+        "bytes spilled": fit.spills,
+        "bytes shared": fit.shared,
+        "programs per SM": fit.programs_per_sm,
+        "programs": profile.programs,
+    }
+    return facts | {name: f"{count:,}" for name, count in counts.items()}
+
+
+def changes(before: Profile, after: Profile) -> str:
+    old, new = _facts(before), _facts(after)
+    pairs = {name: (old.get(name, "none"), new.get(name, "none")) for name in old | new}
+    found = [f"{name} {was} → {now}" for name, (was, now) in pairs.items() if was != now]
+    return "; ".join(found) or "the same counts"
+
+
+def remarks(profile: Profile) -> list[str]:
+    """The drawn input is small on purpose, so its grid gets no remark."""
+    return [str(remark) for remark in profile.remarks if remark.kind != "small-grid"]
