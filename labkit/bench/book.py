@@ -147,9 +147,9 @@ def _salvaged(line: str) -> Iterator[Record]:
 
 
 def _parse(fields: Any) -> Record:
-    if not isinstance(fields, dict) or not _is_whole_number(fields.get("format")):
+    if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("not a record with a format number")
-    if fields["format"] > FORMAT:
+    if _is_whole_number(fields["format"]) and fields["format"] > FORMAT:
         raise ValueError(f"format {fields['format']} needs a newer labkit; this one reads {FORMAT}")
     if absent := _REQUIRED - fields.keys():
         raise ValueError(f"it has no {min(absent)!r}")
@@ -188,7 +188,7 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     **{field.name: (_is_text, "text, of whole characters") for field in _FIELDS},
     **dict.fromkeys(
         ("format", "run_size", "bytes", "repeats", "extra_bytes"),
-        (_is_whole_number, "a whole number"),
+        (_is_whole_number, "a whole number, with no point or quotes"),
     ),
     **dict.fromkeys(
         ("median_us", "p10_us", "p90_us", "copy_us"),

@@ -1,10 +1,12 @@
 """A lab book as its reader sees it: entries, each a run with all that was written about it."""
 
+import contextlib
 import dataclasses
 import datetime
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from labkit.bench import book
 from labkit.bench.book import Record
 
 _MOST_PROBLEMS = 5
+_watchers: dict[Path, list[weakref.WeakMethod[Callable[[], None]]]] = {}
 
 
 class Words(NamedTuple):
@@ -66,10 +69,10 @@ class Entry:
     def _joined(self, field: str) -> str:
         """What was saved with the run, and then each addition, after its date."""
         lines = []
-        for words in self.words:
-            if text := getattr(words, field):
-                later = words.saved and words != _words(self.first)
-                lines.append(f"Added {_minute(words.saved or '')}: {text}" if later else text)
+        for saved, text in dict.fromkeys((w.saved, getattr(w, field)) for w in self.words):
+            if text:
+                later = saved and saved != self.first.saved
+                lines.append(f"Added {_minute(saved or '')}: {text}" if later else text)
         return "\n".join(lines)
 
 
@@ -88,9 +91,11 @@ def grouped(records: Iterable[Record]) -> list[Entry]:
         measurements: dict[object, Record] = {}
         for record in run:
             measurements.setdefault(_measurement(record), record)
-        words = sorted(dict.fromkeys(map(_words, run)), key=lambda words: words.saved or "")
+        words = sorted(
+            dict.fromkeys(map(_words, run)), key=lambda words: _in_utc(words.saved or "")
+        )
         entries.append(Entry(tuple(measurements.values()), tuple(words)))
-    return sorted(entries, key=lambda entry: entry.first.saved or entry.first.date)[::-1]
+    return sorted(entries, key=lambda entry: _in_utc(entry.first.saved or entry.first.date))[::-1]
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
@@ -113,13 +118,25 @@ def save(path: str | os.PathLike[str], run: Sequence[Record], prediction: str, n
     size = max(len(set(map(_measurement, run))), run[0].run_size or 0)
     stamp = {"run": uuid.uuid4().hex[:12], "run_size": size, **_now(prediction, note)}
     records = [dataclasses.replace(record, **stamp) for record in run]
-    book.append(path, records)
+    _append(path, records)
     return grouped(records)[0]
 
 
 def add_words(path: str | os.PathLike[str], entry: Entry, prediction: str, note: str) -> None:
     """Add to an entry. A book only grows, so this is its first record again, with the new words."""
-    book.append(path, [dataclasses.replace(entry.first, **_now(prediction, note))])
+    _append(path, [dataclasses.replace(entry.first, **_now(prediction, note))])
+
+
+def watch(path: str | os.PathLike[str], method: Callable[[], None]) -> None:
+    """Call `method` whenever this process saves an entry or words to that book."""
+    _watchers.setdefault(book.expanded(path).absolute(), []).append(weakref.WeakMethod(method))
+
+
+def _append(path: str | os.PathLike[str], records: Sequence[Record]) -> None:
+    book.append(path, records)
+    for watcher in _watchers.get(book.expanded(path).absolute(), []):
+        if method := watcher():
+            method()
 
 
 def _now(prediction: str, note: str) -> dict[str, Any]:
@@ -140,5 +157,14 @@ def _measurement(record: Record) -> object:
     return record.method, config, record.status, record.median_us, record.card, record.date
 
 
+def _in_utc(date: str) -> str:
+    """A form that sorts. What is not an ISO 8601 time with a zone stays as it was written."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if (time := datetime.datetime.fromisoformat(date)).tzinfo:
+            return f"{time.astimezone(datetime.UTC):%Y-%m-%dT%H:%M:%S.%f} UTC"
+    return date
+
+
 def _minute(date: str) -> str:
-    return f"{date[:10]} {date[11:16]}".strip() + " UTC" * date.endswith(("+00:00", "Z"))
+    utc = _in_utc(date)
+    return date if utc == date else f"{utc[:10]} {utc[11:16]} UTC"

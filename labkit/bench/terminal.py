@@ -1,5 +1,6 @@
 """Records and entries as the lines that `labkit bench` prints."""
 
+import re
 import textwrap
 
 from labkit.bench import report
@@ -7,9 +8,11 @@ from labkit.bench.book import Record
 from labkit.bench.cases import TARGET_CARD, Case
 from labkit.bench.entries import Entry
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 def record_line(record: Record, case: Case | None) -> str:
-    config = " ".join(f"{key}={value}" for key, value in (record.config or {}).items())
+    config = " ".join(f"{key}={value}" for key, value in sorted((record.config or {}).items()))
     if record.status != "ok":
         return f"  {record.method:23} {record.status}: {record.reason}  {config}".rstrip()
     remark = record.origin if record.role == "ceiling" else config or _verdict(record, case)
@@ -41,4 +44,4 @@ def entry_lines(entry: Entry, case: Case | None, sweep: bool) -> str:
         if text:
             lines.append(f"  {label}: {textwrap.indent(text, '    ').lstrip()}")
     # A book may come from someone else, so its text must not steer the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(lines))
+    return _CONTROLS.sub("?", "\n".join(lines))

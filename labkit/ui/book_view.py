@@ -11,7 +11,7 @@ from labkit.bench.entries import Entry
 from labkit.ui import entry_html, export, offers
 from labkit.ui.charts import swept_methods
 from labkit.ui.explorer import LABEL_STYLE, Explorer, as_text
-from labkit.ui.labbook import BOOK, LabBook, after_each_save
+from labkit.ui.labbook import BOOK, LabBook
 from labkit.ui.offers import IN_THE_BOOK, SHIPPED, Offer
 from labkit.ui.picture import Picture, Sheet
 
@@ -47,7 +47,8 @@ class LabBookView(Explorer):
         self._export = _button("Export to HTML", self._export_beside_the_book)
         self._older = _button("Show older entries", self._show_older)
         self._close = _button("Close", lambda: self.open(None))
-        self._detail.children += (self._close,)
+        self._close.layout.width = "80px"
+        self._book.row.children += (self._close,)
         self._list = widgets.VBox()
         tools = [self._find, self._refresh, self._export]
         bar = widgets.HBox(tools, layout={"flex_flow": "row wrap"})
@@ -55,7 +56,7 @@ class LabBookView(Explorer):
         self.widget = widgets.VBox([*top, self._list, self._older], layout={"max_width": "930px"})
         self.widget.add_class("labkit-book")
         self.refresh()
-        after_each_save(self.refresh)
+        entries.watch(self._book.path, self.refresh)
 
     def refresh(self) -> None:
         """Show the book as it is now."""

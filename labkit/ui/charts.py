@@ -277,4 +277,5 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
     axes.set_xlabel(across, parse_math=False)
     # Level, since the names can be longer than the panel is high.
     axes.set_ylabel(",\n".join(down), rotation=0, ha="right", va="center", parse_math=False)
+    axes.yaxis.labelpad = 8
     axes.spines[:].set_visible(False)

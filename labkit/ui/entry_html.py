@@ -48,9 +48,13 @@ def _result(run: Sequence[Record]) -> str:
     lines = [verdict(run)]
     if fastest:
         named = "" if fastest.method in lines[0] else f"{fastest.method}, "
-        lines[0] += f": {named}{report.cell(fastest)}"
+        lines[0] += f": {named}{_time(fastest)}"
     own = [r for r in best if r.role == "reader" and r is not fastest]
-    return "\n".join([*lines, *(f"{r.method}: {report.cell(r)}" for r in own)])
+    return "\n".join([*lines, *(f"{r.method}: {_time(r)}" for r in own)])
+
+
+def _time(record: Record) -> str:
+    return report.cell(record).replace("×)", "× the copy)")
 
 
 def numbers(entry: Entry, other: Entry | None = None) -> str:

@@ -2,7 +2,6 @@
 
 import html
 import os
-import weakref
 from collections.abc import Callable, Sequence
 
 import ipywidgets as widgets
@@ -14,12 +13,6 @@ from labkit.ui.explorer import LABEL_STYLE, as_text
 
 BOOK = "labbook.jsonl"  # in the kernel's folder, which is the notebook's
 _SAVE, _ADD = "Save this run to your lab book", "Add to this entry"
-_watchers: list["weakref.WeakMethod[Callable[[], None]]"] = []
-
-
-def after_each_save(method: Callable[[], None]) -> None:
-    """Call `method` whenever a form in this notebook has written to a book."""
-    _watchers.append(weakref.WeakMethod(method))
 
 
 class LabBook:
@@ -29,13 +22,13 @@ class LabBook:
         self.path = book.expanded(path).absolute()
         self._last_run: list[Record] = []  # as it was given to `save`
         self._last_entry: tuple[str, str, str] | None = None  # the key of what that became
-        text = {"style": LABEL_STYLE, "layout": {"width": "600px", "max_width": "99%"}}
+        text = {"style": LABEL_STYLE, "layout": {"width": "auto", "flex": "1 1 400px"}}
         hint = "Before you change the case or measure: which method will win, by how much?"
         self.prediction = widgets.Text(description="prediction", placeholder=hint, **text)
         self.note = widgets.Textarea(
             description="note", placeholder="What you saw, and why", **text
         )
-        self.button = widgets.Button(description=_SAVE, layout={"width": "290px"})
+        self.button = widgets.Button(description=_SAVE, layout={"width": "230px"})
         self.button.on_click(lambda _: on_save())
         self.entry, self.problems, self.outcome = (widgets.HTML() for _ in range(3))
         self.row = widgets.HBox([self.note, self.button], layout={"flex_flow": "row wrap"})
@@ -86,9 +79,6 @@ class LabBook:
         self.prediction.value = self.note.value = ""
         self.show(run)
         self.outcome.value = f"<i>Saved to {name}.</i>"
-        for watcher in _watchers:
-            if method := watcher():
-                method()
         return entry.first.run
 
     def _entry_of(self, run: Sequence[Record] | None) -> Entry | None:

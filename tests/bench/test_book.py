@@ -42,6 +42,7 @@ def test_a_file_saved_by_another_editor(tmp_path):
         (lambda line: b"\xff\xfe", "decode"),
         (lambda line: b"[1]", "not a record"),
         (lambda line: line.replace(b'"format": 1', b'"format": 2'), "needs a newer labkit"),
+        (lambda line: line.replace(b'"format": 1', b'"format": 1.0'), "with no point"),
         (lambda line: line.replace(b'"card"', b'"gpu"'), "no 'card'"),
         (lambda line: line.replace(b'"config": null', b'"config": {"B": "x"}'), "not a valid"),
         (lambda line: line.replace(b"129.07", b"NaN"), "nan is not a valid"),
@@ -174,3 +175,18 @@ def test_entries_are_in_the_order_of_saving_and_not_of_measuring():
     dates = {"a": ("2020", "2026"), "b": ("2025", None), "c": ("2024", "2024")}
     records = [dataclasses.replace(first, run=k, date=d, saved=s) for k, (d, s) in dates.items()]
     assert [entry.first.run for entry in entries.grouped(records)] == ["a", "b", "c"]
+
+
+def test_times_in_other_zones_are_ordered_and_shown_in_utc():
+    dates = {"earlier": "2026-12-25T13:00:00+05:30", "later": "2026-12-25T03:00:00-0500"}
+    records = [dataclasses.replace(bench.read(SAMPLE)[0], run=k, date=d) for k, d in dates.items()]
+    shown = [entry.when for entry in entries.grouped(records)]
+    assert shown == ["measured 2026-12-25 08:00 UTC", "measured 2026-12-25 07:30 UTC"]
+
+
+def test_a_note_edited_on_one_line_is_shown_and_is_no_later_addition(tmp_path):
+    path = tmp_path / "book"
+    entries.save(path, bench.read(SAMPLE), "a tie", "teh note")
+    path.write_text(path.read_text().replace("teh", "the", 1))
+    (entry,) = entries.load(path).entries
+    assert (entry.prediction, entry.note) == ("a tie", "the note\nteh note")

@@ -53,7 +53,10 @@ def click_open(view, place):
 def test_entries_are_listed_newest_first_with_the_prediction_beside_the_result(path):
     new, old = rows(ui.LabBookView(path))
     assert f"saved {bench.read(path)[-1].saved[:10]}" in new and "Laptop · conv1d/k4" in new
-    assert "Prediction: a tieResult: labkit is fastest: 132 µs (1.03×)Note: compile lost" in new
+    assert (
+        "Prediction: a tieResult: labkit is fastest: 132 µs (1.03× the copy)Note: compile lost"
+        in new
+    )
     assert "measured 2026-12-25 07:35 UTC · NVIDIA H200" in old
 
 
