@@ -112,6 +112,7 @@ def test_save_read_compare_export_and_reopen(page, folder, address, tmp_path):
     expect(case.locator("option:checked")).to_contain_text("[2 in your book]")
     expect(run.locator("option:checked")).to_contain_text("<b>bold</b>")
     expect(against.locator("option:checked")).to_contain_text("Laptop")
+    expect(explorer).not_to_contain_text("Working")
     explorer.screenshot(path=tmp_path / "explorer.png")
 
     view.get_by_label("find").fill("tie")

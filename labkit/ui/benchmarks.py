@@ -90,7 +90,7 @@ class BenchmarkExplorer(Explorer):
         gpu = torch.cuda.is_available()
         label = "Measure on this GPU" if gpu else "No GPU here: showing recordings"
         self._button = widgets.Button(description=label, disabled=not gpu)
-        self._button.layout.width = "230px"
+        self._button.layout.width = "260px"
         self._button.on_click(lambda _: self._on_measure())
         self._progress = widgets.IntProgress(layout={"display": "none", "width": "99%"})
         bar = self.widget.children[0]

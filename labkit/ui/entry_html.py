@@ -13,7 +13,7 @@ STYLE = f"""<style>
 .labkit-entry, .labkit-numbers {{ line-height: 1.4; overflow-wrap: anywhere; text-align: left }}
 .labkit-row {{ border-top: 1px solid {GREY}88 }}
 .labkit-entry {{ padding: 6px 0 }}
-.labkit-entry .words {{ display: grid; grid-template-columns: 1fr 1fr; gap: 2px 16px }}
+.labkit-entry .words {{ display: grid; grid-template-columns: 2fr 3fr; gap: 2px 16px }}
 .labkit-entry .words > div {{ white-space: pre-wrap; margin-top: 4px }}
 .labkit-entry .words > .note {{ grid-column: span 2 }}
 .labkit-entry .faint {{ opacity: 0.75 }}

@@ -28,7 +28,7 @@ class LabBook:
         self.note = widgets.Textarea(
             description="note", placeholder="What you saw, and why", **text
         )
-        self.button = widgets.Button(description=_SAVE, layout={"width": "230px"})
+        self.button = widgets.Button(description=_SAVE, layout={"width": "260px"})
         self.button.on_click(lambda _: on_save())
         self.entry, self.problems, self.outcome = (widgets.HTML() for _ in range(3))
         self.row = widgets.HBox([self.note, self.button], layout={"flex_flow": "row wrap"})
