@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -9,16 +10,54 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from functools import partial
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from labkit import bench
+from labkit.bench import entries
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MINUTES = 60_000
+LAPTOP = {"width": 1366, "height": 768}
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},  # so that every cell is in the page
+    "apputils-extension/notification": {"fetchNews": "false"},
+}
+CHAPTERS = {
+    "basics": ["blocks", "threads"],
+    "conv1d": ["ring"],
+    "gather": ["rows"],
+    "tiles": ["window", "tiles"],
+    "atomics": ["bins"],
+    "barriers": ["waits"],
+}
+EXPLORERS = [
+    *(
+        f"from labkit.lessons.{chapter}.explorer import explore_{name}\nexplore_{name}()"
+        for chapter, names in CHAPTERS.items()
+        for name in names
+    ),
+    f"""import sys; sys.path.append({str(ROOT)!r})
+import pytest
+from tests.ui.fake_gpu import FakeGpu
+from tests.ui.test_explore import double, twice, ui, vector
+FakeGpu(pytest.MonkeyPatch())
+choices = dict(BLOCK=[64, 100, 256], num_warps=[1, 2])
+ui.explore(double, vector, **choices, reference=twice, book="mine.jsonl")
+""",
+]
+
+
+def expect(locator):
+    from playwright import sync_api  # which a GPU host need not have
+
+    sync_api.expect.set_options(timeout=MINUTES)
+    return sync_api.expect(locator)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +89,12 @@ def server(browser, tmp_path_factory):
     ]
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(home / name) for name in folders}
+    for plugin, values in SETTINGS.items():
+        file = (
+            home / f"JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+        )
+        file.parent.mkdir(parents=True)
+        file.write_text(json.dumps(values))
     environment.pop("JUPYTER_TOKEN", None)
     with open(home / "log", "w") as log:
         process = subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log)
@@ -66,9 +111,8 @@ def server(browser, tmp_path_factory):
         process.wait(60)
 
 
-def open_and_run(browser, server, name):
-    """A page on which the whole notebook has just been run."""
-    page = browser.new_page(viewport={"width": 1280, "height": 1000})
+def open_page(browser, server, name):
+    page = browser.new_page(viewport=LAPTOP)
     page.set_default_timeout(2 * MINUTES)
     page.goto(f"{server['url']}lab/workspaces/{name[:2]}/tree/{name}?token={server['token']}")
     page.wait_for_function(
@@ -77,16 +121,49 @@ def open_and_run(browser, server, name):
             return panel?.sessionContext?.session?.kernel?.status === 'idle';
         }"""
     )
-    page.evaluate(
-        """async () => {
-            const panel = jupyterapp.shell.currentWidget;
-            panel.content.notebookConfig = {...panel.content.notebookConfig, windowingMode: 'none'};
-            await jupyterapp.commands.execute('notebook:clear-all-cell-outputs');
-            jupyterapp.commands.execute('notebook:run-all-cells').then(() => window.ran = true);
-        }"""
-    )
-    page.wait_for_function("window.ran", timeout=5 * MINUTES)
     return page
+
+
+def command(page, name, **arguments):
+    page.evaluate("async ([n, a]) => {await jupyterapp.commands.execute(n, a)}", [name, arguments])
+
+
+def open_and_run(browser, server, name):
+    """A page on which the whole notebook has just been run, and the notebook's code cells."""
+    page = open_page(browser, server, name)
+    command(page, "notebook:clear-all-cell-outputs")
+    command(page, "notebook:run-all-cells")
+    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+    code = [cell for cell in cells if cell["cell_type"] == "code" and cell["source"]]
+    assert [o for cell in code for o in cell["outputs"] if o["output_type"] == "error"] == []
+    assert all(cell["execution_count"] for cell in code)
+    return page, code
+
+
+def close(page):
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.close()
+
+
+def answers(box, move):
+    """Make a move, and wait until the explorer shows something else and is done working."""
+    handle = box.element_handle()
+    shown = "box => [...box.querySelectorAll('img, pre')].map(e => e.outerHTML).join()"
+    before = handle.evaluate(shown)
+    move()
+    box.page.wait_for_function(
+        f"([box, before]) => ({shown})(box) != before && !box.innerText.includes('Working')",
+        arg=[handle, before],
+    )
+
+
+def expect_stills(page, count):
+    stills = page.locator(".labkit-still:visible")
+    expect(stills).to_have_count(count)
+    expect(stills.filter(has_text="To bring it to life")).to_have_count(count)
+    expect(page.locator(".jp-OutputArea .jupyter-widgets:visible")).to_have_count(0)
+    assert "model not found" not in page.inner_text("body")
+    return stills
 
 
 def test_the_lab_is_on_loopback_and_needs_its_token(server):
@@ -98,35 +175,75 @@ def test_the_lab_is_on_loopback_and_needs_its_token(server):
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 @pytest.mark.sweep
-def test_run_all_then_move_a_slider_choose_a_benchmark_and_save_it(browser, server, name):
-    from playwright.sync_api import expect
+def test_run_all_move_each_explorer_save_restart_and_reopen(browser, server, name):
+    page, code = open_and_run(browser, server, name)
+    with_sliders = sum(bool(re.search(r"\.explore\w*\(", cell["source"])) for cell in code)
+    widgets = with_sliders + 1 + sum("LabBookView(" in cell["source"] for cell in code)
+    expect(page.locator(".labkit-live")).to_have_count(widgets)
+    expect(page.locator(".labkit-still:visible")).to_have_count(0)
+    boxes = page.locator(".labkit-live:has(.noUi-handle)")
+    expect(boxes).to_have_count(with_sliders)
+    for box in boxes.all():
+        answers(box, partial(box.locator(".noUi-handle").first.press, "End"))
 
-    page = open_and_run(browser, server, name)
-    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
-    code = [cell for cell in cells if cell["cell_type"] == "code" and cell["source"]]
-    assert [o for cell in code for o in cell["outputs"] if o["output_type"] == "error"] == []
-    assert all(cell["execution_count"] for cell in code)
-
-    explorers = page.locator(".widget-vbox:has(.labkit-picture)")
-    with_sliders = sum("explore_" in cell["source"] for cell in code)
-    expect(explorers).to_have_count(with_sliders + 1, timeout=MINUTES)
-    moves = [
-        *[lambda box: box.locator(".noUi-handle").first.press("ArrowRight")] * with_sliders,
-        lambda box: box.locator("select").first.select_option(index=1),
-    ]
-    for box, move in zip(explorers.all(), moves, strict=True):
-        picture = box.locator(".labkit-picture")
-        expect(picture).to_have_js_property("naturalWidth", 900, timeout=MINUTES)
-        before, source = picture.screenshot(), picture.get_attribute("src")
-        move(box)
-        expect(picture).not_to_have_attribute("src", source, timeout=MINUTES)
-        expect(box.locator(".widget-html-content").first).to_be_empty(timeout=MINUTES)
-        assert picture.screenshot() != before
-
+    box = page.locator(".labkit-live:has-text('Save this run')")
+    answers(box, partial(box.locator("select").first.select_option, index=1))
     note = "<b>bold</b> $x^2$ & *so* on"
     box.locator("textarea").fill(note)
-    box.get_by_role("button", name="Save this run").click()
-    expect(box.locator("pre")).to_have_text(f"Note: {note}", timeout=MINUTES)
+    box.get_by_role("button", name="Save this run").dblclick()
+    expect(page.locator(".labkit-live", has_text=f"Note: {note}").first).to_be_visible()
     assert bench.read(Path(server["root_dir"]) / "labbook.jsonl")[-1].note == note
-    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    page.close()
+
+    last_seen = boxes.first.locator("img").last.get_attribute("alt")
+    command(page, "docmanager:save")
+    close(page)
+    page = open_page(browser, server, name)
+    expect(page.get_by_text("model not found")).to_have_count(widgets)  # JupyterLab's, but hidden
+    stills = expect_stills(page, widgets)
+    expect(stills.first.locator("img").last).to_have_attribute("alt", last_seen)
+    images = stills.locator("img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
+    assert len(images) > with_sliders and all(width and alt for width, alt in images)
+    close(page)
+
+
+@pytest.mark.broad
+def test_every_control_in_both_themes_and_a_restart(browser, server, tmp_path):
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, EXPLORERS)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, Path(server["root_dir"], "explorers.ipynb"))
+    page, _ = open_and_run(browser, server, "explorers.ipynb")
+    expect(page.locator(".labkit-live")).to_have_count(len(EXPLORERS))
+    room = page.locator(".jp-Notebook").bounding_box()["height"]
+    for theme in ("Light", "Dark"):
+        command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        for number, box in enumerate(page.locator(".labkit-live").all()):
+            for there, back in moves(box):
+                answers(box, there)
+                assert box.bounding_box()["height"] <= room, box.inner_text()
+                answers(box, back)
+            box.screenshot(path=tmp_path / f"{number}-{theme}.png")
+
+    box.get_by_role("button", name="Time all").dblclick()  # the last explorer has a GPU
+    expect(box.get_by_role("button", name="Stop")).to_be_disabled()
+    box.get_by_placeholder("A note").fill("once")
+    box.get_by_role("button", name="Save").dblclick()
+    expect(box).to_contain_text("Saved to mine.jsonl")
+    (entry,) = entries.load(Path(server["root_dir"], "mine.jsonl")).entries
+    assert (entry.note, len(entry.records)) == ("once", 1 + 4)
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(expect_stills(page, len(EXPLORERS)).last).to_contain_text("Measured here")
+    close(page)
+
+
+def moves(box):
+    """For each control, a step and the step back."""
+    for handle in box.locator(".noUi-handle").all():
+        keys = ["ArrowLeft", "ArrowRight"]
+        at_the_left = float(handle.get_attribute("aria-valuenow")) == 0
+        yield [partial(handle.press, key) for key in (keys[::-1] if at_the_left else keys)]
+    for menu in box.locator("select").all():
+        index = menu.evaluate("menu => menu.selectedIndex")
+        yield [partial(menu.select_option, index=i) for i in (index - 1 if index else 1, index)]

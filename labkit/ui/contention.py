@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.sim import Launch
 from labkit.sim.memory import Ints
@@ -13,7 +13,7 @@ from labkit.sim.profile.requests import turns_at
 from labkit.ui.banks import shared_adds
 from labkit.ui.picture import BLUE, GREEN, WIDTH, Picture, Sheet
 
-_ROW = 1.65  # inches
+_ROW = 1.6  # inches
 
 
 def global_queues(launch: Launch, argument: str) -> Ints:
@@ -56,11 +56,8 @@ def contention(
     }
     on_chip = any(warps.size for _, warps in rows.values())
     tallest = max(_busiest_bin(launch, argument) for launch in launches.values())
-    remark = (
-        "Atomics on one address take turns, so a tall green bar is a long wait. Its scale is "
-        "logarithmic, and reaches the queue that plain global atomics would make."
-    )
-    if on_chip:
+    remark = "Atomics on one address take turns, so a tall green bar is a long wait."
+    if on_chip and width >= WIDTH:
         remark += " In shared memory, the threads of a warp that want one bank take turns."
     beside = on_chip and width >= WIDTH  # or else, any panel of the banks goes underneath
     across = width / 2 - 0.9 if beside else width - 1.1
@@ -81,9 +78,10 @@ def contention(
 
 def _draw_bins(axes: Axes, queues: Ints, tallest: int) -> None:
     axes.stairs(queues, np.arange(queues.size + 1) - 0.5, fill=True, fc=GREEN, ec=GREEN, lw=1)
-    axes.set(xlabel="bin", ylabel="atomics", yscale="log", ylim=(0.5, 1.5 * max(tallest, 1)))
+    axes.set(xlabel="bin", ylabel="atomics (log)", yscale="log", ylim=(0.5, 1.5 * max(tallest, 1)))
     axes.margins(x=0.01)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.yaxis.set_major_locator(LogLocator(numticks=8))
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.minorticks_off()
 

@@ -23,11 +23,7 @@ class Point(NamedTuple):
 def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
     """At least one point must have a time."""
     timed = {point.label: point.us for point in points if point.us}
-    fastest = min(timed, key=timed.__getitem__)
-    level = len(timed) > 1 and max(timed.values()) <= 1.05 * timed[fastest]
-    title = (
-        f"{control} changes the time by under 5%" if level else f"Fastest: {control} = {fastest}"
-    )
+    title = _verdict(control, [point for point in points if point.us])
     sheet = Sheet(title, 1.15, width=WIDTH)
     axes = sheet.panel(0.65, 0.02, WIDTH - 0.75, 1.0)
     times, copies = ([us or math.nan for us in row] for row in list(zip(*points, strict=True))[1:])
@@ -44,10 +40,7 @@ def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
         axes.set_ylim(0, max(known) * 1.2)
         axes.yaxis.set_major_locator(MaxNLocator(3))
     axes.yaxis.set_major_formatter("{x:,g}")
-    if ceilings := [(x, point.copy_us) for x, point in enumerate(points) if point.copy_us]:
-        x, us = ceilings[0]
-        below = {"xytext": (2, -2), "textcoords": "offset points", "va": "top"}
-        axes.annotate("copy ceiling", (x - 0.5, us), size=8, color=INK, **below)  # type: ignore[arg-type]
+    sheet.text(WIDTH - 0.1, 1.25, "····· copy ceiling", size=8, ha="right")
     for x, point in enumerate(points):
         if not point.us:
             at = axes.get_xaxis_transform()
@@ -57,7 +50,21 @@ def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
     labels = [point.label for point in points]
     crowded = max(map(len, labels)) * len(labels) > 44
     axes.set_xticks(range(len(points)), labels, parse_math=False, size=6.5 if crowded else 8.5)
-    axes.set_xlabel(control, labelpad=1, parse_math=False)
+    axes.set_xlabel(control, labelpad=1, x=0.4, parse_math=False)
     axes.set(xlim=(edges[0], edges[-1]), ylabel="time in µs")
     listed = ", ".join(f"{microseconds(us)} µs at {label}" for label, us in timed.items())
     return Picture(title, sheet.finish().png, (f"The time over {control}: {listed}.",))
+
+
+def _verdict(control: str, timed: list[Point]) -> str:
+    if len(timed) == 1:
+        return f"Only {control} = {timed[0].label} has a time"
+    copies = [point.copy_us or 1 for point in timed]
+    resized = max(copies) > 1.2 * min(copies)  # this control changes how much there is to move
+    cost = {
+        p.label: (p.us or 0) / (c if resized else 1) for p, c in zip(timed, copies, strict=True)
+    }
+    best = min(cost, key=cost.__getitem__)
+    if max(cost.values()) <= 1.05 * cost[best]:
+        return f"{control} matters by under 5%"
+    return f"{'Best for its bytes' if resized else 'Fastest'}: {control} = {best}"

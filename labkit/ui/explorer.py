@@ -15,9 +15,10 @@ LABEL_STYLE = {"description_width": "85px"}
 _WHOLE_LABEL = {"description_width": "initial"}
 WORKING = "Working… a setting that is new has to be compiled first."
 _BAR_STYLE = """<style>
-.labkit-bar > .widget-slider {width: auto; margin-right: 10px}
+.labkit-bar > .widget-slider {width: auto; margin-right: 6px}
 .labkit-bar .slider-container {flex: 0 0 90px}
-.labkit-bar .widget-readout {min-width: 36px; text-align: left}
+.labkit-bar {align-items: center}
+.labkit-bar .widget-readout {min-width: 36px; margin-left: 8px; text-align: left}
 .labkit-explorer .widget-html-content {line-height: 1.4; min-width: 0}
 .labkit-stale {opacity: 0.4; transition: opacity 0.1s 0.3s}
 </style>"""

@@ -21,7 +21,7 @@ from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WI
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
 _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
 _CELL = 0.27  # inches, at most
-_PACKED_HEIGHT = 3.1
+_PACKED_HEIGHT = 3.0
 _VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
 _SHARED = "#4d4d4d"
 _COLOURS = {
@@ -167,11 +167,11 @@ class Footprint:
         free = self.last[tuple((masked - self.low[:, None]) // self.scale[:, None])] < 0
         self.masked = masked[:, free | (self.scale > 1).any()]
 
-    def size(self, width: float, height: float) -> tuple[float, float]:
-        """Inches across and down, within these limits."""
+    def size(self, width: float, height: float, row: float = 0.09) -> tuple[float, float]:
+        """Inches across and down, within these limits. Rows are `row` tall or more, if they fit."""
         rows, columns = self.high - self.low
         across = min(_CELL, width / columns)
-        down = min(max(across, 0.09, 0.25 / rows), height / rows)
+        down = min(max(across, row, 0.25 / rows), height / rows)
         return float(across * columns), float(down * rows)
 
     def draw(self, axes: Axes, cell: float) -> None:
@@ -193,9 +193,10 @@ class Footprint:
         if cell > 0.08:
             axes.vlines(np.arange(left, right), top, bottom, color="white", lw=0.7)
             axes.hlines(np.arange(top, bottom), left, right, color="white", lw=0.7)
-        if cell > 0.13 and self.last.size <= 512:
+        size = min(8.5, 46 * cell, 100 * cell / len(str(self.last.max())))
+        if size > 5.9 and self.last.size <= 512:
             for row, column in np.argwhere((self.last >= 0) & ~self.shared):
-                text: dict[str, Any] = {"size": min(8.5, 46 * cell), "color": INK, "ha": "center"}
+                text: dict[str, Any] = {"size": size, "color": INK, "ha": "center"}
                 number = str(self.last[row, column])
                 axes.text(
                     column + self.low[1], row + self.low[0], number, va="center_baseline", **text
@@ -299,7 +300,7 @@ def _pack(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
 
     def arranged(columns: int) -> list[Box]:
         room = max(_PACKED_HEIGHT / math.ceil(len(footprints) / columns) - 0.7, 0.5)
-        sizes = [footprint.size(width / columns - 0.85, room) for footprint in footprints]
+        sizes = [footprint.size(width / columns - 0.85, room, row=0.04) for footprint in footprints]
         boxes, top = [], 0.25
         for first in range(0, len(sizes), columns):
             row = sizes[first : first + columns]

@@ -118,7 +118,8 @@ def footprints(*tensors: str, title: Callable[[Trial], str] | None = None) -> di
 
     def draw(by: Any, trial: Trial, _: Mapping[str, Any]) -> Picture:
         heading = title(trial) if title else None
-        return touched(trial.launch, *tensors, by=by, title=heading, width=NARROW)
+        used = dict.fromkeys(a.argument for a in trial.launch.accesses if not a._buffer.on_chip)
+        return touched(trial.launch, *(tensors or used), by=by, title=heading, width=NARROW)
 
     return {f"by {by}": partial(draw, by) for by in ("program", "warp", "thread")}
 
@@ -156,12 +157,13 @@ class KernelExplorer(Explorer):
         self._simulator = [*simulator, "arch"]
         self._axis = next(iter(sweep.choices))  # the curve is over the control that moved last
         self._view = _View()
+        # The last setting that had a profile, that profile, and what was said to have changed.
         self._compared: tuple[dict[str, str], Profile, str] | None = None
         self._views = lru_cache(1024)(self._make_view)
         self._trials = lru_cache(16)(self._make_trial)
         device = stopwatch.gpu()
         self._times = MeasuredTimes(sweep, device, book, self._timed) if device else Times(sweep)
-        self._reason, self._caption, self._error = (widgets.HTML() for _ in range(3))
+        self._reason, self._remarks, self._caption, self._error = (widgets.HTML() for _ in range(4))
 
         opening = _opening(sweep, start)
         controls = {name: _control(name, sweep.choices[name], opening[name]) for name in opening}
@@ -170,9 +172,9 @@ class KernelExplorer(Explorer):
         controls |= others | {"picture": menu("picture", list(self._pictures)), "arch": _archs()}
         super().__init__(lambda **_: _blank(), **controls)
 
-        self._left = widgets.VBox([self._times.widget, self._reason], layout={"flex": _LEFT})
+        self._left = widgets.VBox([self._times.widget, self._reason, self._remarks])
         self._right = widgets.VBox([self._error, self._image, self._caption])
-        self._right.layout.flex = _RIGHT
+        self._left.layout.flex, self._right.layout.flex = _LEFT, _RIGHT
         self._body = widgets.HBox([self._left, self._right], layout={"flex_flow": "row wrap"})
         bar, status, _ = self.widget.children
         tools = widgets.HBox([*self._times.buttons, status], layout={"flex_flow": "row wrap"})
@@ -229,6 +231,7 @@ class KernelExplorer(Explorer):
         self._error.value = as_text(view.error or "", error=True, small=True)
         self.reason = "\n".join(filter(None, [view.summary, self._changes(view.profile)]))
         self._reason.value = as_text(self.reason, small=True)
+        self._remarks.value = _folded(view.remarks)
         values = self._values()
         self._times.show({n: values[n] for n in self._sweep.choices}, self._axis, view.fails)
         self._status.value = ""
@@ -242,7 +245,7 @@ class KernelExplorer(Explorer):
         now = {n: str(self.controls[n].value) for n in [*self._sweep.choices, *self._simulator]}
         before, old, text = self._compared or (now, profile, "")
         if moved := [f"{n} {before[n]} → {now[n]}" for n in now if before[n] != now[n]]:
-            text = f"With {', '.join(moved)}: {reason.changes(old, profile)}."
+            text = f"With {', '.join(moved)}:\n{reason.changes(old, profile)}"
         self._compared = now, profile, text
         return text
 
@@ -251,17 +254,11 @@ class KernelExplorer(Explorer):
         view, (shapes, drawn_bytes) = self._view, self._view.size
         smaller = "a smaller input than was timed: " * (drawn_bytes < self._times.timed_bytes)
         caption = small_print(f"The picture and the counts are for {smaller}{shapes}.")
-        if view.remarks:
-            caption += (
-                f'<details style="font-size: 12px; line-height: 1.4">'
-                f"<summary>{counted(len(view.remarks), 'remark')} on this setting</summary>"
-                f"{''.join(map(small_print, view.remarks))}</details>"
-            )
         self._caption.value = caption if view.picture else ""
         self._update_stills()
 
     def _still(self) -> tuple[str, Picture | None]:
-        setting = ", ".join(f"{c.description} = {c.label}" for c in self.controls.values())
+        setting = ", ".join(f"{c.description} = {c.value}" for c in self.controls.values())
         columns = "".join(
             f'<div style="flex: {box.layout.flex}; min-width: 0">'
             f"{''.join(part.value for part in box.children)}</div>"
@@ -283,6 +280,15 @@ def _with_reason(view: _View, trial: Trial) -> _View:
         summary = f"The largest of {len(trial.launches)} launches:\n{summary}"
     remarks = (*warnings, *reason.remarks(profile))
     return view._replace(profile=profile, summary=summary, remarks=remarks)
+
+
+def _folded(remarks: tuple[str, ...]) -> str:
+    if not remarks:
+        return ""
+    heading = f"<summary>{counted(len(remarks), 'remark')} on this setting</summary>"
+    return (
+        f'<details style="font-size: 12px">{heading}{"".join(map(small_print, remarks))}</details>'
+    )
 
 
 def _control(name: str, values: Any, value: Any) -> widgets.Widget:

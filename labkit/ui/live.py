@@ -12,10 +12,11 @@ HOW_TO_REVIVE = (
     "This is a still picture. To bring it to life, run the cells above and then this one, "
     "or choose Run All Cells from the Run menu."
 )
+_CUT_OFF = ".jupyter-widgets-disconnected"  # as a widget is when its kernel restarts
 # JupyterLab puts an error where a saved widget was. That is the output just before a still.
 _HIDE_THE_DEAD = (
-    ".jp-OutputArea-child:has(+ .jp-OutputArea-child .labkit-still):not(:has(.labkit-live))"
-    "{display: none}"
+    ".jp-OutputArea-child:has(> .lm-Panel):has(+ .jp-OutputArea-child .labkit-still)"
+    f":not(:has(.labkit-live:not({_CUT_OFF}))) {{display: none}}"
 )
 
 
@@ -40,10 +41,11 @@ class Live:
 
     def _ipython_display_(self) -> None:
         name = f"labkit-{uuid.uuid4().hex}"
-        cover = widgets.HTML(f"<style>.{name} {{display: none}}</style>")
+        rule = f"body:has(.{name}-live:not({_CUT_OFF})) .{name} {{display: none}}"
+        cover = widgets.HTML(f"<style>{rule}</style>")
         cover.layout.display = "none"
         frame = _Frame([self.widget, cover])
-        frame.add_class("labkit-live")
+        frame.add_class("labkit-live").add_class(f"{name}-live")
         display(frame)
         self._stills += ((display(self._bundle(name), raw=True, display_id=True), name),)
 

@@ -74,10 +74,6 @@ def summary(profile: Profile) -> str:
 
 
 def _facts(profile: Profile) -> dict[str, str]:
-    facts: dict[str, str] = {}
-    for kind in ("load", "store"):
-        if lines := [line for line in profile.lines if line.kind == kind and line.sectors]:
-            facts |= {f"{kind} {name}": value for name, value in _traffic(lines).items()}
     fit = profile.occupancy
     counts = {
         "global atomics": sum(line.atomics for line in profile.atomics),
@@ -89,14 +85,26 @@ def _facts(profile: Profile) -> dict[str, str]:
         "programs per SM": fit.programs_per_sm,
         "programs": profile.programs,
     }
-    return facts | {name: f"{count:,}" for name, count in counts.items()}
+    return {name: f"{count:,}" for name, count in counts.items()}
+
+
+def _total(profile: Profile, kind: str) -> dict[str, str]:
+    lines = [line for line in profile.lines if line.kind == kind and line.sectors]
+    return _traffic(lines) if lines else {"requests": "0"}
 
 
 def changes(before: Profile, after: Profile) -> str:
-    old, new = _facts(before), _facts(after)
-    pairs = {name: (old.get(name, "none"), new.get(name, "none")) for name in old | new}
-    found = [f"{name} {was} → {now}" for name, (was, now) in pairs.items() if was != now]
-    return "; ".join(found) or "the same counts"
+    """A line each for the loads, the stores and the rest, with only the figures that differ."""
+    groups = {
+        "all loads: ": (_total(before, "load"), _total(after, "load")),
+        "all stores: ": (_total(before, "store"), _total(after, "store")),
+        "": (_facts(before), _facts(after)),
+    }
+    text = []
+    for heading, (old, new) in groups.items():
+        if moved := [f"{n} {old[n]} → {new[n]}" for n in new if old.get(n, new[n]) != new[n]]:
+            text.append(f"- {heading}{', '.join(moved)}")
+    return "\n".join(text) or "- the same counts"
 
 
 def remarks(profile: Profile) -> list[str]:

@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -30,6 +31,13 @@ def _watch_other_threads() -> Callable[[], bool]:
     return lambda: (
         time.process_time() - time.thread_time() - others > (time.perf_counter() - wall) / 2
     )
+
+
+def _random_state_kept(device: torch.device) -> AbstractContextManager[None]:
+    """Measuring sets PyTorch's seed, which the reader's next cell must not notice."""
+    kept: AbstractContextManager[None]
+    kept = torch.random.fork_rng(devices=[device.index] if device.type == "cuda" else [])
+    return kept
 
 
 class Stopwatch:
@@ -107,7 +115,7 @@ class Stopwatch:
             # An access out of bounds would end this process's use of the GPU, so that comes first.
             if not case and (fault := attempt(self._sweep, setting).fault):
                 return fault
-            with _one_at_a_time:
+            with _one_at_a_time, _random_state_kept(self._device):
                 case = case or self._compiled(setting)
                 disturbed = _watch_other_threads()
                 copy, record = bench.measure(case)
@@ -123,6 +131,11 @@ class Stopwatch:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has a current device of its own
         arguments = sweep.arguments(self._device, setting)
+        places = {x.device.type for x in arguments if isinstance(x, torch.Tensor)}
+        if places and self._device.type not in places:  # or it might be the simulator that is timed
+            raise ValueError(
+                "inputs(device) gave no tensor on the GPU; make them with device=device"
+            )
         result = sweep.launcher(*arguments, **sweep.options(setting))
         size = sweep.size(**sweep.problem(setting)) if sweep.size else size_of(arguments, result)
         return sweep.case([setting], size)

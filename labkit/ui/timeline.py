@@ -106,7 +106,8 @@ def timeline(
         note += " Nothing forces the ringed pair into this order, whether or not it did harm here."
     if idle := programs - len(steps):
         note += f" An empty row is a program that never touched memory ({idle:,} of them)."
-    inside = next((finding for finding in launch.findings if finding.warps), None)
+    findings = launch.findings if width >= WIDTH else launch.findings[:1]  # less room, less detail
+    inside = next((finding for finding in findings if finding.warps), None)
     placement = Placement(launch) if inside else None
     below = min(max(0.22 * placement.outline.warps, 0.8), 2.6) if placement else 0
     if inside:

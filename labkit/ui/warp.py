@@ -15,8 +15,8 @@ from labkit.ui.request import Request, draw_request
 from labkit.ui.text import counted
 from labkit.ui.threads import draw_owners
 
-_CELL = 0.245, 0.185  # inches across and down
-_BELOW = 1.3  # the height of the lower panels
+_CELL = 0.245, 0.17  # inches across and down
+_BELOW = 1.2  # the height of the lower panels
 
 
 def one_warp(launch: Launch, argument: str, shape: tuple[int, int], warp: int) -> Picture:

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from labkit.ui.picture import BLUE, INK, PALE, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
 
-_CELL = 0.3  # inches
+_CELL = 0.25  # inches
 _MARGIN = 3  # cells around the tensor, for the window to hang over
 
 
@@ -26,12 +26,12 @@ def window(
 
     title = "The window is inside the tensor"
     if stray.any():
-        title = f"{stray.sum()} lanes are over an unchecked edge, and read other elements"
+        title = f"{_lanes(stray.sum())} over an unchecked edge, reading other elements"
     elif padded.any():
-        title = f"{padded.sum()} lanes are over the edge: they touch no memory, and are padded"
+        title = f"{_lanes(padded.sum())} over the edge: padded, and touching no memory"
     across, down = ((size + 2 * _MARGIN) * _CELL for size in x.shape[::-1])
     remark = "Each element holds its own place in memory: row × strides[0] + column × strides[1]."
-    sheet = Sheet(title, down + 1.85, [remark])
+    sheet = Sheet(title, down + 1.75, [remark])
     _tensor(sheet.panel(0.65, 0.25, across, down, "the tensor, and the window"), x, at, colours)
 
     order = (1, 0) if x.stride(1) == 1 else (0, 1)
@@ -45,19 +45,25 @@ def window(
     for i, (argument, meaning) in enumerate(meanings.items()):
         sheet.text(across + 0.95, 0.3 + 0.25 * i, argument, size=9, family="monospace")
         sheet.text(across + 2.55, 0.3 + 0.25 * i, meaning, size=9)
-    tall, wide = (0.4 * side for side in block.shape)
-    _cells(sheet.panel(across + 0.95, 2.1, wide, tall, "the block that is loaded"), block, colours)
+    tall, wide = (0.33 * side for side in block.shape)
+    _cells(sheet.panel(across + 0.95, 1.95, wide, tall, "the block that is loaded"), block, colours)
 
     memory = x.as_strided((1, x.numel()), (0, 1))
     marks = np.full(memory.shape, PALE)
     addresses = at[0] * x.stride(0) + at[1] * x.stride(1)
     for lanes in (~padded, stray):
         marks[0, addresses[lanes]] = colours[lanes]
-    strip = sheet.panel(0.2, down + 1.1, WIDTH - 0.4, 0.26, "the same tensor, as it lies in memory")
+    strip = sheet.panel(
+        0.2, down + 1.05, WIDTH - 0.4, 0.26, "the same tensor, as it lies in memory"
+    )
     _cells(strip, memory, marks, size=7)
     meaning_of = {RIGHT: "loaded", YELLOW: "padding", WRONG: "loaded by mistake"}
     sheet.legend(Patch(color=colour, label=label) for colour, label in meaning_of.items())
     return sheet.finish()
+
+
+def _lanes(count: int) -> str:
+    return "1 lane is" if count == 1 else f"{count} lanes are"
 
 
 def _tensor(axes: Axes, x: torch.Tensor, at: np.ndarray, colours: np.ndarray) -> None:

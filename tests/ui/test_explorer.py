@@ -34,6 +34,31 @@ def test_a_block_size_that_does_not_compile_shows_its_reason():
     assert (statuses[-1], explorer.error, explorer.picture.title) == ("", None, "block 4")
 
 
+def test_a_still_goes_with_the_widget_and_follows_its_controls(in_child):
+    result = in_child(
+        """
+        from IPython import InteractiveShell
+        from IPython.utils.capture import capture_output
+        from labkit import ui
+        from labkit.ui.explorer import slider
+        from labkit.ui.picture import Sheet
+
+        InteractiveShell.instance()
+        explorer = ui.Explorer(lambda n: Sheet(f"<{n}>", 0.1).finish(), n=slider("n", [1, 2], 1))
+        with capture_output() as captured:
+            explorer._ipython_display_()
+            explorer.controls["n"].value = 2
+        widget, first, second = captured.outputs
+        assert "application/vnd.jupyter.widget-view+json" in widget.data
+        assert second.update and second.transient == first.transient
+        for n, still in enumerate([first, second], 1):
+            assert "image/png" in still.data and "bring it to life" in still.data["text/html"]
+            assert f'alt="&lt;{n}&gt;' in still.data["text/html"]
+        """
+    )
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("chapter", cli.CHAPTERS)
 @pytest.mark.sweep
 def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter, tmp_path):

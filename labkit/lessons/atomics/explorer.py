@@ -15,9 +15,10 @@ def _queues(trial: Trial, _: object) -> Picture:
         f"{launch.counts().atomics:,} global atomics in {counted(launch.grid[0], 'program')}"
     )
     method = trial.setting["method"]
-    if "copies" in method:
-        method = f"copies that fit, {launch.arguments['COPIES']}"
-    return ui.contention({method: launch}, "table_ptr", title=title, width=NARROW)
+    notes = [f"Copies of each shared bin that fit: {launch.arguments['COPIES']}."] * (
+        "copies" in method
+    )
+    return ui.contention({method: launch}, "table_ptr", title=title, notes=notes, width=NARROW)
 
 
 def explore_bins() -> KernelExplorer:

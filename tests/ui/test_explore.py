@@ -1,0 +1,300 @@
+import os
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import labkit
+from labkit import bench, ui
+from labkit.bench import entries
+from labkit.lessons.basics.explorer import explore_blocks
+from labkit.ui import stopwatch
+from tests.ui.fake_gpu import CARD, FakeGpu
+
+PATIENCE = 60  # seconds
+
+
+@triton.jit
+def scale_kernel(x_ptr, out_ptr, n, factor, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + i, factor * tl.load(x_ptr + i, mask=i < n), mask=i < n)
+
+
+def double(x, BLOCK=128, factor=2.0, short=False, num_warps=1):
+    """With `short`, it is right on a short vector only."""
+    out, n = torch.zeros_like(x), min(len(x), 1024) if short else len(x)
+    scale_kernel[(triton.cdiv(n, BLOCK),)](x, out, n, factor, BLOCK, num_warps=num_warps)
+    return out
+
+
+def vector(device):
+    n = 2**24 if device.type == "cuda" else 1024 if device.index is None else 2048
+    return (torch.randn(n, device=device),)
+
+
+def twice(x):
+    return 2 * x
+
+
+def page(explorer):
+    return explorer._still()[0]
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(stopwatch, "gpu", lambda: None)
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    return FakeGpu(monkeypatch)
+
+
+@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
+def card(request):
+    if request.param == "real":
+        return torch.cuda.get_device_name()
+    request.getfixturevalue("fake")
+    return CARD
+
+
+@pytest.fixture
+def keep():
+    """Adds what an explorer shows to the HTML file that LABKIT_STILLS names, to be looked at."""
+
+    def write(explorer, name):
+        if path := os.environ.get("LABKIT_STILLS"):
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(f'<meta charset="utf-8"><h2>{name}</h2>')
+                file.write(
+                    f'<div style="font-family: sans-serif; width: 930px">{page(explorer)}</div>'
+                )
+
+    return write
+
+
+def test_with_no_gpu_there_is_a_reason_and_a_picture_but_no_time(no_gpu):
+    explorer = ui.explore(double, vector, BLOCK=[32, 128], num_warps=[1, 4])
+    assert isinstance(explorer, ui.Explorer) and explorer.wait()
+    assert list(explorer.controls) == ["BLOCK", "num_warps", "picture", "arch"]
+    assert (explorer.error, explorer.time) == (None, None)
+    assert "no GPU here" in page(explorer) and "µs" not in page(explorer)
+    assert 'alt="Which program touched each element' in page(explorer)
+    explorer.controls["BLOCK"].value = 128
+    with labkit.simulate() as trace:
+        double(*vector(torch.device("cpu")))
+    profile = trace.launches[0].profile()
+    row = [
+        "load",
+        "x_ptr",
+        str(profile.load_requests),
+        str(profile.load_sectors),
+        "100%",
+        "16",
+        "B",
+    ]
+    assert row in [line.split() for line in explorer.reason.splitlines()]
+    assert f"{profile.occupancy.registers} registers a thread, 0 bytes spilled" in explorer.reason
+    assert "BLOCK 32 → 128:\n- all loads: requests 32 → 8, vector 4 B → 16 B" in explorer.reason
+    for by in ("warp", "thread"):
+        explorer.controls["picture"].value = f"by {by}"
+        assert explorer.picture.title == f"Which {by} touched each element"
+        assert "With BLOCK 32 → 128" in explorer.reason
+
+
+def test_a_setting_that_fails_shows_its_error_and_the_next_one_works(no_gpu):
+    explorer = ui.explore(double, vector, BLOCK=[100, 128], factor=[2.0, 3.0], reference=twice)
+    assert "power of 2" in explorer.error and "<img" not in page(explorer)
+    explorer.controls["BLOCK"].value = 128
+    assert explorer.error is None and "<img" in page(explorer)
+    explorer.controls["factor"].value = 3.0
+    assert explorer.error.startswith("Wrong result: its largest error is 0.5 times")
+
+
+def test_a_setting_seen_before_is_not_run_again_and_a_new_one_says_that_it_is_working(no_gpu):
+    statuses = []
+
+    def launcher(x, BLOCK):
+        statuses.append(explorer._status.value if statuses else "Working")
+        return double(x, BLOCK)
+
+    explorer = ui.explore(launcher, vector, BLOCK=[32, 128])
+    for block in (128, 32, 128):
+        explorer.controls["BLOCK"].value = block
+    assert ["Working" in status for status in statuses] == [True, True]
+    assert explorer._status.value == ""
+
+
+def test_any_keyword_is_a_control_and_its_words_stay_text(no_gpu):
+    def inputs(device, dtype):
+        return (torch.ones(256, dtype=dtype, device=device),)
+
+    def launcher(x, label, shape):
+        if shape == [2]:
+            raise ValueError(label)
+        return double(x)
+
+    markup, dtypes = "<script>$x^$</script>", [torch.float32, torch.float16]
+    explorer = ui.explore(launcher, inputs, label=[markup], shape=[[1], [2]], dtype=dtypes)
+    explorer.controls["dtype"].value = torch.float16
+    assert "256 float16" in page(explorer)
+    explorer.controls["shape"].index = 1
+    assert explorer.error == f"ValueError: {markup}" and "<script>" not in page(explorer)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "inputs", "words"),
+    [
+        (lambda x, BLOCK: 2 * x, vector, "launched no Triton kernel"),
+        (lambda x, BLOCK: double(x).sum(), vector, "gave torch.float32 of shape ()"),
+        (lambda x, BLOCK: (double(x), None)[1], vector, "the launcher gave nothing"),
+        (lambda x: x, vector, "unexpected keyword argument 'BLOCK'"),
+        (double, lambda device: (torch.ones(2**23),), "8,388,608 elements, too many to simulate"),
+    ],
+)
+def test_what_cannot_be_explored_says_why(no_gpu, launcher, inputs, words):
+    assert words in ui.explore(launcher, inputs, BLOCK=[128], reference=twice).error
+
+
+def test_a_kernel_that_only_the_compiler_refuses_shows_the_compilers_error(no_gpu):
+    @triton.jit
+    def changes_type(x_ptr, n):
+        total = 0
+        for i in range(n):
+            total += tl.load(x_ptr + i)
+        tl.store(x_ptr, total)
+
+    explorer = ui.explore(lambda x, n: changes_type[(1,)](x, n), vector, n=[3])
+    assert explorer.error.startswith("CompilationError") and "total" in explorer.error
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "words"),
+    [
+        ({"launcher": scale_kernel}, TypeError, "launches your kernel"),
+        ({"inputs": (torch.ones(4),)}, TypeError, "function of the device"),
+        ({"inputs": lambda device: torch.ones(4)}, TypeError, "must give a tuple"),
+        ({"BLOCK": 128}, TypeError, r"list of values, such as \[128\]"),
+        ({"BLOCK": []}, ValueError, "one value or more"),
+        ({"BLOCK": [64, 64]}, ValueError, "all different"),
+        ({"arch": ["sm_90"]}, ValueError, "called arch already"),
+        ({"start": {"BLOCK": 32}}, ValueError, "not among the choices"),
+        ({"reference": torch.ones(4)}, TypeError, "must be a function"),
+        ({"reference": lambda x: 1.0}, TypeError, "must return a tensor"),
+        ({"tolerance": -1}, ValueError, "at least 0"),
+    ],
+)
+def test_bad_arguments_are_refused(changes, kind, words):
+    with pytest.raises(kind, match=words):
+        ui.explore(**{"launcher": double, "inputs": vector, "BLOCK": [128]} | changes)
+
+
+def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
+    held, free = threading.Event(), threading.Event()
+
+    def launcher(x, **setting):
+        if len(x) > 1024:
+            held.set()
+            assert free.wait(PATIENCE)
+        return double(x, **setting)
+
+    book, choices = tmp_path / "book.jsonl", {"BLOCK": [32, 100, 128, 512], "short": [False, True]}
+    explorer = ui.explore(launcher, vector, reference=twice, book=book, **choices)
+    times = explorer._times
+    assert held.wait(PATIENCE) and "Measuring" in page(explorer) and explorer.time is None
+    explorer.controls["BLOCK"].value = 128  # the page answers while the GPU is held up
+    assert "8 programs" in explorer.reason and not times.stop.disabled
+    times.stop.click()
+    free.set()
+    assert explorer.wait(PATIENCE) and len(times.stopwatch.times) <= 1
+    assert "stopped before this setting" in page(explorer) and times.stop.disabled
+    keep(explorer, "stopped")
+
+    counts = []
+    times.count.observe(lambda change: counts.append(change.new), "value")
+    times.everything.click()
+    assert explorer.wait(PATIENCE) and len(times.stopwatch.times) == 8
+    assert counts[0].startswith("0 of ") and len(counts) > 7 and counts[-1] == ""
+    assert (explorer.time.card, explorer.time.config) == (card, {"BLOCK": 128})
+    assert explorer.time.ratio > 0.5 and "The time over BLOCK" in page(explorer)
+    assert "a smaller input than was timed: 1,024 float32" in page(explorer)
+    keep(explorer, "swept")
+    explorer.controls["short"].value = True
+    assert explorer.time is None and "wrong on the GPU" in page(explorer)
+    keep(explorer, "wrong")
+
+    times.note.value = "<b>wide</b> loads"
+    times.save.click()
+    times.save.click()
+    (entry,) = entries.load(book).entries
+    assert (entry.note, entry.gap, entry.first.role) == ("<b>wide</b> loads", "", "ceiling")
+    outcomes = {
+        (r.method, r.config["BLOCK"], r.status, bool(r.median_us)) for r in entry.records[1:]
+    }
+    kinds = [("short=False", "ok", True), ("short=True", "wrong", False)]
+    assert outcomes == {(m, block, *rest) for m, *rest in kinds for block in (32, 128, 512)}
+    assert ui.LabBookView(book).error is None
+
+
+def test_measuring_a_chapters_explorer(card, keep):
+    explorer = explore_blocks()
+    assert explorer.wait(PATIENCE) and explorer.error is None
+    assert explorer.time.card == card and explorer.time.config == {"BLOCK": 256, "num_warps": 4}
+    assert "Measured here" in page(explorer) and "Recorded" not in page(explorer)
+    keep(explorer, "chapter-0")
+
+
+def test_a_setting_that_fails_in_the_simulator_never_reaches_the_gpu(fake):
+    def overruns(x, extra):
+        scale_kernel[(9,)](x, x, len(x) + extra, 2.0, 128)
+
+    explorer = ui.explore(overruns, vector, extra=[0, 1])
+    assert explorer.wait(PATIENCE) and "it is not checked" in page(explorer)
+    assert (explorer.time.median_us, explorer.time.error) == (19, None)
+    before, explorer.controls["extra"].value = fake.measurements, 1
+    assert explorer.wait(PATIENCE) and fake.measurements == before
+    assert "OutOfBoundsError" in explorer.error and explorer.time is None
+    assert explorer._times.stopwatch.runs().keys() == {"overruns"}
+    assert len(explorer._times.stopwatch.runs()["overruns"]) == 2
+
+
+def test_inputs_that_stay_on_the_cpu_are_never_timed(fake, monkeypatch):
+    monkeypatch.setattr(stopwatch, "gpu", lambda: torch.device("meta"))
+    explorer = ui.explore(double, lambda device: (torch.ones(128),), BLOCK=[128])
+    assert explorer.wait(PATIENCE) and fake.measurements == 0
+    assert "no tensor on the GPU" in page(explorer)
+
+
+def test_a_time_that_was_taken_while_python_was_busy_is_taken_again(fake, monkeypatch):
+    answers = iter([True, False, True])  # before the first try, before the second, and during it
+    monkeypatch.setattr(stopwatch, "_watch_other_threads", lambda: lambda: next(answers, False))
+    explorer = ui.explore(double, vector, BLOCK=[128])
+    assert explorer.wait(PATIENCE) and explorer.time and fake.measurements == 2
+
+
+def test_a_busy_thread_is_noticed_and_ones_own_work_is_not():
+    def verdict(run):
+        busy = stopwatch._watch_other_threads()
+        run(lambda: sum(range(10**7)))
+        return busy()
+
+    def elsewhere(work):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    assert verdict(elsewhere) and not verdict(lambda work: work())
+
+
+def test_a_book_that_cannot_be_written_keeps_the_note(fake, tmp_path):
+    explorer = ui.explore(double, vector, BLOCK=[128], book=tmp_path / "later" / "book.jsonl")
+    times = explorer._times
+    assert explorer.wait(PATIENCE)
+    times.note.value = "precious"
+    times.save.click()
+    assert "Not saved" in times.outcome.value
+    (tmp_path / "later").mkdir()
+    times.save.click()
+    assert {r.note for r in bench.read(tmp_path / "later" / "book.jsonl")} == {"precious"}
