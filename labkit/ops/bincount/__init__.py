@@ -77,7 +77,7 @@ def bincount_kernel(
                 index.to(tl.int32) if WINDOW else index, values, live, OP, SHARE
             )
         if CACHED:
-            slot = index.to(tl.int32) & WINDOW - 1
+            slot = tl.where(live, index.to(tl.int32), 0) & WINDOW - 1
             here = live & (hot_bins.bin_at(tags, slot) == index)
             shared.update(local, OP, slot, values, here)
             _update(table_ptr + index, OP, values, live & ~here)
