@@ -15,7 +15,7 @@ def test_list(capsys):
     assert cli.main(["bench", "--list", "conv1d", "gather/wide"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert names[0] == "conv1d/k4"
-    assert names[-2:] == ["conv1d/step256-wall", "gather/wide"]
+    assert names[-2:] == ["conv1d/lfm2-decode-wall", "gather/wide"]
 
 
 def test_recorded(capsys):

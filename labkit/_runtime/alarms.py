@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from labkit._runtime import simulated
 from labkit._triton import driver
 
 
@@ -87,6 +88,11 @@ def start(
     if mode == "assert" or torch.cuda.is_current_stream_capturing():
         alarm = Alarm(like.device)
         return alarm, lambda: torch._assert_async(alarm.bell == 0, f"labkit: {problem}")
+    with torch._C.DisableTorchFunction():  # or a stand-in GPU would pass for a real one
+        nothing_to_wait_for = simulated.takes(like)
+    if nothing_to_wait_for:
+        on_host()
+        return None, nothing
     heard = host_alarm(like.get_device())
     return heard, lambda: on_host() if heard.rang() else None  # it raises, with the details
 

@@ -313,6 +313,7 @@ _GROUPS = [
     diagonals((4096, 4, 49, 49), F32, target=1.25),  # Swin
     diagonals((128, 3, 577, 577), F16, target=1.25),
     diagonals((32, 12, 512, 512)),  # T5
+    diagonals((64, 2048, 2048)),
     diagonals((4, 8, 1500, 1500), F32),
     diagonals((16, 16, 512, 1024), layout="transposed"),
     diagonals((8, 12, 128, 128)),

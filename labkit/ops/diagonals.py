@@ -21,7 +21,7 @@ _ENOUGH_PROGRAMS = 4096
 _MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
 _SCRATCH_CELLS = 2**22
 _DEEP = 32  # bytes of a batch for each element of its sum, from which that sum is cheap to store
-_FOLDED = 128  # items of a batch for each program of `fold_kernel`
+_FOLDED = 128  # items of a batch for each program of `fold_kernel`, or more to save scratch
 
 
 @triton.jit
@@ -70,13 +70,13 @@ def diagonals_kernel(
 @triton.jit
 def fold_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, vectors: tl.tensor, stride: tl.tensor,
-    VECTOR: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr,
+    depth: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum each `DEPTH` of a batch's items. Seen as flat rows, they have no odd edges to mask."""
+    """Sum each `depth` of a batch's items. Seen as flat rows, they have no odd edges to mask."""
     share, first = layout.corner(vectors, 1, BLOCK // VECTOR)
     c, in_row = layout.tile_columns(first, vectors, VECTOR, BLOCK)
     total = tl.zeros([1, BLOCK], out_ptr.dtype.element_ty)
-    for z in tl.range(share * DEPTH, tl.minimum(share * DEPTH + DEPTH, Z), loop_unroll_factor=8):
+    for z in tl.range(share * depth, tl.minimum(share * depth + depth, Z), loop_unroll_factor=8):
         total += tl.load(grad_ptr + z * stride * VECTOR + c, mask=in_row).to(total.dtype)
     tl.store(out_ptr + share * vectors * VECTOR + c, total, mask=in_row)
 
@@ -154,20 +154,21 @@ def _fold_plan(grad: Tensor) -> Plan | None:
     """Tiles load short or odd rows badly, so a deep batch of them is first made a shallow one."""
     if grad.ndim == 2 or len(grad) * grad.itemsize < _DEEP:
         return None
-    loads_well = grad.shape[-1] % 1024 == 0 and grad.itemsize >= 4
+    loads_well = grad.shape[-1] * grad.itemsize % 4096 == 0
     if loads_well or not (grad[0].is_contiguous() or grad[0].mT.is_contiguous()):
         return None
     size = grad[0].numel()
     vector = math.gcd(16 // grad.itemsize, size, grad.stride(0))
     block = 128 * max(vector, 4)
+    depth = _FOLDED * cdiv(len(grad), _FOLDED * max(_SCRATCH_CELLS // size, 1))
     return Plan(
         fold_kernel,
-        cdiv(len(grad), _FOLDED) * cdiv(size, block),
+        cdiv(len(grad), depth) * cdiv(size, block),
         Z=len(grad),
         vectors=size // vector,
         stride=grad.stride(0) // vector,
+        depth=depth,
         VECTOR=vector,
-        DEPTH=_FOLDED,
         BLOCK=block,
     )
 
@@ -195,7 +196,7 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
         return grad.new_zeros(shape, dtype=dtype)
     deterministic |= torch.are_deterministic_algorithms_enabled()
     if config == Config() and (fold := _fold_plan(grad)):
-        shares = cdiv(len(grad), _FOLDED)
+        shares = cdiv(len(grad), fold.arguments["depth"])
         strides = grad[0].numel(), *grad.stride()[1:]
         folded = grad.new_empty_strided((shares, *grad.shape[1:]), strides, dtype=dtype)
         fold(folded, grad)

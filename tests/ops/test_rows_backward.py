@@ -21,8 +21,10 @@ def test_repeated_rows_are_summed_in_float32(device, dtype):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_runs_of_any_length_with_padding_and_bad_indices(device, seed):
+def test_runs_of_any_length_with_padding_and_bad_indices(device, seed, monkeypatch):
     rng = random.Random(seed)
+    if seed % 3 == 0:
+        monkeypatch.setattr("labkit.ops.rows.backward._CHUNKS", [64])  # as for a larger gradient
     row = rng.choice([(), (5,), (3, 4), (300,)])
     rows = torch.tensor([int(12 * rng.random() ** 3) - 1 for _ in range(2 * rng.randint(1, 90))])
     rows = rows.view(2, -1).to(device, rng.choice([torch.int32, torch.int64]))

@@ -2,7 +2,7 @@
 
 Sorting the indices puts equal ones side by side, in runs. The sorted list is cut into equal chunks,
 so that the work is even however long a run is. The first and last runs of a chunk may go on in its
-neighbours. Their sums make a new list, 16 times shorter, which is summed in the same way.
+neighbours. Their sums make a new list, at least 16 times shorter, which is summed in the same way.
 That needs no atomics and no float32 copy of the table, and gives the same bits on every run.
 """
 
@@ -15,7 +15,7 @@ from labkit._runtime import indices, layout
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two
 from labkit._runtime.layout import corner, offsets, tile_columns
 
-_CHUNK = 32  # rows
+_CHUNKS = 32, 64, 128  # rows. A short one is quicker, and a long one needs less scratch
 _IN_FLIGHT = 16  # rows that are loaded before the first is used
 _MOST_RANKED = 4096  # up to so many indices, comparing all pairs is quicker than PyTorch's sort
 _SKIPPED = tl.constexpr(-1)  # the key of a row that adds to nothing
@@ -55,22 +55,22 @@ def _keys(
 def sum_runs_kernel(
     out_ptr: tl.tensor, values_ptr: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
     edges_ptr: tl.tensor, edge_keys_ptr: tl.tensor,  # the new list, unless this is one chunk
-    count: tl.tensor, vectors: tl.tensor,
+    count: tl.tensor, chunk_rows: tl.tensor, vectors: tl.tensor,
     sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr,
-    CHUNK: tl.constexpr, IN_FLIGHT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    IN_FLIGHT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`."""
     ACC: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
     first_chunk, first_vector = corner(vectors, BLOCK_R, BLOCK_C // VECTOR)
     c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C)
     chunk = first_chunk + tl.arange(0, BLOCK_R)[:, None]  # narrow rows: several, side by side
-    start, end = chunk * CHUNK, tl.minimum(chunk * CHUNK + CHUNK, count)
+    start, end = chunk * chunk_rows, tl.minimum((chunk + 1) * chunk_rows, count)
     live = start < end
     head = tl.load(keys_ptr + start, mask=live, other=_PAST_END)
     tail = tl.load(keys_ptr + end - 1, mask=live, other=_PAST_END)
 
     total, key = tl.zeros([BLOCK_R, BLOCK_C], ACC), head
-    for step in range(0, tl.minimum(count, CHUNK), IN_FLIGHT):
+    for step in range(0, tl.minimum(count, chunk_rows), IN_FLIGHT):
         keys: tl.tuple = (key,)
         rows: tl.tuple = ()
         for j in tl.static_range(IN_FLIGHT):
@@ -114,8 +114,15 @@ def _keys_plan(rows: Tensor, length: int, pad: int | None) -> Plan:
     )
 
 
+def _chunk_rows(values: Tensor, table: Tensor) -> int:
+    """The shortest chunk whose two sums take an eighth of the table's memory, or a megabyte."""
+    sums = 2 * values.numel() * max(values.itemsize, 4)  # bytes, if each row were a chunk
+    room = max(table.nbytes // 8, 2**20)
+    return next((rows for rows in _CHUNKS if sums // rows <= room), _CHUNKS[-1])
+
+
 @planned
-def _sum_plan(values: Tensor) -> Plan:
+def _sum_plan(values: Tensor, chunk_rows: int) -> Plan:
     out_strides = layout.contiguous_strides(values.shape)
     row = layout.row_layout(values.shape[1:], out_strides, values.stride(), values.itemsize)
     tile = 32 * max(row.vector, 4)  # one warp
@@ -123,14 +130,14 @@ def _sum_plan(values: Tensor) -> Plan:
     block_r = min(tile // block_c, 32)
     return Plan(
         sum_runs_kernel,
-        cdiv(len(values), _CHUNK * block_r) * cdiv(row.width, block_c),
+        cdiv(len(values), chunk_rows * block_r) * cdiv(row.width, block_c),
         count=len(values),
+        chunk_rows=chunk_rows,
         vectors=row.width // row.vector,
         sizes=row.sizes,
         out_strides=row.dst_strides,
         strides=row.src_strides,
         VECTOR=row.vector,
-        CHUNK=_CHUNK,
         IN_FLIGHT=_IN_FLIGHT,
         BLOCK_R=block_r,
         BLOCK_C=block_c,
@@ -162,10 +169,11 @@ def sum_rows(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor
     order: Tensor | None
     keys, order = _sorted(indices.flat_on(grad.device, rows), length, pad)
     wide = torch.promote_types(values.dtype, torch.float32)
-    while (chunks := cdiv(len(values), _CHUNK)) > 1:
+    while len(values) > (chunk_rows := _chunk_rows(values, table)):
+        chunks = cdiv(len(values), chunk_rows)
         edges = values.new_empty((2 * chunks, *values.shape[1:]), dtype=wide)
         edge_keys = keys.new_empty(2 * chunks)
-        _sum_plan(values)(out, values, keys, order, edges, edge_keys)
+        _sum_plan(values, chunk_rows)(out, values, keys, order, edges, edge_keys)
         values, keys, order = edges, edge_keys, None
-    _sum_plan(values)(out, values, keys, order, None, None)
+    _sum_plan(values, chunk_rows)(out, values, keys, order, None, None)
     return table
