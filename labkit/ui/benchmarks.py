@@ -12,7 +12,7 @@ import torch
 
 from labkit import bench
 from labkit.bench import Case, Record, entries, report, runner
-from labkit.ui import entry_html, offers
+from labkit.ui import entry_html, offers, stopwatch
 from labkit.ui.charts import growth_chart, swept_methods
 from labkit.ui.explorer import Explorer
 from labkit.ui.labbook import BOOK, LabBook
@@ -108,7 +108,8 @@ class BenchmarkExplorer(Explorer):
         self._progress.value, self._progress.max = 0, 1 + len(runner.jobs(case, sweep=True))
         self._progress.layout.display, self._button.disabled = None, True
         try:
-            with self._busy("Measuring… each method is compiled and checked first."):
+            message = "Measuring… each method is compiled and checked first."
+            with self._busy(message), stopwatch.one_at_a_time:
                 run = []
                 for record in bench.measure(case, sweep=True):
                     run.append(record)

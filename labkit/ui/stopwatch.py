@@ -5,8 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import cache
 
 import torch
+from IPython.core.getipython import get_ipython
 
 from labkit import bench
 from labkit.bench import Case, Record
@@ -15,11 +17,23 @@ from labkit.ui.text import describe
 from labkit.ui.trial import attempt
 
 _PAUSE = 0.05  # seconds for which the notebook must be idle before a measurement starts
-_one_at_a_time = threading.Lock()  # all explorers share the GPU
+one_at_a_time = threading.Lock()  # held by whichever explorer is measuring
 
 
 def gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+@cache
+def _between_cells() -> threading.Event:
+    """Set while no cell and no widget's callback is running. A script has neither."""
+    between = threading.Event()
+    if shell := get_ipython():
+        shell.events.register("pre_execute", between.clear)
+        shell.events.register("post_execute", between.set)
+    else:
+        between.set()
+    return between
 
 
 def _watch_other_threads() -> Callable[[], bool]:
@@ -52,6 +66,7 @@ class Stopwatch:
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
+        self._between_cells = _between_cells()
 
     @property
     def waiting(self) -> list[Address]:
@@ -74,6 +89,7 @@ class Stopwatch:
             self._queue.clear()
 
     def wait(self, timeout: float | None = None) -> bool:
+        self._between_cells.set()  # a cell that only waits is in nobody's way
         return self._idle.wait(timeout)
 
     def runs(self) -> dict[str, list[Record]]:
@@ -108,14 +124,15 @@ class Stopwatch:
         """None if it was stopped, or another setting went ahead of it."""
         case: Case | None = None
         while self.waiting[:1] == [address]:
+            self._between_cells.wait()
             disturbed = _watch_other_threads()
             time.sleep(_PAUSE)
-            if disturbed():
+            if disturbed() or not self._between_cells.is_set() or self.waiting[:1] != [address]:
                 continue
             # An access out of bounds would end this process's use of the GPU, so that comes first.
             if not case and (fault := attempt(self._sweep, setting).fault):
                 return fault
-            with _one_at_a_time, _random_state_kept(self._device):
+            with one_at_a_time, _random_state_kept(self._device):
                 case = case or self._compiled(setting)
                 disturbed = _watch_other_threads()
                 copy, record = bench.measure(case)

@@ -1,6 +1,5 @@
 """One setting of a sweep, run in the simulator and checked."""
 
-import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,8 +8,9 @@ import torch
 
 from labkit.bench.runner import error_of
 from labkit.bench.sweep import Setting, Sweep
-from labkit.sim import DeadlockError, KernelWarning, Launch, simulate
+from labkit.sim import DeadlockError, KernelWarning, Launch
 from labkit.sim.profile import Profile
+from labkit.sim.simulation import Settings, Simulation
 from labkit.ui.text import describe
 
 MOST_ELEMENTS = 2**22  # in all the inputs; more would keep the reader waiting for minutes
@@ -36,6 +36,19 @@ class Trial:
         return self.launch.profile()
 
 
+class _Quiet(Simulation):
+    """It raises for no race and issues no warning, as the explorer shows them itself.
+
+    Python's warning filters would not do: all threads share them, and two may be simulating.
+    """
+
+    def __init__(self, seed: int = 0, arch: str = "sm_90", **settings: Any) -> None:
+        super().__init__(seed, False, arch, (), Settings(**settings))
+
+    def _issue_all(self, launch: Launch) -> None:
+        """They stay in the trace."""
+
+
 def attempt(sweep: Sweep, setting: Setting, **options: Any) -> Trial:
     """It never raises: what goes wrong is the trial's `fault`. `options` are the simulator's."""
     trial = Trial(setting)
@@ -59,8 +72,7 @@ def attempt(sweep: Sweep, setting: Setting, **options: Any) -> Trial:
 
 def _simulate(sweep: Sweep, trial: Trial, options: dict[str, Any]) -> None:
     expected = sweep.reference(*trial.arguments) if sweep.reference else None
-    quietly = warnings.catch_warnings(action="ignore", category=KernelWarning)
-    with quietly, simulate(strict=False, **options) as trace:
+    with _Quiet(**options) as trace:
         try:
             trial.result = sweep.launcher(*trial.arguments, **sweep.options(trial.setting))
         except DeadlockError as error:  # its picture is worth seeing, as is a race's

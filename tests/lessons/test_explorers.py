@@ -83,7 +83,7 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
     record = dataclasses.replace(
         bench.recordings("basics")[1],
         **where,
-        config={"BLOCK": 256, "num_warps": 4},
+        config={"BLOCK": 128, "num_warps": 4},
         median_us=75.0,
         copy_us=50.0,
     )
@@ -93,14 +93,14 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
     assert explorer.time == record and "75.0 µs, 1.50× a plain copy" in page
     assert f"Recorded on {record.card}" in page and "16,778,216 float32" in page
     assert "a smaller input than was timed: 1,000 float32" in page
-    move(explorer, BLOCK=128)
+    move(explorer, BLOCK=256)
     assert explorer.time is None and "no recording of this setting" in explorer._still()[0]
 
 
 def test_taking_the_mask_away_shows_the_error_until_the_length_fits():
     explorer = explore_blocks()
     move(explorer, mask="none")
-    assert "OutOfBoundsError: program 3 loads x_ptr[1000]" in explorer.error
+    assert "OutOfBoundsError: program 7 loads x_ptr[1000]" in explorer.error
     assert explorer.time is None
     move(explorer, n=1024, BLOCK=512)
     assert explorer.error is None and row(explorer, "load x_ptr") == ["8", "128", "100%", "16"]

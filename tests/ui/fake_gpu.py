@@ -36,6 +36,7 @@ class FakeGpu:
         self.reached.set()
         assert self.free.wait(120)
         self.measurements += 1
+        torch.manual_seed(0)  # as the real one does
         names = {"chapter": case.chapter, "case": case.name, "title": case.title, "card": CARD}
         times = {"median_us": 10.0, "p10_us": 10.0, "p90_us": 10.0, "copy_us": 10.0}
         copy = dataclasses.replace(

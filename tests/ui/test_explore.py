@@ -1,10 +1,13 @@
 import os
 import threading
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from IPython.core.events import EventManager, available_events
 
 import labkit
 from labkit import bench, ui
@@ -241,7 +244,7 @@ def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
 def test_measuring_a_chapters_explorer(card, keep):
     explorer = explore_blocks()
     assert explorer.wait(PATIENCE) and explorer.error is None
-    assert explorer.time.card == card and explorer.time.config == {"BLOCK": 256, "num_warps": 4}
+    assert explorer.time.card == card and explorer.time.config == {"BLOCK": 128, "num_warps": 4}
     assert "Measured here" in page(explorer) and "Recorded" not in page(explorer)
     keep(explorer, "chapter-0")
 
@@ -272,6 +275,41 @@ def test_a_time_that_was_taken_while_python_was_busy_is_taken_again(fake, monkey
     monkeypatch.setattr(stopwatch, "_watch_other_threads", lambda: lambda: next(answers, False))
     explorer = ui.explore(double, vector, BLOCK=[128])
     assert explorer.wait(PATIENCE) and explorer.time and fake.measurements == 2
+
+
+def test_nothing_is_measured_while_a_cell_runs_unless_that_cell_waits(fake, monkeypatch):
+    events = EventManager(None, available_events)
+    monkeypatch.setattr(stopwatch, "get_ipython", lambda: SimpleNamespace(events=events))
+    monkeypatch.setattr(stopwatch, "_between_cells", stopwatch._between_cells.__wrapped__)
+    explorer = ui.explore(double, vector, BLOCK=[128], num_warps=[1, 2])
+    assert not fake.reached.wait(0.5)
+    events.trigger("post_execute")
+    assert fake.reached.wait(PATIENCE) and explorer.wait(PATIENCE)
+    fake.reached.clear()
+    events.trigger("pre_execute")
+    explorer.controls["num_warps"].value = 2
+    assert not fake.reached.wait(0.5)
+    assert explorer.wait(PATIENCE) and explorer.time.config["num_warps"] == 2
+
+
+def test_a_warning_is_shown_and_the_readers_filters_and_seed_are_left_alone(fake):
+    @triton.jit
+    def backwards(x_ptr, step):
+        for i in range(10, 0, step):
+            tl.store(x_ptr + i, 0.0)
+
+    def launcher(x, BLOCK, step):
+        filters.append(list(warnings.filters))
+        if len(x) == 1024:
+            backwards[(1,)](x, step)
+        return double(x, BLOCK)
+
+    filters = []
+    explorer = ui.explore(launcher, vector, BLOCK=[128], step=[1, -2])
+    assert explorer.wait(PATIENCE)
+    state, explorer.controls["step"].value = torch.manual_seed(5).get_state(), -2
+    assert explorer.wait(PATIENCE) and explorer.time and "Warning: " in page(explorer)
+    assert filters[0] == warnings.filters and torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_busy_thread_is_noticed_and_ones_own_work_is_not():

@@ -31,7 +31,7 @@ def _title(trial: Trial) -> str:
 
 
 def explore_blocks() -> KernelExplorer:
-    start = {"BLOCK": 256, "num_warps": 4, "n": 1000}
+    start = {"BLOCK": 128, "num_warps": 4, "n": 1000}
     return KernelExplorer(BLOCKS, start, footprints(title=_title))
 
 
