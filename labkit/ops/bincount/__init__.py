@@ -54,11 +54,10 @@ def bincount_kernel(
     # How many neighbouring lanes a thread holds.
     SHARE: tl.constexpr = 2 if weights_ptr is None and index_ptr.dtype.element_ty == tl.int64 else 4
     lane = tl.arange(0, BLOCK)
-    bad = lane < 0
+    bad, in_runs = lane < 0, runs.probe(index_ptr, strides[0], n)
     for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
         left = tl.minimum(n - start, BLOCK).to(tl.int32)
         live = lane < left
-        in_runs = runs.probe(index_ptr + start * strides[0], strides[0], left)
         if left == BLOCK:  # with no mask, the loads stay wide whatever `n` is
             index, values = _load(index_ptr, weights_ptr, start + lane, strides, None)
         else:
@@ -92,8 +91,10 @@ def bincount_kernel(
         for piece in range(0, WINDOW, PIECE):
             b = piece + tl.arange(0, PIECE)
             totals = shared.combine(local, OP, b)
-            kept = hot_bins.bin_at(tags, b) if CACHED else first + b
-            _update(table_ptr + kept, OP, totals, (kept < bins) & (totals != 0))
+            if CACHED:  # a slot that no bin took holds 0
+                _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
+            else:
+                _update(table_ptr + first + b, OP, totals, first + b < bins)
     if bell_ptr is not None:
         tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 

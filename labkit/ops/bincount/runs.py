@@ -5,15 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def probe(index_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Whether `count` indices look to come in runs, as sorted ones do, by a few pairs of them."""
-    equal = 0
-    for part in tl.static_range(4):
-        i = (count - 1).to(tl.int64) * part // 4
-        equal += tl.load(index_ptr + i * stride) == tl.load(
-            index_ptr + tl.minimum(i + 1, count - 1) * stride
-        )
-    return equal == 4
+def probe(index_ptr: tl.tensor, stride: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Whether the indices look to come in runs, as sorted ones do, by 32 pairs of them."""
+    i = tl.arange(0, 32).to(tl.int64) * (n - 1) // 32
+    after = tl.minimum(i + 1, n - 1)
+    equal = tl.load(index_ptr + i * stride) == tl.load(index_ptr + after * stride)
+    return tl.sum(equal.to(tl.int32)) >= 26
 
 
 @triton.jit

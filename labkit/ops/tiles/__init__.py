@@ -28,7 +28,7 @@ _LARGEST_TILE = 2**16  # bytes: a tile may have to pass through shared memory
 def pointers_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     dst_strides: tl.tuple, src_strides: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    OFFSET: tl.constexpr = tl.int64,  # within a tile. 32 bits take half the registers
+    OFFSET: tl.constexpr = tl.int64,  # within a tile. Small elements cannot afford 64 bits
 ) -> None:  # fmt: skip
     m, n = corner(N, BLOCK_M, BLOCK_N)
     src_ptr += m * src_strides[0] + n * src_strides[1]
@@ -123,7 +123,8 @@ def _plan(dst: Tensor, src: Tensor, addressing: str, config: Config) -> Plan:
     if addressing == "block_ptr":
         return Plan(block_ptr_kernel, programs, layout.as_words(itemsize), **common)
     span = max(block_m * t.stride(0) + block_n * t.stride(1) for t in (dst, src))
-    offset = tl.int32 if span < 2**31 else tl.int64
+    # Wide elements in odd rows measure faster with 64 bits, which leave room for fewer programs.
+    offset = tl.int32 if (whole or itemsize <= 2) and span < 2**31 else tl.int64
     return Plan(pointers_kernel, programs, layout.as_words(itemsize), OFFSET=offset, **common)
 
 
