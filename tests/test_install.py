@@ -50,7 +50,9 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     run(site / "bin/labkit", "lab", "my book", "--copy-only", **outside)
     assert sorted(p.name for p in (tmp_path / "my book").iterdir()) == NAMES
     assert sorted(p.name for p in (site / "labkit/notebooks").iterdir()) == NAMES
-    assert len(list(site.glob("labkit/bench/recordings/*.jsonl"))) == len(cli.CHAPTERS)
+    recorded = {path.stem for path in site.glob("labkit/bench/recordings/*.jsonl")}
+    assert recorded == {path.stem for path in ROOT.glob("labkit/bench/recordings/*.jsonl")}
+    assert recorded >= set(cli.CHAPTERS)
     assert len(list(site.glob("labkit/lessons/*/peers.cu"))) == 2
 
 
