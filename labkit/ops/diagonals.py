@@ -120,9 +120,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
     # With a row for each share, a cell gets two adds at most, and a + b is b + a.
     most = min(max(_SCRATCH_CELLS // (heads * length), 2), _MOST_SHARES)
-    # Lining the diagonals up costs a program the same, however few bytes its tiles have.
-    plenty = 32 if grad.itemsize == 2 and total > 16 * _ENOUGH_PROGRAMS else 8
-    tiles = config.TILES or (plenty if total > _ENOUGH_PROGRAMS else 2)
+    tiles = config.TILES or (8 if total > _ENOUGH_PROGRAMS else 2)
     while True:
         depth = min(tiles, batch)
         walk = tiles // depth
