@@ -25,7 +25,7 @@ def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
     timed = {point.label: point.us for point in points if point.us}
     title = _verdict(control, [point for point in points if point.us])
     sheet = Sheet(title, 1.15, width=WIDTH)
-    axes = sheet.panel(0.65, 0.02, WIDTH - 0.75, 1.0)
+    axes = sheet.panel(0.78, 0.02, WIDTH - 0.88, 1.0)
     times, copies = ([us or math.nan for us in row] for row in list(zip(*points, strict=True))[1:])
     edges = [x - 0.5 for x in range(len(points) + 1)]
     axes.hlines(copies, edges[:-1], edges[1:], color=INK, ls=":", lw=1.2)
@@ -48,8 +48,8 @@ def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
                 x, 0.5, "no time", transform=at, ha="center", va="center", rotation=90, c=GREY
             )
     labels = [point.label for point in points]
-    crowded = max(map(len, labels)) * len(labels) > 44
-    axes.set_xticks(range(len(points)), labels, parse_math=False, size=6.5 if crowded else 8.5)
+    crowded = max(map(len, labels)) * len(labels) > 42
+    axes.set_xticks(range(len(points)), labels, parse_math=False, size=6.2 if crowded else 8.5)
     axes.set_xlabel(control, labelpad=1, x=0.4, parse_math=False)
     axes.set(xlim=(edges[0], edges[-1]), ylabel="time in µs")
     listed = ", ".join(f"{microseconds(us)} µs at {label}" for label, us in timed.items())
