@@ -107,6 +107,7 @@ def test_taking_the_mask_away_shows_the_error_until_the_length_fits():
     assert explorer.error is None and row(explorer, "load x_ptr") == ["8", "128", "100%", "16"]
 
 
+@pytest.mark.broad
 def test_one_warps_elements_request_and_banks_are_as_the_chapter_says():
     explorer = explore_threads()
     assert "wants 128 bytes, and moves 8 sectors of 32 bytes: 50%" in explorer.picture.caption
