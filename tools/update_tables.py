@@ -1,9 +1,11 @@
 """Rewrite the measured tables in README.md and docs/ from the shipped recordings: `make docs`.
 
 A table stands between `<!-- headline: CHAPTER/CASE ... -->` and `<!-- end -->`. Its kind may
-also be `comparison`, or `times` for a comparison that leaves the copy out.
+also be `comparison`, `times` for a comparison that leaves the copy out, or `summary`. A name may
+have wildcards.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable
 from functools import partial
@@ -18,13 +20,17 @@ _KINDS: dict[str, Callable[..., str]] = {
     "headline": report.headline,
     "comparison": report.comparison,
     "times": partial(report.comparison, ratios=False),
+    "summary": report.summary,
 }
-_TABLE = re.compile(r"(<!-- (headline|comparison|times): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def updated(page: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        names = match[3].split()
+        known = dict.fromkeys(f"{r.chapter}/{r.case}" for r in bench.recordings())
+        names = [
+            n for wanted in match[3].split() for n in fnmatch.filter(known, wanted) or [wanted]
+        ]
         records = [r for r in bench.recordings() if f"{r.chapter}/{r.case}" in names]
         cases = [name.split("/")[1] for name in names]
         return f"{match[1]}{_KINDS[match[2]](records, cases)}\n{match[4]}"

@@ -1,8 +1,13 @@
 """Records as tables, for the terminal, the docs and the notebooks."""
 
+import math
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from labkit.bench.book import Record
+
+_UNCHECKED = "labkit, check=False"
+_LARGE_US = 30  # a copy that takes less is mostly its launch
 
 
 def runs(records: Iterable[Record]) -> list[list[Record]]:
@@ -77,19 +82,46 @@ def comparison(
 
 
 def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
-    """labkit, the copy and the fastest peer, one row per case."""
+    """labkit with its checks on, the copy and the fastest peer, one row per case."""
     last = latest(records)
     chosen = [best(last[case]) for case in cases or last]
     rows = []
     for run in chosen:
-        ours = next((r for r in run if r.role == "labkit"), None)
+        ours = next((r for r in run if r.role == "labkit" and r.method != _UNCHECKED), None)
         peers = [r for r in run if r.role == "peer" and r.median_us]
         peer = min(peers, key=lambda r: r.median_us or 0, default=None)
         rival = f"{cell(peer)}, {peer.method}" if peer else ""
-        options = ours.method.removeprefix("labkit") if ours else ""
-        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours) + options, rival])
+        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours), rival])
     table = markdown_table(["chapter", "case", "plain copy", "labkit", "fastest peer"], rows)
     return f"{table}\n\n{_origins(run[0] for run in chosen)}"
+
+
+def summary(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
+    """A sweep of shapes in a few sentences: its median, its worst, and where PyTorch is ahead."""
+    last = latest(records)
+    chosen = [{r.method: r for r in best(last[case])} for case in cases or last]
+
+    def time(run: dict[str, Record], method: str) -> float:
+        return run[method].median_us or math.inf
+
+    def copies(run: dict[str, Record], method: str = "labkit") -> float:
+        return run[method].ratio or math.inf
+
+    large = [run for run in chosen if (run["labkit"].copy_us or 0) >= _LARGE_US]
+    worst = max(large, key=copies)
+    behind = [
+        f"{run['labkit'].title} ({microseconds(ours)} µs, to {microseconds(theirs)})"
+        for run in chosen
+        if (ours := time(run, _UNCHECKED if _UNCHECKED in run else "labkit"))
+        > 1.02 * (theirs := time(run, "PyTorch"))
+    ]
+    return (
+        f"Of {len(chosen)} default calls, the {len(large)} whose copy takes {_LARGE_US} µs or more "
+        f"take a median of **{median(map(copies, large)):.2f} copies**. The worst is "
+        f"{worst['labkit'].title}, at {copies(worst):.1f}, where PyTorch takes "
+        f"{copies(worst, 'PyTorch'):.0f}. Leaving out the check of indices, eager PyTorch is more "
+        f"than 2% ahead in {len(behind)}{': ' if behind else ''}{'; '.join(behind)}."
+    )
 
 
 def _origins(records: Iterable[Record], ratios: bool = True) -> str:

@@ -97,8 +97,31 @@ def test_joining_a_book_with_no_last_newline_loses_no_whole_record(tmp_path, cut
         assert bench.read(path) == records[: len(records) - 2 + kept] + records
 
 
-def test_the_headline_names_the_options_of_our_call():
-    assert "), check=False |" in report.headline(bench.recordings("atomics"), ["skewed"])
+def test_the_headline_shows_the_call_with_its_checks_on():
+    records = bench.recordings("atomics")
+    cells = {r.method: report.cell(r) for r in report.best(report.latest(records)["skewed"])}
+    table = report.headline(records, ["skewed"])
+    assert cells["labkit, check=True"] in table
+    assert cells["labkit, check=False"] not in table
+
+
+def test_the_summary_of_a_sweep():
+    like = bench.recordings("shapes")[1]
+    cases = {  # the copy, and then labkit, PyTorch and labkit unchecked
+        "tiny": (5, 50, 10),
+        "good": (100, 110, 300),
+        "level but for its check": (100, 150, 120, 121),
+        "bad": (100, 400, 900),
+    }
+    records = [
+        dataclasses.replace(like, run=n, case=n, title=n, method=m, median_us=us, copy_us=copy)
+        for n, (copy, *times) in cases.items()
+        for m, us in zip(["labkit", "PyTorch", "labkit, check=False"], times, strict=False)
+    ]
+    text = report.summary(records)
+    assert "Of 4 default calls, the 3 whose" in text
+    assert "**1.50 copies**. The worst is bad, at 4.0, where PyTorch takes 9." in text
+    assert text.endswith("ahead in 1: tiny (50.0 µs, to 10.0).")
 
 
 @pytest.mark.parametrize(
