@@ -9,7 +9,6 @@ from labkit.bench.runner import error_of, jobs
 from labkit.bench.sweep import Address, address_of
 from labkit.lessons import sweeps
 from labkit.lessons.atomics.explorer import explore_bins
-from labkit.lessons.atomics.steps import skewed
 from labkit.lessons.barriers.explorer import explore_waits
 from labkit.lessons.basics.explorer import explore_blocks, explore_threads
 from labkit.lessons.conv1d.explorer import explore_ring
@@ -164,21 +163,15 @@ def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
     assert "180 bytes apart" in explorer.error
 
 
-def test_copies_end_a_warps_queues_and_many_bins_save_fewer_atomics():
-    def bins_used(bins):
-        """By each of 8 programs, which take blocks of 512 in turn. Each costs a global atomic."""
-        torch.manual_seed(0)
-        blocks = skewed(8192, bins, 8).view(-1, 8, 512)
-        return sum(len(blocks[:, program].unique()) for program in range(8))
-
+def test_copies_end_a_warps_queues_and_bins_can_outnumber_the_values():
     explorer = explore_bins()
-    assert f"take {bins_used(128):,} global atomics" in explorer.picture.title
+    assert "take 1,024 global atomics" in explorer.picture.title
     move(explorer, method="up to 32 copies")
     assert "Bank conflicts at shared bins: 0." in explorer.reason
     assert "that fit: 32." in explorer.picture.notes[1]
     move(explorer, bins=4096)
     assert "that fit: 2." in explorer.picture.notes[1]
-    assert f"take {bins_used(4096):,} global atomics" in explorer.picture.title
+    assert "take 32,768 global atomics" in explorer.picture.title
 
 
 def test_who_deadlocks_and_who_races_is_as_the_chapter_says():
