@@ -27,14 +27,17 @@ Function = Callable[..., Tensor]
 def _case(
     title: str, moved: int, inputs: Inputs, functions: tuple[Function, Function, Function],
     tolerance: float = 0.0, target: float | None = None, clock: Clock = "device",
-    checked: bool = False,
+    checked: bool = False, sorts: int = 0,
 ) -> Case:  # fmt: skip
-    """`functions` are labkit's, PyTorch's and the reference. On the held clock, their backwards."""
+    """`functions` are labkit's, PyTorch's and the reference. On the held clock, their backwards.
+
+    `sorts` is how many indices labkit sorts, which takes scratch of its own.
+    """
     ours, eager, exact = (
         backward(calling(f)) if clock == "held" else calling(f) for f in functions
     )
     methods = [
-        Method("labkit", "labkit", ours, scratch=max(moved, 2**26)),
+        Method("labkit", "labkit", ours, scratch=max(moved, 2**26) + 32 * sorts),
         Method("PyTorch", "peer", eager, tolerance=tolerance and 0.5),  # its long sums drift
     ]
     if checked:
@@ -144,7 +147,13 @@ def gather(
         if clock == "held":
             moved, functions = (count + table[0]) * row, (labkit.gather_rows, eager, in_float32)
             yield _case(
-                f"gather backward {title}", moved, with_gradient, functions, 2**-7, clock=clock
+                f"gather backward {title}",
+                moved,
+                with_gradient,
+                functions,
+                2**-7,
+                clock=clock,
+                sorts=count,
             )
         else:
             functions = labkit.gather_rows, eager, reference.gather_rows

@@ -149,6 +149,7 @@ def rewritten(name, body):
 
 
 @pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
+@pytest.mark.sweep
 def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_path):
     verdict = TASKS[name].check(pasted(solution(name), name, tmp_path))
     assert verdict.passed and verdict.efficient, verdict

@@ -120,6 +120,8 @@ def test_one_warps_elements_request_and_banks_are_as_the_chapter_says():
     assert "4 threads hold each element" in explorer.picture.caption
 
 
+@pytest.mark.sweep
+@pytest.mark.broad
 def test_the_ring_opens_on_a_halo_and_spills_where_the_chapter_says():
     explorer = explore_ring()
     assert explorer.picture.title == "At t = 17, the ring of program 2 holds x[14] to x[17]"

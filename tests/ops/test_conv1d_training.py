@@ -113,6 +113,7 @@ def test_mambas_own_case_in_short_blocks(device, packed):
 
 @layouts
 @pytest.mark.sweep
+@pytest.mark.broad
 def test_several_time_blocks_and_a_wider_state(device, by_time):
     x = data(2, 700, 2, by_time=by_time, device=device, dtype=torch.bfloat16)
     check(x, data(2, 3, device=device), None, data(2, 2, 2, device=device))
@@ -232,6 +233,7 @@ def test_offsets_past_32_bits(device, strides):
 
 
 @layouts
+@pytest.mark.sweep
 def test_gradcheck(device, by_time):
     shapes = [(7, 2), (2, 3), (2,), (3, 2, 2)]
     inputs = [data(*s, device=device, dtype=torch.float64) for s in shapes]

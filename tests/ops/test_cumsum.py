@@ -72,6 +72,8 @@ def test_a_transposed_matrix_is_walked(device):
     check(whole(21, 1030, device=device).float().T, config={"BLOCK": 8})
 
 
+@pytest.mark.sweep
+@pytest.mark.broad
 def test_three_levels_of_groups(device):
     check(whole(1100, device=device).float(), config={"BLOCK": 1, "num_warps": 1})
 

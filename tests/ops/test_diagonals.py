@@ -31,6 +31,7 @@ def test_it_is_the_gradient_of_a_position_bias(device, shape):
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float64])
 @pytest.mark.sweep
+@pytest.mark.broad
 def test_sums_are_kept_in_32_bits_or_more(device, dtype):
     ones = torch.ones(1, dtype=dtype, device=device).expand(3, 700, 700)[:, :, :33]
     check(ones)
@@ -91,6 +92,8 @@ def test_offsets_past_32_bits(device, strides):
     check(grad.copy_(whole(3, 3, 3)))
 
 
+@pytest.mark.sweep
+@pytest.mark.broad
 def test_deterministic_sums_agree_on_every_schedule():
     grad, config = torch.randn(6, 16, 16), {"BLOCK_M": 4, "BLOCK_N": 4, "TILES": 2}
 

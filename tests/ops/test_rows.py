@@ -180,6 +180,7 @@ def test_the_validating_kernel_agrees_with_the_host(device, seed, length):
 
 @pytest.mark.parametrize("length", [5000, 2**40])
 @pytest.mark.parametrize("count", [200, 1100, 4500])
+@pytest.mark.sweep
 def test_one_repeat_is_found_among_many_destinations(device, count, length):
     targets = torch.randperm(count, device=device) * (length // count)
     for repeated in (False, True):

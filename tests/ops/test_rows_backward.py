@@ -14,6 +14,8 @@ def test_the_gradient_of_a_sum_has_stride_zero(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.sweep
+@pytest.mark.broad
 def test_repeated_rows_are_summed_in_float32(device, dtype):
     src = torch.zeros(2, 3, dtype=dtype, device=device, requires_grad=True)
     gather_rows(src, [1] * 4096).sum().backward()
@@ -40,6 +42,7 @@ def test_runs_of_any_length_with_padding_and_bad_indices(device, seed, monkeypat
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.sweep
 def test_gradcheck_to_second_order(device, dtype):
     src = torch.randn(3, 2, dtype=dtype, device=device, requires_grad=True)
 
