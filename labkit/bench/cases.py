@@ -1,9 +1,10 @@
 """What a benchmark is: inputs, the right answer, and the methods that compete."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from functools import partial, wraps
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -13,6 +14,9 @@ Clock = Literal["device", "held", "graph", "wall", "enqueue"]
 Role = Literal["ceiling", "labkit", "lesson", "peer", "reader"]
 
 TARGET_CARD = "NVIDIA H100 80GB HBM3"  # where the targets were set; they say nothing of another
+_LEAST_TO_HALVE = 2**23  # bytes. If a case below this does not fit, its size is not the reason.
+
+_Maker = TypeVar("_Maker", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,22 @@ class Case:
     target: float | None = None  # for labkit's time over the copy's, on TARGET_CARD
     clock: Clock = "device"
     memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out
+    smaller: Callable[[], "Case"] | None = field(default=None, repr=False)  # set by `halving`
+
+    @property
+    def needs_bfloat16(self) -> bool:
+        """A title names its case's types. A reader's own case is tried, whatever it holds."""
+        return "bfloat16" in self.title and any(m.role != "reader" for m in self.methods)
+
+    def halved(self) -> "Case | None":
+        """This case with the same name and methods, on a smaller problem that has no target."""
+        small = self.smaller() if self.smaller and self.bytes >= _LEAST_TO_HALVE else None
+        if small is None or small.bytes >= self.bytes:
+            return None
+        resized = {method.name: method for method in small.methods}
+        methods = [replace(resized.get(m.name, m), sweep=m.sweep) for m in self.methods]
+        title = f"{small.title} (made smaller to fit)"
+        return replace(small, name=self.name, title=title, methods=methods, target=None)
 
     def plus(self, function: Callable[..., Result], name: str | None = None) -> "Case":
         """This case with one more method: `function(*inputs)`, which must return the result."""
@@ -58,3 +78,32 @@ class Case:
             raise ValueError(f"this case has a method called {name!r} already; pass another name=")
         mine = Method(name, "reader", lambda *inputs: partial(function, *inputs))
         return replace(self, methods=[*self.methods, mine])
+
+
+def halving(*sizes: str) -> Callable[[_Maker], _Maker]:
+    """For a function that makes a case, or several: the arguments to halve for a small card."""
+
+    def decorate(make: _Maker) -> _Maker:
+        @wraps(make)
+        def sized(*args: Any, **kwargs: Any) -> Case | list[Case]:
+            given = inspect.signature(make).bind(*args, **kwargs).arguments
+            smaller = partial(sized, **given | {name: _half(given[name]) for name in sizes})
+
+            def sibling(index: int) -> Case:
+                return cast(list[Case], smaller())[index]
+
+            if isinstance(made := make(*args, **kwargs), Case):
+                return replace(made, smaller=cast(Callable[[], Case], smaller))
+            return [replace(case, smaller=partial(sibling, i)) for i, case in enumerate(made)]
+
+        return cast(_Maker, sized)
+
+    return decorate
+
+
+def _half(size: int | tuple[int, ...]) -> int | tuple[int, ...]:
+    """Of a number, or of a shape's first axis. Triton compiles a multiple of 16 differently, so
+    from 32 up the remainder by 16 stays."""
+    first, *rest = size if isinstance(size, tuple) else (size,)
+    half = first - first // 32 * 16 if first >= 32 else (first + 1) // 2
+    return (half, *rest) if isinstance(size, tuple) else half

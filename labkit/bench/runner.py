@@ -6,7 +6,7 @@ import datetime
 import importlib.metadata
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,9 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
     """Yield a record for the copy, and then one for each method, as it is measured.
 
     A method that is missing, fails or gives a wrong result gets a record that says so, no time.
-    What does not fit in the GPU's memory is recorded as skipped.
+    A case that does not fit in the GPU's memory is halved until it does, and its records have the
+    title and bytes of what was run. What still does not fit is recorded as skipped, and so is a
+    case in bfloat16 on a card that has none.
     """
     if not torch.cuda.is_available():
         raise RuntimeError(
@@ -38,11 +40,62 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
             "labkit.bench.recordings() has the measurements that ship with labkit."
         )
     device = torch.device("cuda", torch.cuda.current_device())
+    start = _start(case, device, sweep)
+    while start.cramped and (smaller := case.halved()):
+        del start  # and with it the inputs, which are in the way
+        case, start = smaller, _start(smaller, device, sweep)
+    yield start.copy
+    for method, config in jobs(case, sweep):
+        record = dataclasses.replace(
+            start.blank,
+            method=method.name,
+            role=method.role,
+            config=None if config is None else dict(config),
+            versions=start.blank.versions | _installed(method.package),
+        )
+        if record.status == "ok":
+            tolerance = method.tolerance or case.tolerance
+            record = _attempt(record, method, start.inputs, start.expected, tolerance)
+        yield record
+
+
+class _Start(NamedTuple):
+    """What a case's methods start from."""
+
+    copy: Record
+    blank: Record  # for each method to fill in, unless it says why none can run
+    cramped: bool = False  # the GPU ran out of memory, or is likely to
+    inputs: tuple[Any, ...] = ()
+    expected: Result = ()
+
+
+def _start(case: Case, device: torch.device, sweep: bool) -> _Start:
+    blank = _blank(case, run_size=1 + len(jobs(case, sweep)))
+    if case.needs_bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        reason = "this GPU has no native bfloat16, which came with sm_80"
+        blank = dataclasses.replace(blank, status="skipped", reason=reason)
+        return _Start(blank, blank)
     torch.manual_seed(0)
-    work = jobs(case, sweep)
-    blank = Record(
+    try:
+        copy = _timed(blank, _plain_copy(case.bytes, device))
+    except Exception as error:
+        copy = _unmeasured(blank, error)
+    copy, blank = (dataclasses.replace(r, copy_us=copy.median_us) for r in (copy, blank))
+    try:
+        inputs, expected = _set_up(case, device)
+    except Exception as error:
+        blank = _unmeasured(blank, error, "while making the inputs and the right answer, ")
+        return _Start(copy, blank, cramped=blank.status == "skipped")
+    cramped = copy.status == "skipped"
+    if case.smaller and not cramped:
+        cramped = not _can_allocate(_working_bytes(case, expected), device)
+    return _Start(copy, blank, cramped, inputs, expected)
+
+
+def _blank(case: Case, run_size: int) -> Record:
+    return Record(
         run=uuid.uuid4().hex[:12],
-        run_size=1 + len(work),
+        run_size=run_size,
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         card=torch.cuda.get_device_name(),
         versions={
@@ -60,34 +113,32 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         clock=case.clock,
         cache="flushed" if case.clock in ("device", "held") else "warm",
     )
-    try:
-        copy = _timed(blank, _plain_copy(case.bytes, device))
-    except Exception as error:
-        copy = _unmeasured(blank, error)
-    blank = dataclasses.replace(blank, copy_us=copy.median_us)
-    yield dataclasses.replace(copy, copy_us=copy.median_us)
-
-    try:
-        inputs, expected = _set_up(case, device)
-    except Exception as error:
-        blank = _unmeasured(blank, error, "while making the inputs and the right answer, ")
-    for method, config in work:
-        record = dataclasses.replace(
-            blank,
-            method=method.name,
-            role=method.role,
-            config=None if config is None else dict(config),
-            versions=blank.versions | _installed(method.package),
-        )
-        if record.status == "ok":
-            record = _attempt(record, method, inputs, expected, method.tolerance or case.tolerance)
-        yield record
 
 
 def _set_up(case: Case, device: torch.device) -> tuple[tuple[Any, ...], Result]:
     torch.cuda.empty_cache()
     inputs = case.inputs(device)
     return inputs, case.expected(*inputs)
+
+
+def _working_bytes(case: Case, expected: Result) -> int:
+    """An estimate of what checking and timing a method takes, beyond the inputs and the answer."""
+    parts = expected if isinstance(expected, tuple) else (expected,)
+    result = sum(part.nbytes for part in parts)
+    nans = 2 * result
+    comparing = 3 * 4 * sum(part.numel() for part in parts) if case.tolerance else 0
+    scratch, flush = 2 * case.bytes, 2**28
+    return result + max(nans, comparing) + scratch + flush
+
+
+def _can_allocate(size: int, device: torch.device) -> bool:
+    try:
+        torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        torch.cuda.empty_cache()
+    return True
 
 
 def _attempt(

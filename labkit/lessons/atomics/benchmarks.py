@@ -10,12 +10,13 @@ import triton
 
 import labkit
 from labkit._runtime.launch import processors
-from labkit.bench.cases import Call, Case, Method
+from labkit.bench.cases import Call, Case, Method, halving
 from labkit.lessons._peers import CUPY, calling, compiled, cuda_kernel
 from labkit.lessons.atomics import steps
 
 CHAPTER = "atomics"
 SIDES = (128, 256, 512, 1024, 2048)
+_HEADS = 2048
 
 Tensor = torch.Tensor
 _cuda = partial(cuda_kernel, Path(__file__).with_name("peers.cu"))
@@ -42,6 +43,7 @@ def _cuda_bincount(index: Tensor, values: Tensor, bins: int) -> Call:
     return call
 
 
+@halving("n")
 def bincount(name: str, n: int, bins: int, power: int, target: float | None = None) -> Case:
     per_sm = 8 if bins <= 128 else 2
 
@@ -106,7 +108,7 @@ def _table_case(name: str, heads: int, side: int, remark: str, methods: list[Met
     return Case(
         CHAPTER,
         name,
-        f"position-bias table, N = {side}{remark}",
+        f"position-bias table, N = {side}{remark}" + f", {heads:,} heads" * (heads != _HEADS),
         bytes=4 * heads * (side // steps.TILE_N) * (2 * side - 1),
         inputs=lambda device: (heads, side, device),
         expected=steps.expected_tables,
@@ -120,6 +122,7 @@ def _in_global(name: str, sem: str, scope: str = "gpu") -> Method:
     return Method(name, "lesson", prepare)
 
 
+@halving("heads")
 def position_table(heads: int, side: int) -> Case:
     def in_shared(*inputs: Any, config: Mapping[str, int] | None = None) -> Call:
         return partial(steps.tables, steps.table_shared, *inputs, **(config or {}))
@@ -137,6 +140,7 @@ def position_table(heads: int, side: int) -> Case:
     return _table_case(f"table{side}", heads, side, "", methods)
 
 
+@halving("heads")
 def orderings(heads: int, side: int) -> Case:
     pairs = [(sem, scope) for sem in ("relaxed", "acq_rel") for scope in ("cta", "gpu", "sys")]
     methods = [_in_global(f"{sem}, {scope}", sem, scope) for sem, scope in pairs]
@@ -171,6 +175,7 @@ def _cuda_diagonals(grad: Tensor) -> Call:
     return call
 
 
+@halving("batch")
 def diagonals(name: str, batch: int, side: int, target: float | None = None) -> Case:
     def step(label: str, kernel: Any) -> Method:
         tile = {"BLOCK_M": min(side, 8), "BLOCK_N": min(side, 256)}
@@ -208,6 +213,6 @@ CASES = [
     bincount("bins131072", 2**26, 2**17, 1),
     diagonals("diagonals", 128, 2048, 1.02),
     diagonals("one-matrix", 1, 4096),
-    *(position_table(2048, side) for side in SIDES),
-    orderings(2048, 512),
+    *(position_table(_HEADS, side) for side in SIDES),
+    orderings(_HEADS, 512),
 ]

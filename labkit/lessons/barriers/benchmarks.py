@@ -8,7 +8,7 @@ import torch
 
 import labkit
 from labkit._runtime.launch import processors
-from labkit.bench.cases import Call, Case, Method
+from labkit.bench.cases import Call, Case, Method, halving
 from labkit.lessons._peers import CUPY, calling, compiled, cuda_kernel
 from labkit.lessons.barriers import steps
 
@@ -74,6 +74,7 @@ def _cumsum(x: Tensor) -> Tensor:
     return torch.cumsum(x, -1)
 
 
+@halving("shape")
 def scan(name: str, shape: tuple[int, ...], target: float | None = None) -> Case:
     count, whole = torch.Size(shape).numel(), len(shape) == 1
     sweep = [{"BLOCK": b, "num_warps": w} for b in (1024, 4096, 8192, 16384) for w in (4, 8)]

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from labkit.bench.cases import Call, Case, Clock, Method
+from labkit.bench.cases import Call, Case, Clock, Method, halving
 from labkit.lessons._peers import calling
 from labkit.lessons.basics.steps import add_relu
 
@@ -20,6 +20,7 @@ def _eager(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.relu(x + y)
 
 
+@halving("n")
 def _case(name: str, n: int, clock: Clock, remark: str = "") -> Case:
     sweep = [{"BLOCK": b, "num_warps": w} for b in (32, 128, 1024, 8192) for w in (1, 4, 16)]
     return Case(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import labkit
-from labkit.bench.cases import Call, Case, Method
+from labkit.bench.cases import Call, Case, Method, halving
 from labkit.lessons._peers import backward, calling, compiled
 from labkit.lessons.conv1d import dropin_cases, model_cases, peers, steps
 
@@ -33,6 +33,7 @@ def _labkit(blocks_t: tuple[int, ...], blocks_n: tuple[int, ...], **fixed: Any) 
     return Method("labkit", "labkit", calling(labkit.causal_conv1d, **fixed), sweep)
 
 
+@halving("channels")
 def shared_weights(length: int, channels: int, width: int, name: str) -> Case:
     """The asker's problem: float32, with one set of weights for all channels."""
     tiles = [{"BLOCK_T": t, "BLOCK_N": n} for t in (8, 4, 16, 32) for n in (128, 256, 512)]
@@ -68,6 +69,7 @@ def per_channel(shape: tuple[int, int, int], name: str) -> Case:
     return model_cases.forward(name, shape)
 
 
+@halving("channels")
 def shared_gradients(length: int, channels: int, width: int, name: str) -> Case:
     """The backward pass of the asker's problem."""
     shape, reference = (length, channels), labkit.reference.causal_conv1d

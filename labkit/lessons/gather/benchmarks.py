@@ -8,7 +8,7 @@ import torch
 import triton
 
 import labkit
-from labkit.bench.cases import Call, Case, Clock, Method
+from labkit.bench.cases import Call, Case, Clock, Method, halving
 from labkit.lessons._peers import calling, compiled
 from labkit.lessons.gather import steps
 
@@ -85,6 +85,7 @@ def _copy_case(
     )
 
 
+@halving("count", "length")
 def random_rows(
     name: str, count: int, length: int, width: int, dtype: torch.dtype, target: float | None
 ) -> list[Case]:

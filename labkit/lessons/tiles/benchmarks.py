@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import labkit
-from labkit.bench.cases import Call, Case, Method
+from labkit.bench.cases import Call, Case, Method, halving
 from labkit.lessons._peers import calling, compiled
 from labkit.lessons.tiles import native, steps
 
@@ -87,6 +87,7 @@ def _assign(dst: Tensor, src: Tensor) -> Tensor:
     return dst.copy_(src)
 
 
+@halving("side")
 def copy(side: int) -> Case:
     sweep = [{"BLOCK_M": m, "BLOCK_N": n} for m in (1, 4, 16) for n in (16, 64, 256, 1024)]
     methods = [
@@ -102,6 +103,7 @@ def _contiguous(x: Tensor) -> Tensor:
     return x.T.contiguous()
 
 
+@halving("shape")
 def transpose(name: str, shape: tuple[int, int], dtype: torch.dtype, target: float | None) -> Case:
     sweep = [{"BLOCK_M": m, "BLOCK_N": n} for m in (4, 32, 64, 128) for n in (32, 64, 128)]
     aligned = all(side * dtype.itemsize % 16 == 0 for side in shape)
@@ -113,12 +115,14 @@ def transpose(name: str, shape: tuple[int, int], dtype: torch.dtype, target: flo
     return _matrix_case(name, "transpose {}", shape, dtype, _contiguous, methods, target=target)
 
 
+@halving("side")
 def library_copy(side: int) -> Case:
     methods = _both_ways(steps.grid_of_tiles, _copying(BLOCK_M=4, BLOCK_N=256))
     title, shape = "copy {}, in a grid of tiles", (side, side)
     return _matrix_case("library-copy", title, shape, torch.float32, torch.clone, methods)
 
 
+@halving("side")
 def library_matmul(side: int) -> Case:
     config = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 
