@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             words = lab.with_values_attached(words)
         arguments, rest = parser.parse_known_args(words)
         arguments.rest = rest
-        if rest and (arguments.command is not _lab or arguments.copy_only):
+        if rest and (arguments.command is not _lab or arguments.copy_only or arguments.update):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         status = int(arguments.command(arguments))
         sys.stdout.flush()
@@ -52,8 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Other options, such as --port=9000, are passed on to JupyterLab.",
         allow_abbrev=False,
     )
-    opening.add_argument("folder", type=Path, metavar="DIR", help="files there are never replaced")
+    opening.add_argument(
+        "folder", type=Path, nargs="?", metavar="DIR", help="--update defaults to the current one"
+    )
     opening.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+    opening.add_argument(
+        "--update",
+        action="store_true",
+        help="replace the notebooks that you have not changed, put new ones beside the others, "
+        "and stop",
+    )
     opening.set_defaults(command=_lab)
 
     measuring = commands.add_parser("bench", help="check and time kernels on this GPU")
@@ -102,7 +110,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _lab(arguments: argparse.Namespace) -> bool:
-    folder = book.expanded(arguments.folder)
+    folder = arguments.folder and book.expanded(arguments.folder)
+    if arguments.update:
+        lab.update(folder)
+        return False
+    if folder is None:
+        raise ValueError("name a folder for the notebooks, as in: labkit lab my-book")
     lab.copy(folder)
     if not arguments.copy_only:
         lab.start(folder, arguments.rest)

@@ -3,12 +3,16 @@
 import contextlib
 import importlib.util
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from labkit import copies
+
 _PACKAGE = Path(__file__).parent
 _VISITED = ".labkit-visited"  # left in a folder once JupyterLab has been opened there
+_OUR_FLAGS = ("--", "--copy-only", "--update", "--help")
 ADD_THE_EXTRA = (
     'Install labkit again with [lab], as you did before: pip install ".[lab]" in a clone, '
     '"FILE.whl[lab]" for a wheel, or "triton-labkit[lab] @ git+URL".'
@@ -25,24 +29,19 @@ def notebooks() -> list[Path]:
 
 def copy(folder: Path) -> None:
     """Add the notebooks that `folder` lacks. A file that is there already is never touched."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; name a folder for the notebooks")
-    folder.mkdir(parents=True, exist_ok=True)
-    for notebook in notebooks():
-        target, ours = folder / notebook.name, notebook.read_bytes()
-        if os.path.lexists(target):
-            same = target.is_file() and target.read_bytes() == ours
-            remark = "" if same else " (it differs from ours: rename it to get a fresh one)"
-            print(f"kept    {target}{remark}")
-            continue
-        file = open(target, "xb")  # noqa: SIM115 (only a file that we made may be removed)
-        try:
-            with file:
-                file.write(ours)
-        except BaseException:  # half a notebook would pass for the reader's own next time
-            target.unlink()
-            raise
-        print(f"copied  {target}")
+    with copies.opened(folder) as book:
+        for notebook in notebooks():
+            print(book.add(notebook))
+
+
+def update(folder: Path | None) -> None:
+    """Give `folder`, or the current one, every notebook as it is now, and lose nothing in it."""
+    if folder is None and not any(Path(notebook.name).exists() for notebook in notebooks()):
+        raise ValueError("the notebooks are not here; name their folder: labkit lab DIR --update")
+    with copies.opened(folder or Path()) as book:
+        for notebook in notebooks():
+            print(book.update(notebook), flush=True)
+    print(f"Open the book with: labkit lab {shlex.quote(str(folder or '.'))}")
 
 
 def start(folder: Path, options: Sequence[str]) -> None:
@@ -76,7 +75,7 @@ def with_values_attached(words: Sequence[str]) -> list[str]:
 
 
 def _takes_a_value(word: str) -> bool:
-    if not word.startswith("--") or "=" in word or word in ("--", "--copy-only", "--help"):
+    if not word.startswith("--") or "=" in word or word in _OUR_FLAGS:
         return False
     _needs_jupyterlab()
     from jupyter_server.serverapp import flags
