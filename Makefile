@@ -29,11 +29,15 @@ test-broad: $(READY)
 
 # The tests and notebooks with another Triton first on the path: every architecture, but one case
 # of each sweep. What never touches Triton is left out.
-test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*
+test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*$(ALSO_FIRST)
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
 	$(PYTEST) -m "not (sweep and broad)" --ignore tests/test_browser.py --ignore tests/test_install.py
 	$(NBVAL)
+
+# Triton 3.6.0 is Colab's, so that run has Colab's other packages too, but for its PyTorch.
+test-triton-3.6.0: ALSO_FIRST = :$(CURDIR)/.venv/colab
+test-triton-3.6.0: .venv/colab/.installed
 
 # Run the notebooks on the CPU and save their outputs.
 notebooks: $(READY)
@@ -56,4 +60,10 @@ $(READY): requirements.txt pyproject.toml
 
 .venv/triton-%/.installed: | $(READY)
 	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
+
+.venv/colab/.installed: tests/colab.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --target $(@D) $$(grep -Ev '^(#|torch=|triton=)' $<)
+	PYTHONPATH=$(@D) $(BIN)/python -c 'import ipywidgets; assert "/colab/" in ipywidgets.__file__'
 	touch $@

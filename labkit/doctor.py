@@ -15,7 +15,9 @@ import labkit
 from labkit import _platform
 from labkit.lab import ADD_THE_EXTRA
 
-_LAB = ("jupyterlab", "ipywidgets", "matplotlib")
+_FOR_NOTEBOOKS = ("ipywidgets", "matplotlib")
+_OLDEST_GPU = (7, 5)
+_WITHOUT_THE_GPU = "Set CUDA_VISIBLE_DEVICES= to use the simulator."
 _REINSTALL = (
     "Install labkit in a new virtual environment; in a checkout, delete .venv and `make lab`."
 )
@@ -55,21 +57,31 @@ def examine() -> Checkup:
         _triton(),
         _notebooks(),
         _gpu(),
+    ]
+    if _interpreting():  # every self-test would fail, for that one reason
+        return Checkup(tuple(checks))
+    checks += [
         _self_test("simulator", "runs a kernel, and gets the right answer", _simulate),
         _self_test("compiler", "compiles a kernel for an H100", _compile),
     ]
     if torch.cuda.is_available() and not torch.version.hip:
-        fix = _REINSTALL
+        fix = _WITHOUT_THE_GPU if torch.cuda.get_device_capability() < _OLDEST_GPU else _REINSTALL
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             fix = "Triton builds its launcher in C: install gcc and Python's headers."
         checks.append(_self_test("GPU run", "gets the right answer", lambda: _run("cuda"), fix))
     return Checkup(tuple(checks))
 
 
+def _interpreting() -> bool:
+    """As Triton reads the variable."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
+
+
 def _triton() -> Check:
     version = triton.__version__
-    if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
-        return Check("Triton", version, "Unset TRITON_INTERPRET: labkit simulates without it.")
+    if _interpreting():
+        fix = "Unset TRITON_INTERPRET, and run this again: labkit simulates without it."
+        return Check("Triton", f"{version}, with TRITON_INTERPRET set", fix)
     if not _platform.supported(version):
         return Check("Triton", version, f"labkit needs {_platform.TRITONS}. {_REINSTALL}")
     return Check("Triton", version)
@@ -77,11 +89,14 @@ def _triton() -> Check:
 
 def _notebooks() -> Check:
     try:
-        found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LAB)
+        found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _FOR_NOTEBOOKS)
     except importlib.metadata.PackageNotFoundError as error:
         fix = f"The kernels work without it, but not the notebooks. {ADD_THE_EXTRA}"
         return Check("notebooks", f"{error.name} is not installed", fix, required=False)
-    return Check("notebooks", found)
+    try:
+        return Check("notebooks", f"jupyterlab {importlib.metadata.version('jupyterlab')}, {found}")
+    except importlib.metadata.PackageNotFoundError:
+        return Check("notebooks", f"{found}; no JupyterLab, which only `labkit lab` needs")
 
 
 def _gpu() -> Check:
@@ -92,8 +107,7 @@ def _gpu() -> Check:
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()
         found = f"{torch.cuda.get_device_name()} (sm_{major}{minor})"
-        old = "Triton supports sm_80 and later. Set CUDA_VISIBLE_DEVICES= to use the simulator."
-        return Check("GPU", found, old if major < 8 else "", required=False)
+        return Check("GPU", found, _what_it_lacks(major, minor), required=False)
     if not shutil.which("nvidia-smi"):
         return Check("GPU", "none: kernels run in the simulator, and timings are recordings")
     fix = "Install a CUDA build of PyTorch."
@@ -102,6 +116,14 @@ def _gpu() -> Check:
     return Check(
         "GPU", "an NVIDIA driver is installed, but PyTorch sees no GPU", fix, required=False
     )
+
+
+def _what_it_lacks(major: int, minor: int) -> str:
+    if (major, minor) < _OLDEST_GPU:
+        return f"labkit's kernels are compiled for sm_75 and later. {_WITHOUT_THE_GPU}"
+    if major < 8:
+        return "It has no native bfloat16 and no TMA. Benchmarks in bfloat16 are skipped."
+    return ""
 
 
 def _self_test(name: str, passed: str, test: Callable[[], None], fix: str = _REINSTALL) -> Check:

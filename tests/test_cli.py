@@ -163,3 +163,34 @@ def test_doctor_gives_the_fix_for_what_is_wrong(monkeypatch, capsys):
     assert "needs Triton 3.6 to 3.9" in out
     assert "FAIL compiler   OSError: ptxas is missing" in out
     assert "make lab" in out
+
+
+def test_with_the_interpreter_on_doctor_gives_that_one_fix(monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(doctor, "_run", lambda _: 1 / 0)
+    assert cli.main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert out.count("FAIL") == 1 and "Unset TRITON_INTERPRET" in out and "Install" not in out
+
+
+@pytest.mark.parametrize(
+    ("capability", "advice"), [((7, 0), "use the simulator"), ((7, 5), "no native bfloat16")]
+)
+def test_doctor_sends_only_cards_older_than_a_t4_to_the_simulator(monkeypatch, capability, advice):
+    answers = {"is_available": True, "get_device_name": "old", "get_device_capability": capability}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    check = doctor._gpu()
+    assert advice in check.fix and not check.required
+    assert ("simulator" in check.fix) == (capability < (7, 5))
+
+
+def test_doctor_is_content_with_a_jupyter_that_is_not_jupyterlab(monkeypatch):
+    def version(name):
+        if name == "jupyterlab":
+            raise doctor.importlib.metadata.PackageNotFoundError(name)
+        return "7.7.1"
+
+    monkeypatch.setattr(doctor.importlib.metadata, "version", version)
+    check = doctor._notebooks()
+    assert "ipywidgets 7.7.1" in check.found and not check.fix

@@ -1,6 +1,7 @@
 """What a reader gets from pip, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from labkit import cli, lab
+from labkit import cli, copies, lab
 
 ROOT = Path(__file__).parents[1]
 NAMES = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
@@ -48,7 +49,8 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
     run(site / "bin/labkit", "lab", "my book", "--copy-only", **outside)
-    assert sorted(p.name for p in (tmp_path / "my book").iterdir()) == NAMES
+    assert sorted(p.name for p in (tmp_path / "my book").iterdir()) == [copies.LIST, *NAMES]
+    assert (site / "labkit/released.txt").read_bytes() == copies.RELEASED.read_bytes()
     assert sorted(p.name for p in (site / "labkit/notebooks").iterdir()) == NAMES
     recorded = {path.stem for path in site.glob("labkit/bench/recordings/*.jsonl")}
     assert recorded == {path.stem for path in ROOT.glob("labkit/bench/recordings/*.jsonl")}
@@ -100,6 +102,23 @@ def test_the_kernels_alone_bring_no_jupyter_and_install_anywhere():
     needs = {r.name: r for r in map(Requirement, project["dependencies"])}
     assert needs.keys() == {"torch", "triton", "numpy", "greenlet", "ml_dtypes"}
     assert not needs["triton"].marker.evaluate({"sys_platform": "darwin"})
+
+
+def test_on_colab_pip_has_nothing_to_replace_and_only_greenlet_to_add():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    colab = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "tests/colab.txt").read_text(), re.M))
+    for extra, more in (("notebooks", set()), ("lab", {"jupyterlab", "nbval"})):
+        needs = [
+            *map(Requirement, project["dependencies"] + project["optional-dependencies"][extra])
+        ]
+        assert {need.name for need in needs} - colab.keys() == {"greenlet", *more}
+        assert all(colab[need.name] in need.specifier for need in needs if need.name in colab)
+    assert f"test-triton-{colab['triton']}: .venv/colab" in (ROOT / "Makefile").read_text()
+
+
+def test_the_image_is_built_for_the_user_that_we_check_it_with():
+    for path in ("docs/setup.md", "tools/check_binder.sh"):
+        assert "--user-id 1000 --user-name jovyan" in (ROOT / path).read_text()
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
