@@ -4,6 +4,8 @@ READY := .venv/.installed
 # The supported Tritons, other than the one that requirements.txt pins.
 OTHER_TRITONS ?= 3.6.0 3.8.0 3.9.0
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# Tests that need a browser or a new environment, or that read only lab books.
+PINNED_ONLY := test_browser.py test_labbook_browser.py test_install.py bench/test_book.py
 # Each notebook's cells must stay in one process, and in order.
 NBVAL := $(BIN)/pytest --nbval notebooks -n 2 --dist loadfile
 
@@ -32,7 +34,7 @@ test-broad: $(READY)
 test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*$(ALSO_FIRST)
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
-	$(PYTEST) -m "not (sweep and broad)" --ignore tests/test_browser.py --ignore tests/test_install.py
+	$(PYTEST) -m "not (sweep and broad)" $(PINNED_ONLY:%=--ignore tests/%) -k "not HuggingFace and not test_the_example"
 	$(NBVAL)
 
 # Triton 3.6.0 is Colab's, so that run has Colab's other packages too, but for its PyTorch.

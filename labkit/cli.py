@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import math
 import os
 import signal
@@ -183,13 +184,14 @@ def _bench(arguments: argparse.Namespace) -> bool:
         bench.append(out, [])  # an unwritable path should fail now, not after the measuring
     broken = False
     for name, case in cases.items():
-        print(f"\n{name}: {case.title}")
         if arguments.recorded:
             run = report.latest(bench.recordings(case.chapter)).get(case.name, [])
             records = iter(run if arguments.sweep else report.best(run))
         else:
             records = bench.measure(case, sweep=arguments.sweep)
-        for record in records:
+        first = list(itertools.islice(records, 1))  # its title has the size that fits this GPU
+        print(f"\n{name}: {(first[0] if first else case).title}")
+        for record in itertools.chain(first, records):
             if out:
                 bench.append(out, [record])
             print(terminal.record_line(record, case), flush=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import labkit
 from labkit import reference
-from labkit.bench.cases import Case, Clock, Method
+from labkit.bench.cases import Case, Clock, Method, halving
 from labkit.lessons._peers import backward, calling
 
 CHAPTER = "shapes"
@@ -88,6 +88,7 @@ def _torch_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.silu(y[..., :steps]).mT
 
 
+@halving("shape")
 def conv(
     shape: tuple[int, int, int], taps: int, dtype: torch.dtype = BF16, layout: str = "",
     targets: tuple[float | None, float | None] = (None, None),
@@ -126,6 +127,7 @@ def step(batch: int, channels: int) -> Iterator[Case]:
     yield _case(title, 12 * batch * channels, inputs, (ours, eager, exact), 2**-5, clock="wall")
 
 
+@halving("count", "table")
 def gather(
     count: int, table: tuple[int, ...], dtype: torch.dtype = BF16, spread: str = "",
     clocks: tuple[Clock, ...] = ("device", "held"),
@@ -161,6 +163,7 @@ def gather(
             yield _case(label, 2 * count * row, inputs, functions, clock=clock, checked=True)
 
 
+@halving("count", "table")
 def copy(
     count: int, table: tuple[int, ...], dtype: torch.dtype = BF16, clock: Clock = "device"
 ) -> Iterator[Case]:
@@ -181,6 +184,7 @@ def copy(
     yield _case(title, moved, inputs, (labkit.copy_rows, eager, exact), clock=clock, checked=True)
 
 
+@halving("n")
 def count(
     n: int, bins: int, dtype: torch.dtype | None, spread: str = "", target: float | None = None,
     clock: Clock = "device",
@@ -207,6 +211,7 @@ def count(
     yield _case(title, moved, inputs, functions, 1e-3 if dtype else 0, target, clock, checked=True)
 
 
+@halving("shape")
 def diagonals(
     shape: tuple[int, ...], dtype: torch.dtype = BF16, layout: str = "", target: float | None = None
 ) -> Iterator[Case]:
@@ -230,6 +235,7 @@ def diagonals(
     yield _case(title, moved, inputs, functions, 1e-4, target)
 
 
+@halving("shape")
 def scan(
     shape: tuple[int, ...], dtype: torch.dtype = F32, layout: str = "", target: float | None = None
 ) -> Iterator[Case]:
@@ -245,6 +251,7 @@ def scan(
         yield _case(f"cumsum backward {title}", size, two, functions, tolerance, clock="held")
 
 
+@halving("shape")
 def transpose(
     shape: tuple[int, int], dtype: torch.dtype, layout: str = "", target: float | None = None
 ) -> Iterator[Case]:
@@ -256,6 +263,7 @@ def transpose(
     yield _case(f"transpose {title}", size, inputs, functions, target=target)
 
 
+@halving("shape")
 def tiles(shape: tuple[int, int], dtype: torch.dtype, layout: str) -> Iterator[Case]:
     def inputs(device: torch.device) -> tuple[Tensor, ...]:
         return _tensor(device, shape, dtype), _tensor(device, shape, dtype, layout)

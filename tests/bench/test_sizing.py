@@ -9,7 +9,6 @@ import torch
 from labkit import bench, cli
 from labkit.bench import runner, terminal
 from labkit.bench.cases import TARGET_CARD, halving
-from labkit.lessons import CHAPTERS
 
 GIB = 2**30
 CASES = cli.all_cases()
@@ -56,6 +55,12 @@ def test_a_case_is_halved_until_it_fits_and_says_what_was_run(monkeypatch, gib, 
     assert ("target" in terminal.record_line(records[1], case)) == whole
 
 
+def test_the_command_prints_the_size_that_was_run(monkeypatch, capsys):
+    Card(monkeypatch, 7 * GIB)
+    assert cli.main(["bench", "gather/wide"]) == 0
+    assert "gather/wide: copy 8,192 of 32,768 rows" in capsys.readouterr().out
+
+
 def test_what_no_size_would_fit_is_skipped(monkeypatch):
     Card(monkeypatch, 2**20)
     assert {record.status for record in bench.measure(CASES["basics/large"])} == {"skipped"}
@@ -90,9 +95,9 @@ def test_our_card_has_room_for_every_case_many_times_over():
         assert runner._working_bytes(case, answer) < 40 * GIB
 
 
-def test_every_large_case_of_a_chapter_has_smaller_ones_with_titles_of_their_own():
+def test_every_large_case_has_smaller_ones_with_titles_of_their_own():
     for name, case in CASES.items():
-        if case.chapter in CHAPTERS and case.bytes > 2**27 and not case.needs_bfloat16:
+        if case.bytes > 2**27:
             half = case.halved()
             quarter = half.halved()
             assert case.bytes > 1.9 * half.bytes > 3.6 * quarter.bytes, name

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import labkit
-from labkit.bench.cases import Call, Case, Clock, Method, Result
+from labkit.bench.cases import Call, Case, Clock, Method, Result, halving
 
 CHAPTER = "conv1d"
 
@@ -156,6 +156,7 @@ def _case(
     )
 
 
+@halving("batch")
 def training(family: Family, batch: int, steps: int) -> Case:
     """The loss and every gradient, with no optimiser. The convolutions' gradients are checked."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import labkit
-from labkit.bench.cases import Call, Case, Clock, Method
+from labkit.bench.cases import Call, Case, Clock, Method, halving
 from labkit.lessons._peers import backward, calling, compiled
 from labkit.lessons.conv1d import peers
 
@@ -45,6 +45,7 @@ def _case(name: str, title: str, tensors: int, shape: Shape, **rest: Any) -> Cas
     return Case(CHAPTER, name, title, moved, tolerance=2**-6, **rest)
 
 
+@halving("shape")
 def forward(name: str, shape: Shape, by_time: bool = False) -> Case:
     blocks = ((256, 1024, 4096), (1, 2, 4)) if by_time else ((8, 16, 32, 128), (256, 512, 1024))
     sweep = [{"BLOCK_T": t, "BLOCK_N": n, "num_warps": 4} for t, n in itertools.product(*blocks)]
@@ -65,6 +66,7 @@ def forward(name: str, shape: Shape, by_time: bool = False) -> Case:
     )
 
 
+@halving("shape")
 def gradients(name: str, shape: Shape, by_time: bool = False) -> Case:
     def inputs(device: torch.device) -> tuple[Tensor, ...]:
         x, *rest = _inputs(shape, by_time, device)
@@ -87,6 +89,7 @@ def gradients(name: str, shape: Shape, by_time: bool = False) -> Case:
     )
 
 
+@halving("shape")
 def packed(shape: Shape, shortest: int, longest: int) -> Case:
     steps, rng, offsets = shape[0] * shape[1], random.Random(0), [0]
     while offsets[-1] < steps:
