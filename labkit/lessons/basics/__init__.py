@@ -1,1 +1,1 @@
-"""The opening chapter: programs, blocks, masks, bytes and clocks."""
+"""The opening chapter: a first kernel, its bytes and its time, and the GPU that runs it."""

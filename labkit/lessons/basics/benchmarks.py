@@ -10,6 +10,7 @@ from labkit.lessons._peers import calling
 from labkit.lessons.basics.steps import add_relu
 
 CHAPTER = "basics"
+FUSED = "one Triton kernel"
 
 
 def _fused(x: torch.Tensor, y: torch.Tensor, config: Mapping[str, int] | None = None) -> Call:
@@ -30,7 +31,7 @@ def _case(name: str, n: int, clock: Clock, remark: str = "") -> Case:
         inputs=lambda device: tuple(torch.randn(2, n, device=device)),
         expected=_eager,
         methods=[
-            Method("one Triton kernel", "lesson", _fused, sweep if clock == "device" else ()),
+            Method(FUSED, "lesson", _fused, sweep if clock == "device" else ()),
             Method("PyTorch, two kernels", "peer", calling(_eager)),
         ],
         clock=clock,

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from labkit.lessons.basics import figures
+from labkit.lessons.basics.steps import add_relu
 from labkit.lessons.exercise import (
     Dice,
     Exercise,
@@ -19,6 +21,29 @@ from labkit.lessons.exercise.launchers import RESULT
 from labkit.ui.request import request
 
 _VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)
+
+
+@triton.jit
+def index_squares_kernel(out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # `i` is both where to store and what to square. The mask switches off lanes past the end.
+    tl.store(out_ptr + i, i * i, mask=i < n)
+
+
+def _index_squares_trials(_: Dice) -> Iterator[Trial]:
+    for n, block in _VECTORS:
+        squares = torch.arange(n).float() ** 2
+        yield Trial((triton.cdiv(n, block),), (poisoned(n), n, block), {0: squares})
+
+
+index_squares = Exercise(
+    index_squares_kernel,
+    _index_squares_trials,
+    [
+        "Nothing needs loading. The line is `tl.store(pointers, values, mask=...)`.",
+        "The pointers are `out_ptr + i`, and the values `i * i`. Which lanes lie inside `out`?",
+    ],
+)
 
 
 @triton.jit
@@ -134,7 +159,7 @@ add_up = Exercise(
     add_up_kernel,
     _add_up_trials,
     [
-        "Computing `part` is fine. The race is in the last two lines: others can get between them.",
+        "Keep `i` and `part`. The race is between the load of the total and the store to it.",
         "Replace both of those lines with one call, and do not load the total at all.",
     ],
 )
@@ -186,6 +211,46 @@ doubled = LauncherExercise(
 )
 
 
+@triton.jit
+def outer_sum_tiles(
+    a_ptr: tl.tensor, b_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    r = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    # A column of `a` plus a row of `b` is a tile. Each load needs only its own axis's mask.
+    tile = tl.load(a_ptr + r, mask=r < rows) + tl.load(b_ptr + c, mask=c < columns)
+    tl.store(out_ptr + r * columns + c, tile, mask=(r < rows) & (c < columns))
+
+
+def outer_sum_answer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    rows, columns = len(a), len(b)
+    out = a.new_empty(rows, columns)
+    # The tile is wide along the axis whose stride is 1, so that its stores fill their sectors.
+    grid = triton.cdiv(rows, 16), triton.cdiv(columns, 64)
+    outer_sum_tiles[grid](a, b, out, rows, columns, BLOCK_R=16, BLOCK_C=64)
+    return out
+
+
+def _outer_sum_trials(dice: Dice) -> Iterator[Trial]:
+    for rows, columns in [(1, 1), (0, 0), (2, 3), (3, 2), (131, 3), (2, 1100), (32, 64)]:
+        a, b = dice.values(rows), dice.values(columns)
+        yield Trial((), (a, b), {RESULT: a[:, None] + b})
+
+
+outer_sum = LauncherExercise(
+    outer_sum_answer,
+    outer_sum_tiles,
+    _outer_sum_trials,
+    [
+        "Start from `clear`, with its column `r` of row numbers and row `c` of column numbers.",
+        "Load `a_ptr + r` and `b_ptr + c`, each with its own mask. Their sum broadcasts to a tile.",
+        "The launcher makes `out` with `a.new_empty(len(a), len(b))`, whose row stride is "
+        "`len(b)`. Each axis of the grid is a `triton.cdiv`, in the order that the kernel uses.",
+    ],
+)
+
+
 def _every_fourth() -> None:
     double_rows[1, 1](torch.ones(1, 512), torch.zeros(1, 128), 128, 512, 4, BLOCK=128)
 
@@ -199,5 +264,31 @@ sectors = Prediction(
     [
         "A sector is 32 bytes, and memory moves only whole ones. How many floats is that?",
         "Taking every fourth float, how many of the 128 fall in one sector?",
+    ],
+)
+
+
+requests_for_x = Prediction(
+    lambda: add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=4),
+    lambda launch: sum(x.requests for x in launch.profile().lines if x.argument == "x_ptr"),
+    "Loading x takes {} requests.",
+    "A request is 32 threads of 4 floats each, or 128 floats, so each of the 4 warps makes two.",
+    lambda launch: request(launch, "x_ptr"),
+    [
+        "The floats are neighbours and `n` is a multiple of 16, so these are vector loads.",
+        "A thread takes 16 bytes at once, and a warp has 32 threads. How many floats is that?",
+    ],
+)
+
+
+programs_that_fit = Prediction(
+    lambda: add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=8),
+    lambda launch: launch.profile().occupancy.programs_per_sm,
+    "An SM holds {} programs.",
+    "Its 64 warps run out first: there would be room for more programs, and for their registers.",
+    lambda launch: figures.occupancy(launch.profile().occupancy),
+    [
+        "Work out how many programs each limit allows. The smallest number wins.",
+        "A program takes 8 of the 64 warps, and 8 × 32 × 24 of the 65,536 registers at most.",
     ],
 )

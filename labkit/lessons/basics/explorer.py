@@ -1,5 +1,6 @@
-"""The opening chapter's explorers: one copy at any block size, and one block's threads."""
+"""The opening chapter's explorers: one for each part of a GPU, and two that put them together."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -9,7 +10,12 @@ import triton.language as tl
 import labkit
 import labkit.language as ll
 from labkit import ui
+from labkit.bench import report
+from labkit.lessons.basics import figures, steps
 from labkit.lessons.sweeps import BLOCKS
+from labkit.sim import Launch
+from labkit.sim.profile.occupancy import occupancy
+from labkit.sim.threads.placement import WARP
 from labkit.ui.explorer import menu, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.picture import Picture
@@ -20,6 +26,85 @@ from labkit.ui.warp import one_warp
 _BINS = 128
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHAPES = [(1, 32), (2, 32), (4, 32), (8, 32), (8, 16), (8, 4)]
+
+
+def _one_program(block: int, warps: int) -> Launch:
+    with labkit.simulate() as trace:
+        steps.add_relu(torch.ones(block), torch.ones(block), block, warps)
+    return trace.launches[0]
+
+
+@lru_cache(16)
+def _lanes(block: int) -> Picture:
+    title = f"{WARP} threads share {block} lanes, so each holds {block // WARP}"
+    return ui.touched(_one_program(block, 1), "x_ptr", by="thread", title=title)
+
+
+def explore_lanes() -> ui.Explorer:
+    """Which of 32 threads holds each lane of a block."""
+    return ui.Explorer(_lanes, block=slider("BLOCK", [32, 64, 128, 256], 64))
+
+
+@lru_cache(16)
+def _warps(warps: int, block: int) -> Picture:
+    threads = WARP * warps
+    title = f"{counted(warps, 'warp')}, or {threads} threads, for {block} lanes: "
+    if threads <= block:
+        title += f"each thread holds {block // threads}"
+    else:
+        title += f"{counted(warps - block // WARP, 'warp')} can only repeat the others' loads"
+    return ui.touched(_one_program(block, warps), "x_ptr", by="warp", title=title)
+
+
+def explore_warps() -> ui.Explorer:
+    """Which warp holds each lane of a block."""
+    return ui.Explorer(
+        _warps, warps=slider("num_warps", [1, 2, 4, 8, 16], 4), block=menu("BLOCK", [128, 32])
+    )
+
+
+@lru_cache(16)
+def _sectors(stride: int, dtype: torch.dtype) -> Picture:
+    x, out = torch.ones(WARP * stride, dtype=dtype), torch.empty(WARP, dtype=dtype)
+    with labkit.simulate() as trace:
+        steps.strided_copy[(1,)](x, out, WARP, stride, BLOCK=WARP, MASK=True, num_warps=1)
+    return ui.request(trace, "x_ptr")
+
+
+def explore_sectors() -> ui.Explorer:
+    """The sectors that one warp moves, to load 32 elements of `x[::stride]`."""
+    return ui.Explorer(
+        _sectors,
+        stride=slider("stride", [1, 2, 3, 4, 8], 2),
+        dtype=menu("dtype", [("float32", torch.float32), ("float16", torch.float16)]),
+    )
+
+
+@lru_cache(32)
+def _occupancy(block: int, warps: int, arch: str) -> Picture:
+    x = torch.empty(block)
+    compiled = labkit.compile(
+        steps.add_relu_kernel, x, x, x, block, BLOCK=block, num_warps=warps, arch=arch
+    )
+    fit, record = occupancy(compiled, warps), figures.swept()[block, warps]
+    time = f"{report.cell(record)} on {record.card}" if arch == "sm_90" else "none for this card"
+    caption = (
+        f"A thread holds {counted(max(block // (WARP * warps), 1), 'lane')} of each block, uses "
+        f"{fit.registers} registers, and spills {fit.spills:,} bytes.\n"
+        f"Recorded time, and over the copy's: {time}."
+    )
+    return replace(figures.occupancy(fit), caption=caption)
+
+
+def explore_occupancy() -> ui.Explorer:
+    """How many programs of `add_relu` fit on an SM, at each setting that has a recorded time."""
+    blocks, warps = (sorted(set(values)) for values in zip(*figures.swept(), strict=True))
+    return ui.Explorer(
+        _occupancy,
+        block=slider("BLOCK", blocks, 1024),
+        warps=slider("num_warps", warps, 4),
+        arch=menu("compile for", [("H100 (sm_90)", "sm_90"), ("T4 (sm_75)", "sm_75")]),
+    )
 
 
 def _title(trial: Trial) -> str:
