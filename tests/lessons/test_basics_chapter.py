@@ -16,7 +16,7 @@ from labkit.sim.profile.occupancy import CARDS, Occupancy
 from tests.lessons.notebook_cells import code_cells, same_kernel
 
 NOTEBOOK = "00_start_here"
-SAME_KERNELS = [steps.add_relu_kernel, exercises.double_rows]
+SAME_KERNELS = [steps.add_relu_kernel, steps.strided_copy, exercises.double_rows]
 
 
 def defined(code, tmp_path):
@@ -67,6 +67,7 @@ def test_the_kernels_compile_for_a_t4(tmp_path):
         (kernels["masked_double"], x, x, 8, 8),
         (kernels["clear"], x, 2, 4, 4, 4, 8),
         (kernels["add_relu_kernel"], x, x, x, 8, 1024),
+        (kernels["strided_copy"], x, x, 4, 2, 32, True),
         (kernels["racy_sum"], x, x, 8, 8),
         (kernels["double_rows"], x, x, 4, 4, 1, 512),
         (exercises.index_squares.answer, x, 8, 512),
@@ -178,7 +179,8 @@ def test_an_odd_length_asks_for_the_same_sectors_four_times():
 def test_occupancy_falls_and_threads_spill_as_the_text_says():
     view = explorer.explore_occupancy()
     assert view.picture.title.endswith("100% occupancy")
-    assert "holds 8 programs" in (spilling := move(view, warps=1, block=8192)).title
+    assert "holds 32 programs" in move(view, warps=1).title
+    assert "holds 8 programs" in (spilling := move(view, block=8192)).title
     assert "255 registers" in spilling.caption and "spills 0 " not in spilling.caption
     assert not move(view, warps=4).title.endswith("100% occupancy")
     assert move(view, block=32).title.endswith("100% occupancy")

@@ -1,7 +1,8 @@
 """The opening chapter's explorers: one for each part of a GPU, and two that put them together."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import triton
@@ -37,7 +38,7 @@ def _one_program(block: int, warps: int) -> Launch:
 @lru_cache(16)
 def _lanes(block: int) -> Picture:
     title = f"{WARP} threads share {block} lanes, so each holds {block // WARP}"
-    return ui.touched(_one_program(block, 1), "x_ptr", by="thread", title=title)
+    return figures.holders(_one_program(block, 1), title, by_warp=False)
 
 
 def explore_lanes() -> ui.Explorer:
@@ -53,7 +54,7 @@ def _warps(warps: int, block: int) -> Picture:
         title += f"each thread holds {block // threads}"
     else:
         title += f"{counted(warps - block // WARP, 'warp')} can only repeat the others' loads"
-    return ui.touched(_one_program(block, warps), "x_ptr", by="warp", title=title)
+    return figures.holders(_one_program(block, warps), title, by_warp=True)
 
 
 def explore_warps() -> ui.Explorer:
@@ -63,18 +64,17 @@ def explore_warps() -> ui.Explorer:
     )
 
 
-@lru_cache(16)
-def _sectors(stride: int, dtype: torch.dtype) -> Picture:
+def _sectors(kernel: Any, stride: int, dtype: torch.dtype) -> Picture:
     x, out = torch.ones(WARP * stride, dtype=dtype), torch.empty(WARP, dtype=dtype)
     with labkit.simulate() as trace:
-        steps.strided_copy[(1,)](x, out, WARP, stride, BLOCK=WARP, MASK=True, num_warps=1)
+        kernel[(1,)](x, out, WARP, stride, BLOCK=WARP, MASK=True, num_warps=1)
     return ui.request(trace, "x_ptr")
 
 
-def explore_sectors() -> ui.Explorer:
+def explore_sectors(kernel: Any = steps.strided_copy) -> ui.Explorer:
     """The sectors that one warp moves, to load 32 elements of `x[::stride]`."""
     return ui.Explorer(
-        _sectors,
+        lru_cache(16)(partial(_sectors, kernel)),
         stride=slider("stride", [1, 2, 3, 4, 8], 2),
         dtype=menu("dtype", [("float32", torch.float32), ("float16", torch.float16)]),
     )
@@ -101,7 +101,7 @@ def explore_occupancy() -> ui.Explorer:
     blocks, warps = (sorted(set(values)) for values in zip(*figures.swept(), strict=True))
     return ui.Explorer(
         _occupancy,
-        block=slider("BLOCK", blocks, 1024),
+        block=slider("BLOCK", blocks, 128),
         warps=slider("num_warps", warps, 4),
         arch=menu("compile for", [("H100 (sm_90)", "sm_90"), ("T4 (sm_75)", "sm_75")]),
     )

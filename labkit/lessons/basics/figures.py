@@ -1,4 +1,4 @@
-"""The opening chapter's figures: a tensor in memory, two clocks, a GPU, and one full SM."""
+"""The opening chapter's figures: a tensor in memory, two clocks, threads, a GPU and an SM."""
 
 import numpy as np
 import torch
@@ -8,7 +8,9 @@ from matplotlib.patches import Patch, Rectangle
 from labkit import bench, ui
 from labkit.bench import Record, report
 from labkit.lessons.basics.benchmarks import CHAPTER, FUSED
+from labkit.sim import Launch
 from labkit.sim.profile.occupancy import CARDS, Occupancy
+from labkit.sim.threads.placement import WARP, Placement, explained
 from labkit.ui.picture import GREY, INK, ORANGE, PALE, PROGRAM_COLOURS, SKY, WIDTH, Picture, Sheet
 from labkit.ui.text import Markdown, counted
 
@@ -17,11 +19,13 @@ _SM_REGISTERS = 65_536
 _REGISTER_LOT = 8  # a thread is given registers in such lots
 
 
-def _box(axes: Axes, place: tuple[float, float, float, float], colour: str, text: str = "") -> None:
+def _box(
+    axes: Axes, place: tuple[float, float, float, float], colour: str, text: str = "", size: int = 9
+) -> None:
     """`place` is its left, top, width and height, on axes whose y runs down."""
     left, top, width, height = place
     axes.add_patch(Rectangle((left, top), width, height, fc=colour, ec="white", lw=1))
-    axes.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=9, c=INK)
+    axes.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=size, c=INK)
 
 
 def _colour(number: int) -> str:
@@ -97,6 +101,24 @@ def clocks() -> Picture:
     return sheet.finish()
 
 
+def holders(launch: Launch, title: str, *, by_warp: bool) -> Picture:
+    """The thread that holds each lane of the first block that a launch loads, with none masked."""
+    with explained(launch):
+        threads = Placement(launch).first_threads(launch.select(kind="load")[0])
+    assert threads is not None
+    lines = threads.reshape(-1, WARP)
+    note = "A box is a lane, and its number is the first thread that holds it. A colour is a "
+    sheet = Sheet(title, 0.28 * len(lines) + 0.65, [note + ("warp." if by_warp else "thread.")])
+    axes = sheet.panel(0.75, 0.1, WIDTH - 0.9, 0.28 * len(lines))
+    for (line, column), thread in np.ndenumerate(lines):
+        colour = _colour(thread // WARP if by_warp else thread)
+        _box(axes, (column - 0.5, line - 0.5, 1, 1), colour, str(thread), size=8)
+    axes.set(xlim=(-0.5, WARP - 0.5), ylim=(len(lines) - 0.5, -0.5), xticks=range(0, WARP, 4))
+    axes.set(xlabel=f"+ offset (the block is folded into lines of {WARP})", ylabel="lane")
+    axes.set_yticks(range(len(lines)), [str(WARP * line) for line in range(len(lines))])
+    return sheet.finish()
+
+
 def gpu() -> Picture:
     """An H100's SMs and memories."""
     card = CARDS[90]
@@ -156,10 +178,10 @@ def occupancy(fit: Occupancy) -> Picture:
         for program in range(programs):
             place = (program * width, row - 0.35), width, 0.7
             axes.add_patch(Rectangle(*place, fc=SKY, ec="white", lw=min(width, 1.2)))
-        is_limit = name == fit.limited_by
+        is_limit = name == fit.limited_by or (programs + 1) * each > there_is
         text = f"{programs * each:,} of {there_is:,}" + " bytes" * (name == "shared memory")
         weight = "bold" if is_limit else "normal"
-        axes.text(102, row, text + ": the limit" * is_limit, va="center", size=9, weight=weight)
+        axes.text(102, row, text + ": a limit" * is_limit, va="center", size=9, weight=weight)
     axes.set(xlim=(0, 100), ylim=(len(shares) - 0.5, -0.5), xlabel="share of what the SM has (%)")
     axes.set_yticks(range(len(shares)), list(shares))
     sheet.legend(
