@@ -13,11 +13,11 @@ import torch
 
 from labkit import bench, lab
 from labkit.bench import Case, book, entries, report, terminal
-from labkit.lessons import CHAPTERS
+from labkit.lessons import BENCHMARKED
 
 
 def all_cases() -> dict[str, Case]:
-    names = [*(f"{chapter}.benchmarks" for chapter in CHAPTERS), "shapes"]
+    names = [*(f"{chapter}.benchmarks" for chapter in BENCHMARKED), "shapes"]
     modules = (importlib.import_module(f"labkit.lessons.{name}") for name in names)
     return {f"{case.chapter}/{case.name}": case for module in modules for case in module.CASES}
 

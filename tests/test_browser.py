@@ -178,7 +178,8 @@ def test_the_lab_is_on_loopback_and_needs_its_token(server):
 def test_run_all_move_each_explorer_save_restart_and_reopen(browser, server, name):
     page, code = open_and_run(browser, server, name)
     with_sliders = sum(bool(re.search(r"\.explore\w*\(", cell["source"])) for cell in code)
-    widgets = with_sliders + 1 + sum("LabBookView(" in cell["source"] for cell in code)
+    benchmarks = int(name != "06_debug_and_tune.ipynb")
+    widgets = with_sliders + benchmarks + sum("LabBookView(" in cell["source"] for cell in code)
     expect(page.locator(".labkit-live")).to_have_count(widgets)
     expect(page.locator(".labkit-still:visible")).to_have_count(0)
     boxes = page.locator(".labkit-live:has(.noUi-handle)")
@@ -186,13 +187,14 @@ def test_run_all_move_each_explorer_save_restart_and_reopen(browser, server, nam
     for box in boxes.all():
         answers(box, partial(box.locator(".noUi-handle").first.press, "End"))
 
-    box = page.locator(".labkit-live:has-text('Save this run')")
-    answers(box, partial(box.locator("select").first.select_option, index=1))
-    note = "<b>bold</b> $x^2$ & *so* on"
-    box.locator("textarea").fill(note)
-    box.get_by_role("button", name="Save this run").dblclick()
-    expect(page.locator(".labkit-live", has_text=f"Note: {note}").first).to_be_visible()
-    assert bench.read(Path(server["root_dir"]) / "labbook.jsonl")[-1].note == note
+    if benchmarks:
+        box = page.locator(".labkit-live:has-text('Save this run')")
+        answers(box, partial(box.locator("select").first.select_option, index=1))
+        note = "<b>bold</b> $x^2$ & *so* on"
+        box.locator("textarea").fill(note)
+        box.get_by_role("button", name="Save this run").dblclick()
+        expect(page.locator(".labkit-live", has_text=f"Note: {note}").first).to_be_visible()
+        assert bench.read(Path(server["root_dir"]) / "labbook.jsonl")[-1].note == note
 
     last_seen = boxes.first.locator("img").last.get_attribute("alt")
     command(page, "docmanager:save")
@@ -202,7 +204,8 @@ def test_run_all_move_each_explorer_save_restart_and_reopen(browser, server, nam
     stills = expect_stills(page, widgets)
     expect(stills.first.locator("img").last).to_have_attribute("alt", last_seen)
     images = stills.locator("img").evaluate_all("all => all.map(i => [i.naturalWidth, i.alt])")
-    assert len(images) > with_sliders and all(width and alt for width, alt in images)
+    assert len(images) >= with_sliders + benchmarks
+    assert all(width and alt for width, alt in images)
     close(page)
 
 

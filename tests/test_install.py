@@ -52,7 +52,7 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     assert sorted(p.name for p in (site / "labkit/notebooks").iterdir()) == NAMES
     recorded = {path.stem for path in site.glob("labkit/bench/recordings/*.jsonl")}
     assert recorded == {path.stem for path in ROOT.glob("labkit/bench/recordings/*.jsonl")}
-    assert recorded >= set(cli.CHAPTERS)
+    assert recorded >= set(cli.BENCHMARKED)
     assert len(list(site.glob("labkit/lessons/*/peers.cu"))) == 2
 
 

@@ -59,7 +59,7 @@ def test_a_still_goes_with_the_widget_and_follows_its_controls(in_child):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("chapter", cli.CHAPTERS)
+@pytest.mark.parametrize("chapter", cli.BENCHMARKED)
 @pytest.mark.sweep
 def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter, tmp_path):
     cases = [case for case in cli.all_cases().values() if case.chapter == chapter]

@@ -1,0 +1,1 @@
+"""The chapter on debugging and tuning: a kernel that is wrong and slow, and its mending."""

@@ -1,0 +1,276 @@
+"""The exercises on debugging and tuning, with their answers."""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+
+from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
+from labkit.lessons.exercise.launchers import RESULT
+from labkit.lessons.tuning.tasks import TuningExercise, has_a_fitting_key
+from labkit.ui.footprint import touched
+from labkit.ui.request import request
+
+
+def _activations(dice: Dice, rows: int, columns: int) -> torch.Tensor:
+    """In float16, with one value whose square does not fit in it."""
+    x = dice.values(rows, columns).half()
+    x[-1, -1] = -300
+    return x
+
+
+def _energy(x: torch.Tensor) -> torch.Tensor:
+    return x.float().square().sum(0)
+
+
+@triton.jit
+def found_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    c = tl.program_id(0)
+    r = tl.program_id(1) * tl.num_programs(1) + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + r * columns + c, mask=r < rows)
+    tl.atomic_add(out_ptr + c, tl.sum((x * x).to(tl.float32)), sem="relaxed")
+
+
+def _twelve_rows() -> None:
+    found_kernel[1, 3](torch.ones(12, 1).half(), torch.zeros(1), 12, 1, BLOCK=4)
+
+
+missed_rows = Prediction(
+    _twelve_rows,
+    lambda launch: 12 - len({row for a in launch.select("x_ptr") for row in a.offsets.tolist()}),
+    "No program loads the last {} rows.",
+    "The three programs start at rows 0, 3 and 6, so rows 3 and 6 are added twice instead. A "
+    "column of ones would still add up to 12, which is why ones make a poor test.",
+    lambda launch: touched(launch, "x_ptr", title="The blocks overlap, and stop short of the end"),
+    [
+        "The grid has `triton.cdiv(12, 4)` programs along axis 1. That is `tl.num_programs(1)`.",
+        "Where does the last program start, and where does its block of 4 end?",
+    ],
+)
+
+
+@triton.jit
+def mended_energy_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    c = tl.program_id(0)
+    # A program starts after the blocks of those before it, however many programs there are.
+    r = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    # The sum takes in every lane, so the masked ones must be 0. And the cast comes before the
+    # product: afterwards it would only turn a float16 inf into a float32 inf.
+    x = tl.load(x_ptr + r * columns + c, mask=r < rows, other=0).to(tl.float32)
+    tl.atomic_add(out_ptr + c, tl.sum(x * x), sem="relaxed")
+
+
+def _mended_trials(dice: Dice) -> Iterator[Trial]:
+    for rows, columns, block in [(4, 2, 4), (1, 2, 4), (8, 1, 4), (10, 3, 4), (256, 2, 128)]:
+        x = _activations(dice, rows, columns)
+        arguments = x, torch.zeros(columns), rows, columns, block
+        yield Trial((columns, triton.cdiv(rows, block)), arguments, {1: _energy(x)})
+
+
+mended_energy = Exercise(
+    mended_energy_kernel,
+    _mended_trials,
+    [
+        "One mistake is in `r`, one in the load, and one in the order of the product and the cast.",
+        "Each program takes `BLOCK` rows, so how many rows come before those of program 2?",
+        "Load with `other=0`, and call `.to(tl.float32)` on what you load, before you square it.",
+    ],
+)
+
+
+def _one_column_each() -> None:
+    mended_energy_kernel[64, 1](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, BLOCK=128)
+
+
+column_sectors = Prediction(
+    _one_column_each,
+    lambda launch: launch.profile().load_sectors,
+    "The loads ask for {} sectors.",
+    "A program's lanes are a whole row apart, so each element costs a sector of its own, of which "
+    "2 bytes in 32 are wanted. That is 16 times the 512 sectors that x fills.",
+    lambda launch: request(launch, "x_ptr"),
+    [
+        "A program loads one column. How many bytes lie between one lane's element and the next?",
+        "Can two lanes of one request share a sector of 32 bytes? Then count the elements.",
+    ],
+)
+
+
+@triton.jit
+def tiled_energy_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    c = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    # Each row of the tile is a run of neighbours, so its sectors are used whole.
+    x = tl.load(x_ptr + r * columns + c, mask=(r < rows) & (c < columns), other=0).to(tl.float32)
+    # Summing down the rows leaves one value for each column, and those need their mask too.
+    tl.atomic_add(out_ptr + c, tl.sum(x * x, axis=0), mask=c < columns, sem="relaxed")
+
+
+def _tiled_trials(dice: Dice) -> Iterator[Trial]:
+    shapes = [(1, 1, 2, 4), (2, 4, 2, 4), (3, 3, 2, 4), (9, 5, 4, 2), (64, 128, 32, 64)]
+    for rows, columns, block_r, block_c in shapes:
+        x = _activations(dice, rows, columns)
+        grid = triton.cdiv(columns, block_c), triton.cdiv(rows, block_r)
+        arguments = x, torch.zeros(columns), rows, columns, block_r, block_c
+        yield Trial(grid, arguments, {1: _energy(x)})
+
+
+tiled_energy = Exercise(
+    tiled_energy_kernel,
+    _tiled_trials,
+    [
+        "`r` has shape `(BLOCK_R, 1)` and `c` has `(BLOCK_C,)`, so `r * columns + c` is a tile.",
+        "Mask both axes of the load. Keep `other=0`, and the cast before the product.",
+        "`tl.sum(x * x, axis=0)` has a value for each column. Add it at `out_ptr + c`, masked.",
+    ],
+)
+
+
+def _flat_tiles() -> None:
+    tiled_energy_kernel[1, 4](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, 32, 64)
+
+
+tile_atomics = Prediction(
+    _flat_tiles,
+    lambda launch: launch.counts("out_ptr").atomics,
+    "The launch makes {} atomic adds.",
+    "Each of the four tiles adds one value to each of the 64 columns. Tiles twice as tall would "
+    "make half as many, but there would be half as many programs to keep the SMs busy.",
+    lambda launch: touched(launch, "x_ptr", title="Four tiles each have a part of every column"),
+    ["How many tiles cover the matrix?", "A tile makes one add for each of its columns."],
+)
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK_R": 32, "BLOCK_C": 64}), triton.Config({"BLOCK_R": 64, "BLOCK_C": 32})],
+    key=["columns"],
+    reset_to_zero=["out_ptr"],
+)
+@triton.jit
+def tuned_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    c = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    x = tl.load(x_ptr + r * columns + c, mask=(r < rows) & (c < columns), other=0).to(tl.float32)
+    tl.atomic_add(out_ptr + c, tl.sum(x * x, axis=0), mask=c < columns, sem="relaxed")
+
+
+def tuned_energy_answer(x: torch.Tensor) -> torch.Tensor:
+    rows, columns = x.shape
+    # reset_to_zero acts only on a call that tunes. Every other call needs zeros of its own.
+    out = torch.zeros(columns, device=x.device)
+
+    # Triton calls this for each configuration, so the grid covers x whichever one wins.
+    def grid(meta: dict[str, int]) -> tuple[int, int]:
+        return triton.cdiv(columns, meta["BLOCK_C"]), triton.cdiv(rows, meta["BLOCK_R"])
+
+    tuned_kernel[grid](x, out, rows, columns)
+    return out
+
+
+_SHAPES = [(1, 1), (3, 2), (150, 3), (2, 150), (64, 128)]
+_TUNED_SHAPE = 272, 144  # it needs several tiles each way, and ends inside one
+
+
+def _energy_trial(x: torch.Tensor) -> Trial:
+    return Trial((), (x,), {RESULT: _energy(x)})
+
+
+tuned_energy = TuningExercise(
+    tuned_energy_answer,
+    tuned_kernel,
+    lambda dice: (_energy_trial(_activations(dice, *shape)) for shape in _SHAPES),
+    [
+        "The grid is worked out for the first configuration. What does it cover with the second?",
+        'Pass a function of `meta` as the grid, and divide by `meta["BLOCK_C"]` and its twin.',
+        "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
+    ],
+    lambda dice: _energy_trial(_activations(dice, *_TUNED_SHAPE)),
+)
+
+
+@triton.jit
+def rolled_vector_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, shift: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    # These start at any number, and wrap round to 0 at any lane, so there is nothing to promise.
+    # With the hints, a thread may fetch four floats at once from where only the first belongs.
+    j = (i + shift) % n
+    tl.store(out_ptr + i, tl.load(x_ptr + j), mask=i < n)
+
+
+def _rolled_trials(dice: Dice) -> Iterator[Trial]:
+    for n, shift, block in [(1, 0, 4), (4, 0, 4), (5, 2, 4), (23, 9, 8), (1001, 3, 512)]:
+        x = dice.values(n)
+        arguments = x, poisoned(n), n, shift, block
+        yield Trial((triton.cdiv(n, block),), arguments, {1: x.roll(-shift)})
+
+
+rolled_vector = Exercise(
+    rolled_vector_kernel,
+    _rolled_trials,
+    [
+        "Write out `j` for `n=5`, `shift=2` and a block of 4. Which promises does it keep?",
+        "Neither is true for every `n` and `shift`. Take the line away.",
+    ],
+)
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK_R": 32, "BLOCK_C": 64}), triton.Config({"BLOCK_R": 64, "BLOCK_C": 32})],
+    key=["bucket", "columns"],
+    restore_value=["out_ptr"],  # reset_to_zero would wipe out `start`
+)
+@triton.jit
+def magnitude_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, bucket: tl.tensor,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    c = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    # A float16 sum would round, and could overflow.
+    x = tl.load(x_ptr + r * columns + c, mask=(r < rows) & (c < columns), other=0).to(tl.float32)
+    tl.atomic_add(out_ptr + c, tl.sum(tl.abs(x), axis=0), mask=c < columns, sem="relaxed")
+
+
+def column_magnitude_answer(x: torch.Tensor, start: float) -> torch.Tensor:
+    rows, columns = x.shape
+    out = torch.full((columns,), start, dtype=torch.float32, device=x.device)
+
+    def grid(meta: dict[str, int]) -> tuple[int, int]:
+        return triton.cdiv(columns, meta["BLOCK_C"]), triton.cdiv(rows, meta["BLOCK_R"])
+
+    # The kernel never reads the bucket. It is an argument so that the key can name it.
+    magnitude_kernel[grid](x, out, rows, columns, triton.next_power_of_2(rows))
+    return out
+
+
+def _magnitude_trial(dice: Dice, shape: tuple[int, int]) -> Trial:
+    x, start = _activations(dice, *shape), dice.values().item() + 0.5
+    x[:2, 0] = 40_000  # two of them are too much for a float16 sum
+    return Trial((), (x, start), {RESULT: start + x.float().abs().sum(0)})
+
+
+column_magnitude = TuningExercise(
+    column_magnitude_answer,
+    magnitude_kernel,
+    lambda dice: (_magnitude_trial(dice, shape) for shape in _SHAPES),
+    [
+        "Start from `energy_kernel` and its launcher, with `tl.abs(x)` in place of `x * x`.",
+        "Fill `out` with `torch.full`. Now it does not start as zeros: what must undo the trials?",
+        'Use `restore_value=["out_ptr"]`, and key on `columns` and a bucket of `rows`.',
+    ],
+    lambda dice: _magnitude_trial(dice, _TUNED_SHAPE),
+    has_a_fitting_key,
+)

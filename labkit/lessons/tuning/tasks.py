@@ -1,0 +1,86 @@
+"""A task whose answer is the launcher of an autotuned kernel."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import labkit
+from labkit.lessons.exercise import Dice, LauncherExercise, Trial, Verdict, judging
+from labkit.lessons.exercise.launchers import RESULT
+from labkit.lessons.exercise.trials import describe_input
+from labkit.lessons.tuning.keys import Shape, tuned_at
+from labkit.ui.text import describe
+
+KeyRule = Callable[[Callable[[torch.Tensor], object]], str | None]
+
+_SIMILAR = [(rows, 4096) for rows in range(1000, 1100)]
+_MOST_TUNINGS = 3  # for those
+_UNLIKE: list[tuple[Shape, Shape]] = [((16, 4096), (16384, 4096)), ((1000, 64), (1000, 4096))]
+
+
+def has_a_choice(launcher: Callable[[torch.Tensor], object]) -> str | None:
+    tuned_at(launcher, _SIMILAR[:1])
+    return None
+
+
+def has_a_fitting_key(launcher: Callable[[torch.Tensor], object]) -> str | None:
+    if (tunings := len(set(tuned_at(launcher, _SIMILAR)))) > _MOST_TUNINGS:
+        return (
+            f"the key is too fine: calls with {_SIMILAR[0][0]:,} to {_SIMILAR[-1][0]:,} rows tune "
+            f"{tunings} times, and may tune {_MOST_TUNINGS} times."
+        )
+    for first, second in _UNLIKE:
+        if tuned_at(launcher, [first, second]) == [0, 0]:
+            return f"the key is too coarse: an x of shape {second} gets the winner for {first}."
+    return None
+
+
+@dataclass(repr=False)
+class TuningExercise(LauncherExercise):
+    """The launcher takes a float16 matrix first. The simulator alone runs only one configuration,
+    so it is also called twice on the `tuned` input, under `labkit.check`.
+    """
+
+    tuned: Callable[[Dice], Trial]
+    key_rule: KeyRule = has_a_choice
+
+    def check(self, launcher: Any) -> Verdict:
+        """Try `launcher` on awkward inputs, with every configuration, and look at its key."""
+        if not (verdict := super().check(launcher)):
+            return verdict
+        trial = self.tuned(Dice(0))
+        if (failure := _with_every_configuration(launcher, trial)) is not None:
+            given = describe_input(list(inspect.signature(self.answer).parameters), trial)
+            message = f"✗ {failure.message}\n\nThe input: {given.strip()}"
+            return Verdict(failure.cause, message, failure.picture)
+        try:
+            problem = self.key_rule(lambda x: launcher(x, *trial.arguments[1:]))
+        except ValueError as error:
+            problem = f"{error}."
+        except RuntimeError as error:
+            problem = f"it must work from the shape of x, and leave its values to a kernel: {error}"
+        return Verdict("rule", f"✗ The values are right, but {problem}") if problem else verdict
+
+
+def _with_every_configuration(launcher: Callable[..., Any], trial: Trial) -> Verdict | None:
+    quietly = warnings.catch_warnings(action="ignore", category=labkit.KernelWarning)
+    results = {}
+    try:
+        with quietly, labkit.check() as trace:
+            for call in ("first call, which tunes", "second call, which does not tune"):
+                results[call] = launcher(*trial.arguments)
+    except Exception as error:
+        cause: Any = "out of bounds" if isinstance(error, labkit.OutOfBoundsError) else "error"
+        return Verdict(cause, f"On the {call}:\n{describe(error)}")
+    for warning in trace.warnings:
+        if warning.kind == "configurations-differ":
+            return Verdict("wrong", str(warning))
+    for call, result in results.items():
+        failure = judging.compare("result", result, trial.expected[RESULT], trace)
+        if failure is not None:
+            return Verdict(failure.cause, f"On the {call}: {failure.message}", failure.picture)
+    return judging.unsound(trace)
