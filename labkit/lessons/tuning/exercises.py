@@ -66,7 +66,7 @@ def mended_energy_kernel(
 
 
 def _mended_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns, block in [(4, 2, 4), (1, 2, 4), (8, 1, 4), (10, 3, 4), (256, 2, 128)]:
+    for rows, columns, block in [(4, 1, 4), (1, 2, 4), (8, 2, 4), (10, 3, 4), (256, 2, 128)]:
         x = _activations(dice, rows, columns)
         arguments = x, torch.zeros(columns), rows, columns, block
         yield Trial((columns, triton.cdiv(rows, block)), arguments, {1: _energy(x)})
@@ -192,7 +192,7 @@ tuned_energy = TuningExercise(
     lambda dice: (_energy_trial(_activations(dice, *shape)) for shape in _SHAPES),
     [
         "The grid is worked out for the first configuration. What does it cover with the second?",
-        'Pass a function of `meta` as the grid, and divide by `meta["BLOCK_C"]` and its twin.',
+        "Pass a function of `meta` as the grid, and read both block sizes from `meta`.",
         "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
     ],
     lambda dice: _energy_trial(_activations(dice, *_TUNED_SHAPE)),

@@ -11,6 +11,10 @@ from labkit._triton.tuning import TunedCall
 Shape = tuple[int, int]
 
 
+class NotTunedError(ValueError):
+    """The launcher leaves the autotuner nothing to choose."""
+
+
 class _Listener:
     """Takes the place of the GPU, and notes the key of each launch that has a choice to make."""
 
@@ -36,6 +40,6 @@ def tuned_at(launcher: Callable[[torch.Tensor], object], shapes: Iterable[Shape]
         with launches.intercepting(listener := _Listener()):
             launcher(torch.empty(shape, dtype=torch.float16, device="meta"))
         if not listener.keys:
-            raise ValueError("it launches no autotuned kernel with two or more configurations")
+            raise NotTunedError("no kernel is autotuned over two configurations or more")
         keys.append(listener.keys)
     return [keys.index(key) for key in keys]

@@ -1,8 +1,10 @@
 """A task whose answer is the launcher of an autotuned kernel."""
 
 import inspect
+import io
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,8 @@ import labkit
 from labkit.lessons.exercise import Dice, LauncherExercise, Trial, Verdict, judging
 from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.exercise.trials import describe_input
-from labkit.lessons.tuning.keys import Shape, tuned_at
+from labkit.lessons.tuning.keys import NotTunedError, Shape, tuned_at
+from labkit.sim import Trace
 from labkit.ui.text import describe
 
 KeyRule = Callable[[Callable[[torch.Tensor], object]], str | None]
@@ -50,37 +53,53 @@ class TuningExercise(LauncherExercise):
 
     def check(self, launcher: Any) -> Verdict:
         """Try `launcher` on awkward inputs, with every configuration, and look at its key."""
-        if not (verdict := super().check(launcher)):
+        verdict = super().check(launcher)
+        if verdict.cause not in ("passed", "wrong"):
             return verdict
         trial = self.tuned(Dice(0))
-        if (failure := _with_every_configuration(launcher, trial)) is not None:
+        # An error here also explains a wrong value that came from `torch.empty`.
+        trace, results, failure = _called_twice(launcher, trial)
+        if failure is None and verdict.passed:
+            failure = _judge(trace, results, trial)
+        if failure is not None:
             given = describe_input(list(inspect.signature(self.answer).parameters), trial)
             message = f"✗ {failure.message}\n\nThe input: {given.strip()}"
             return Verdict(failure.cause, message, failure.picture)
+        if verdict.passed and (problem := self._problem_with_key(launcher, trial)):
+            return Verdict("rule", f"✗ The values are right, but {problem}")
+        return verdict
+
+    def _problem_with_key(self, launcher: Callable[..., Any], trial: Trial) -> str | None:
         try:
-            problem = self.key_rule(lambda x: launcher(x, *trial.arguments[1:]))
-        except ValueError as error:
-            problem = f"{error}."
-        except RuntimeError as error:
-            problem = f"it must work from the shape of x, and leave its values to a kernel: {error}"
-        return Verdict("rule", f"✗ The values are right, but {problem}") if problem else verdict
+            return self.key_rule(lambda x: launcher(x, *trial.arguments[1:]))
+        except NotTunedError as error:
+            return f"{error}."
+        except Exception as error:
+            return f"its key cannot be read from a large x that has no data.\n{describe(error)}"
 
 
-def _with_every_configuration(launcher: Callable[..., Any], trial: Trial) -> Verdict | None:
+def _called_twice(
+    launcher: Callable[..., Any], trial: Trial
+) -> tuple[Trace, dict[str, Any], Verdict | None]:
     quietly = warnings.catch_warnings(action="ignore", category=labkit.KernelWarning)
-    results = {}
-    try:
-        with quietly, labkit.check() as trace:
-            for call in ("first call, which tunes", "second call, which does not tune"):
+    results: dict[str, Any] = {}
+    with quietly, redirect_stdout(io.StringIO()), labkit.check() as trace:
+        for call in ("On the first call, which tunes", "On the second call, which does not tune"):
+            try:
                 results[call] = launcher(*trial.arguments)
-    except Exception as error:
-        cause: Any = "out of bounds" if isinstance(error, labkit.OutOfBoundsError) else "error"
-        return Verdict(cause, f"On the {call}:\n{describe(error)}")
+            except Exception as error:
+                outside = isinstance(error, labkit.OutOfBoundsError)
+                message = f"{call}:\n{describe(error)}"
+                return trace, results, Verdict("out of bounds" if outside else "error", message)
+    return trace, results, None
+
+
+def _judge(trace: Trace, results: dict[str, Any], trial: Trial) -> Verdict | None:
     for warning in trace.warnings:
         if warning.kind == "configurations-differ":
             return Verdict("wrong", str(warning))
     for call, result in results.items():
         failure = judging.compare("result", result, trial.expected[RESULT], trace)
         if failure is not None:
-            return Verdict(failure.cause, f"On the {call}: {failure.message}", failure.picture)
+            return Verdict(failure.cause, f"{call}: {failure.message}", failure.picture)
     return judging.unsound(trace)
