@@ -3,10 +3,11 @@
 A few programs run alone, with each loop cut to one trip that counts for all of its trips.
 """
 
+import io
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +35,8 @@ def estimate(launch: Launch, settings: Settings) -> tuple[float, float]:
     for start in (0.5, 0):  # the middle is typical, but the trips before it may have been needed
         fresh = Launch(launch.kernel, launch.grid, launch.arguments)
         rehearsal = _Rehearsal(fresh, settings, 8, start)
-        with suppress(KernelError):  # the run itself will tell whether that error is real
+        # The run itself will tell whether an error is real, and print what the kernel prints.
+        with suppress(KernelError), redirect_stdout(io.StringIO()):
             rehearsal.execute()
             return rehearsal.steps, rehearsal.lanes
     return 0, 0

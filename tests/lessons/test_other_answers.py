@@ -1,4 +1,9 @@
-"""For each task, a right answer that is built otherwise than the model. Its name is the task's."""
+"""For each task, a right answer that is built otherwise than the model. Its name is the task's.
+
+Those that are not here are in the test file of their chapter.
+"""
+
+from importlib import import_module
 
 import pytest
 import torch
@@ -281,8 +286,14 @@ def last_out(total, parts, count, x, BLOCK: tl.constexpr):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [name for name in TASKS if name in globals()])
 def test_an_answer_in_another_style_passes(name):
     verdict = TASKS[name].check(globals()[name])
     assert verdict.passed, verdict
     assert verdict.efficient or name in ("dilated", "runs"), verdict
+
+
+@pytest.mark.parametrize("chapter", catalogue.tasks())
+def test_every_task_has_such_an_answer(chapter):
+    known = globals() | vars(import_module(f"tests.lessons.test_{chapter}_chapter"))
+    assert [name for name in catalogue.tasks()[chapter] if name in TASKS.keys() - known] == []

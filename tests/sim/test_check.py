@@ -218,6 +218,25 @@ def test_the_compilers_refusal_is_shown_at_the_line_of_the_helper():
     assert (error.value.site.function, error.value.site.text) == ("growing", "for _ in range(n):")
 
 
+@triton.jit
+def announce(out):
+    tl.device_print("here", tl.program_id(0))
+    tl.store(out + tl.program_id(0), 1.0)
+
+
+def test_each_program_prints_once(capsys):
+    with labkit.check():
+        announce[(40,)](ones(40))
+    assert capsys.readouterr().out.count("here") == 40
+
+
+def test_an_allocation_in_a_notebook_is_named_by_its_line_alone():
+    cell = compile("\nout = torch.empty(4, device='cuda')", "/tmp/ipykernel_7/2676.py", "exec")
+    with pytest.raises(labkit.sim.KernelError, match=r"torch\.empty at line 2,"), labkit.check():
+        exec(cell, names := {"torch": torch})
+        accumulate[(1,)](ones(4), names["out"], 4, 4)
+
+
 def test_a_launch_too_large_to_simulate_is_refused_with_its_size():
     with labkit.check(max_lanes=10_000) as trace:
         x = ones(2**16)

@@ -25,10 +25,13 @@ class Site:
     text: str
 
     def __str__(self) -> str:
-        # A notebook cell's file is a temporary name that would tell the reader nothing.
-        in_cell = "ipykernel_" in self.file or self.file.startswith("<")
-        where = "line " if in_cell else f"{PurePath(self.file).name}:"
-        return f"  {self.function}, {where}{self.line}\n    {self.text}"
+        return f"  {self.function}, {line_name(self.file, self.line)}\n    {self.text}"
+
+
+def line_name(file: str, line: int) -> str:
+    """A notebook cell's file is a temporary name that would tell the reader nothing."""
+    in_cell = "ipykernel_" in file or file.startswith("<")
+    return f"line {line}" if in_cell else f"{PurePath(file).name}:{line}"
 
 
 class Place(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from labkit._triton.interpreter.contract import line_name
 from labkit._triton.interpreter.functions import first_line
 from labkit.sim import unwritten
 from labkit.sim.errors import Site
@@ -144,4 +145,4 @@ def callers_line() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return line_name(frame.f_code.co_filename, frame.f_lineno)
