@@ -1,4 +1,4 @@
-"""Chapter 1's explorer: the finished kernel's ring, one time step at a time."""
+"""Chapter 1's explorers: a ring as it turns, and the finished kernel at each block size."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
+from labkit.lessons.conv1d import figures
 from labkit.lessons.sweeps import RING
-from labkit.ui.explorer import slider
+from labkit.ui.explorer import Explorer, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.picture import BLUE, GREY, INK, NARROW, ORANGE, PALE, SKY, Picture, Sheet
 from labkit.ui.trial import Trial
@@ -83,6 +84,11 @@ def _ring(axes: Axes, trial: Trial, t: int) -> None:
     axes.text(0.27, len(taps) + 0.1, total, size=10, va="center", weight="bold")
     axes.set(xlim=(0, 1), ylim=(max(len(taps) + 0.8, 10), -1.6))
     axes.axis("off")
+
+
+def explore_turning() -> Explorer:
+    t, width = slider("time t", range(figures.STEPS), 5), slider("K", [2, 4, 8], 4)
+    return Explorer(figures.turning, t=t, width=width)
 
 
 def explore_ring() -> KernelExplorer:

@@ -1,4 +1,4 @@
-"""Four ways to a causal conv1d, for a contiguous `(T, N)` input and `K` shared weights."""
+"""Ways to a causal conv1d, for a contiguous `(T, N)` input and `K` shared weights."""
 
 from typing import Any
 
@@ -74,6 +74,46 @@ def halo_ring(
             t = first + u
             ring = ll.ring_push(ring, rows[u])
             tl.store(y_ptr + t * N + n, ll.ring_dot(ring, taps), mask=(n < N) & (t < end))
+
+
+@triton.jit
+def ring_conv1d(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, y_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.program_id(1) * BLOCK_T
+    end = tl.minimum(start + BLOCK_T, T)
+    taps: tl.tuple = ()
+    for j in tl.static_range(K):
+        taps += (tl.load(w_ptr + j),)
+    # The first push drops ring[0] unread. After it comes the halo, with zeros before x[0].
+    ring: tl.tuple = (tl.zeros([BLOCK_N], tl.float32),)
+    for h in tl.static_range(K - 1):
+        past = start - (K - 1) + h
+        ring += (tl.load(x_ptr + past * N + n, mask=(past >= 0) & (n < N), other=0),)
+    for first in range(start, end, UNROLL):
+        rows: tl.tuple = ()
+        for u in tl.static_range(UNROLL):  # all the trip's loads, so that they fly together
+            rows += (tl.load(x_ptr + (first + u) * N + n, mask=(first + u < end) & (n < N)),)
+        for u in tl.static_range(UNROLL):
+            ring = ring[1:] + (rows[u],)
+            y = ring[0] * taps[0]
+            for i in tl.static_range(1, K):
+                y += ring[i] * taps[i]
+            tl.store(y_ptr + (first + u) * N + n, y, mask=(first + u < end) & (n < N))
+
+
+RING_BLOCKS = {"BLOCK_T": 32, "BLOCK_N": 256, "UNROLL": 16}  # as in `ring_launcher`
+
+
+def ring_launcher(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    T, N = x.shape
+    y = torch.empty_like(x)
+    # Axis 0 runs over channels and axis 1 over time. Both round up, and the masks do the rest.
+    grid = triton.cdiv(N, 256), triton.cdiv(T, 32)
+    ring_conv1d[grid](x, w, y, T, N, K=len(w), BLOCK_T=32, BLOCK_N=256, UNROLL=16)
+    return y
 
 
 def run(kernel: Any, x: torch.Tensor, w: torch.Tensor, **config: int) -> torch.Tensor:
