@@ -236,13 +236,19 @@ reloaded_rows = Prediction(
 
 
 def _delay_line_trials(dice: Dice) -> Iterator[Trial]:
-    for shape, delay in zip(_shapes(dice), (1, 2, 1, 2, 5, 9, 3), strict=True):
-        steps, channels, block = shape
+    for steps, channels, block, delay in [
+        (2, 1, 4, 1),
+        (3, 4, 4, 2),
+        (3, 5, 4, 4),
+        (11, 9, 8, 5),
+        (dice.long(20), 2, 4, 9),
+        (*_SCORED, 3),
+    ]:
         x = dice.values(steps, channels)
         arguments = x, poisoned(steps, channels), steps, channels, delay, block
         expected = F.pad(x, (0, 0, delay, 0))[:steps]
         grid = (triton.cdiv(channels, block),)
-        yield Trial(grid, arguments, {1: expected}, scored=shape == _SCORED)
+        yield Trial(grid, arguments, {1: expected}, scored=block == 128)
 
 
 delay_line = _FillIn(
