@@ -1,10 +1,14 @@
-"""Print how often each kind of race between warps really goes wrong on this GPU, and once mended.
+"""Print how often each kind of race really goes wrong on this GPU, and once mended.
 
-    python -m tools.race_rates
+    python -m tools.race_rates [--record]
 
-The simulator's tests use the same kernels. `FIX` adds what its message advises.
+The kernels here race between warps, and the simulator's tests use them too. `FIX` adds what its
+message advises. Chapter 5's hand-over and lock are measured as well, with each piece taken out.
+`--record` replaces the counts that the chapter shows.
 """
 
+import argparse
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 from labkit.bench.report import markdown_table
+from labkit.lessons.barriers import pieces
 
 PROGRAMS = 8192
 N = tl.constexpr(1024)
@@ -144,17 +149,36 @@ KINDS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def main() -> None:
-    rows = []
-    for name, launch in KINDS.items():
+def measure(runs: int, device: str) -> dict[str, list[int]]:
+    """By kernel: how many of the runs went wrong, with each number of warps."""
+    wrong = {}
+    for kind, launch in KINDS.items():
         with labkit.simulate():
-            right = launch(1, "cpu", True).cuda()
-        settings = [(fix, warps) for fix in (False, True) for warps in (4, 16)]
-        wrong = [(launch(PROGRAMS, "cuda", *each) != right).any(1).sum() for each in settings]
-        rows.append([name, *map(int, wrong)])
-    header = ["a program", "4 warps", "16 warps", "mended, 4", "mended, 16"]
-    print(markdown_table(header, rows))
-    print(f"\nWrong, of {PROGRAMS:,}. {torch.cuda.get_device_name()}, Triton {triton.__version__}.")
+            right = launch(1, "cpu", True)
+        for name, fix in [(kind, False), (f"{kind}, mended", True)]:
+            results = (launch(runs, device, fix, warps) for warps in pieces.WARPS)
+            wrong[name] = [int((each != right.to(device)).any(1).sum()) for each in results]
+    for kernel in pieces.KERNELS:
+        for piece in pieces.WITHOUT:
+            wrong[pieces.label(kernel, piece)] = [
+                pieces.wrong_runs(kernel, piece, runs, device, warps) for warps in pieces.WARPS
+            ]
+    return wrong
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--record", action="store_true", help=f"replace {pieces.RECORDING.name}")
+    record = parser.parse_args().record
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU")
+    card, wrong = torch.cuda.get_device_name(), measure(PROGRAMS, "cuda")
+    header = ["a program", *(f"{warps} warps" for warps in pieces.WARPS)]
+    print(markdown_table(header, [[name, *counts] for name, counts in wrong.items()]))
+    print(f"\nWrong, of {PROGRAMS:,}. {card}, Triton {triton.__version__}.")
+    if record:
+        found = pieces.Recording(card=card, triton=triton.__version__, runs=PROGRAMS, wrong=wrong)
+        pieces.RECORDING.write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

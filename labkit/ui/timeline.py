@@ -1,4 +1,4 @@
-"""When each program of a launch touched memory, waited, or raced."""
+"""When each program of a launch touched memory, waited, handed over, or raced."""
 
 import math
 from collections import defaultdict
@@ -12,9 +12,22 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Finding, Launch, Trace
 from labkit.sim.errors import element
+from labkit.sim.ordering import _addresses
 from labkit.sim.threads.placement import OFF, Placement, addresses
 from labkit.ui.footprint import last_launch
-from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, RED, WIDTH, Picture, Sheet
+from labkit.ui.picture import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    RED,
+    WIDTH,
+    YELLOW,
+    Picture,
+    Sheet,
+)
 
 _RING: dict[str, Any] = {"color": RED, "marker": "o", "mfc": "none", "mew": 1.5}
 _LOOK = "look at a flag"
@@ -23,28 +36,144 @@ _MARKS = {  # the marker, its outline and its filling
     "store": ("s", ORANGE, ORANGE),
     "atomic": ("D", GREEN, GREEN),
     _LOOK: ("D", GREEN, "white"),
+    "release": ("^", INK, GREEN),
+    "acquire": ("v", INK, GREEN),
+    "lock": (">", INK, INK),
+    "unlock": ("<", INK, "white"),
 }
+_MOST_FOLLOWED = 1000  # accesses: in a longer launch, arrows would only hide the marks
+_MOST_ARROWS = 16
+_NAMES_PER_INCH = 8
+
+Pair = tuple[Access, Access]
+
+
+def _only_looks(access: Access) -> bool:
+    """Whether it reads a flag, and leaves it as it was."""
+    if access.order is None or access.kind == "store":
+        return False
+    polls = access._swapped is not None or access.order.sem == "acquire"
+    return access.kind == "load" or (polls and access._idle)
+
+
+def _retries(launch: Launch) -> dict[Access, Access]:
+    """Each look that did not end its wait, with the next try on the same line."""
+    last: dict[int, Access] = {}
+    retries = {}
+    for access in launch.accesses:
+        before, last[access.program] = last.get(access.program), access
+        if before and _only_looks(before) and before.site == access.site:
+            retries[before] = access
+    return retries
+
+
+def _acquired(launch: Launch) -> dict[Access, set[int]]:
+    """Each acquire, with the addresses at which it found what it was waiting for."""
+    retries, parked = _retries(launch), dict(launch._waits)
+    last = {access.program: access for access in launch.accesses}
+    stuck = {last[program] for program, step in parked.items() if last[program].step < step}
+    found = {}
+    for access in launch.accesses:
+        if access.order and access.order.acquires and access not in stuck:
+            again = retries.get(access)
+            if again is None:
+                found[access] = _addresses(access)
+            elif again.argument == access.argument:  # of a block of flags, some may have come
+                found[access] = _addresses(access) - _addresses(again)
+    return {access: flags for access, flags in found.items() if flags}
+
+
+def _locks(launch: Launch) -> list[Pair]:
+    """A lock is a swap of one cell, which the same program is the next to change, on another line."""
+    taken: dict[int, Access] = {}
+    locks = []
+    for access in launch.accesses:
+        if access.kind != "load" and not access._idle and access._offsets.size == 1:
+            (address,) = _addresses(access)
+            lock = taken.pop(address, None)
+            if lock and lock.program == access.program and lock.site != access.site:
+                locks.append((lock, access))
+            elif access._swapped is not None or (access.order and access.order.sem == "acquire"):
+                taken[address] = access
+    return locks
+
+
+def _hand_overs(launch: Launch) -> list[Pair]:
+    """Each release with an acquire that saw it, unless other such pairs already lead there."""
+    if len(launch.accesses) > _MOST_FOLLOWED:
+        return []
+    # An atomic both releases and acquires by default, and that alone does not make it a flag.
+    ordered = [access for access in launch.accesses if access.order]
+    flags = {a.argument for a in ordered if _only_looks(a) or _kind(a) != "atomic"}
+    flags |= {lock.argument for lock, _ in _locks(launch)}
+    acquired = _acquired(launch)
+    known: dict[int, set[Access]] = defaultdict(set)  # by program, the releases that it follows
+    follows: dict[Access, set[Access]] = {}  # the same, for each release
+    released: dict[int, set[Access]] = defaultdict(set)  # by address
+    pairs = []
+    for access in (access for access in launch.accesses if access.argument in flags):
+        mine = known[access.program]
+        news = {each for flag in acquired.get(access, ()) for each in released[flag]} - mine
+        implied = {earlier for each in news for earlier in follows[each]}
+        pairs += [(each, access) for each in sorted(news - implied, key=lambda a: a.step)]
+        mine |= news | implied
+        for flag in _addresses(access, written=True) if access.kind == "store" else ():
+            released[flag].clear()
+        if access.order and access.order.releases and not _only_looks(access):
+            follows[access] = set(mine)
+            mine.add(access)
+            for flag in _addresses(access, written=True):
+                released[flag].add(access)
+    return pairs
 
 
 def _kind(access: Access) -> str:
-    """An atomic load, or a compare-and-swap that failed, only looks."""
-    failed = access._swapped is not None and not access._swapped.any()
-    return _LOOK if failed or (access.kind == "load" and access.order) else access.kind
+    """As far as the access tells by itself."""
+    if _only_looks(access):
+        return _LOOK
+    if access.order and access.order.crosses_programs and access.order.sem in _MARKS:
+        return access.order.sem
+    return access.kind
+
+
+def _kinds(launch: Launch, hand_overs: list[Pair], locks: list[Pair]) -> dict[Access, str]:
+    kinds = {access: _kind(access) for access in launch.accesses}
+    kinds |= {access: "acquire" for access in _acquired(launch) if kinds[access] == _LOOK}
+    for names, pairs in [(("release", "acquire"), hand_overs), (("lock", "unlock"), locks)]:
+        for pair in pairs:
+            kinds.update(zip(pair, names, strict=True))
+    return kinds
 
 
 def _waits(launch: Launch) -> list[tuple[int, int, int]]:
     """(program, from, to): between two tries on one line, and after a try that nothing follows."""
-    last: dict[int, Access] = {}
-    spans = []
-    for access in launch.accesses:
-        before, last[access.program] = last.get(access.program), access
-        if before and _kind(before) == _LOOK and before.site == access.site:
-            spans.append((access.program, before.step, access.step))
+    spans = [(look.program, look.step, again.step) for look, again in _retries(launch).items()]
     for program, parked in launch._waits:
         mine = [access.step for access in launch.accesses if access.program == program]
         then = next((step for step in mine if step >= parked), len(launch.accesses))
         spans.append((program, max(step for step in mine if step < parked), then))
     return sorted(set(spans))
+
+
+def _address(access: Access) -> str:
+    """The elements that it touches, as a slice of each axis. An ellipsis says that it skips some."""
+    name, indices = access.argument.removesuffix("_ptr")[:12], access.indices
+    if not indices.size:
+        return name
+    ends = list(zip(indices.min(1).tolist(), indices.max(1).tolist(), strict=True))
+    whole = math.prod(high + 1 - low for low, high in ends) == len(set(access.offsets.tolist()))
+    parts = [
+        str(low) if low == high else f"{low}:{high + 1}" if whole else f"{low}…{high}"
+        for low, high in ends
+    ]
+    return f"{name}[{', '.join(parts)}]"
+
+
+def _draw_arrows(axes: Axes, pairs: list[Pair], size: float) -> None:
+    style = {"arrowstyle": "-|>", "color": INK, "lw": 0.9, "shrinkA": size / 2, "shrinkB": size / 2}
+    for release, acquire in pairs:
+        start, end = (release.step, release.program), (acquire.step, acquire.program)
+        axes.annotate("", end, start, arrowprops=style, zorder=1.5, annotation_clip=False)
 
 
 def _draw_warps(axes: Axes, launch: Launch, race: Finding, placement: Placement) -> list[Artist]:
@@ -88,6 +217,7 @@ def timeline(
 ) -> Picture:
     """One row per program, marking its accesses to the named tensor arguments, or to all.
 
+    An arrow leads from a release to its acquire, and where there is room each access is named.
     A race between warps gets a second panel, with a row for each warp of that program.
     """
     launch = last_launch(run)
@@ -106,13 +236,28 @@ def timeline(
         note += " Nothing forces the ringed pair into this order, whether or not it did harm here."
     if idle := programs - len(steps):
         note += f" An empty row is a program that never touched memory ({idle:,} of them)."
+    locks, arrows = _locks(launch), _hand_overs(launch)
+    kinds, marked = _kinds(launch, arrows, locks), set(shown)
+    arrows = [pair for pair in arrows if marked.issuperset(pair)]
+    if len(arrows) > _MOST_ARROWS:
+        arrows = list({acquire: (release, acquire) for release, acquire in arrows}.values())
+        note += " An arrow leads to each acquire from the last release that it saw."
+    elif arrows:
+        note += " An arrow leads from a release to the acquire that saw it."
+    if locks:
+        note += " In a yellow band, the program holds a lock."
+    names = {}
+    if end <= _NAMES_PER_INCH * (width - 1.05) and width >= WIDTH:
+        names = {access.step: _address(access) for access in shown}
+    named = 0.058 * max(map(len, names.values()), default=0)  # inches that the names take
     findings = launch.findings if width >= WIDTH else launch.findings[:1]  # less room, less detail
     inside = next((finding for finding in findings if finding.warps), None)
     placement = Placement(launch) if inside else None
     below = min(max(0.22 * placement.outline.warps, 0.8), 2.6) if placement else 0
     if inside:
         note += " Each warp runs through the program at its own pace, and waits only at a barrier."
-    sheet = Sheet(title, height + 0.95 + (below + 1.0 if inside else 0), [note, *notes], width)
+    room = height + named + 0.95 + (below + 1.0 if inside else 0)
+    sheet = Sheet(title, room, [note, *notes], width)
     axes = sheet.panel(0.85, 0.1, width - 1.05, height)
     axes.hlines(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
@@ -123,8 +268,11 @@ def timeline(
         axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
         entries.append(Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)), label="waiting"))
     size = min(max(min(500 / max(end, 1), 55 * height / max(programs, 1)), 2.0), 8.0)
+    for lock, unlock in locks:
+        axes.hlines(lock.program, lock.step, unlock.step, YELLOW, lw=size + 4, zorder=0.9)
+    _draw_arrows(axes, arrows, size)
     for kind, (marker, edge, face) in _MARKS.items():
-        if points := [(a.step, a.program) for a in shown if _kind(a) == kind]:
+        if points := [(a.step, a.program) for a in shown if kinds[a] == kind]:
             axes.plot(*zip(*points, strict=True), marker, mec=edge, mfc=face, ms=0.9 * size)
             entries.append(Line2D([], [], ls="", marker=marker, mec=edge, mfc=face, label=kind))
     races = [finding.accesses for finding in launch.findings if finding.kind != "same-value"]
@@ -134,7 +282,12 @@ def timeline(
         entries.append(Line2D([], [], color=RED, marker="o", mfc="none", label="a racing pair"))
     axes.set(xlim=(-0.5 - end / 100, end * 1.01 - 0.49), ylim=(max(programs, 1) - 0.4, -0.6))
     axes.set(xlabel="memory accesses, in order", ylabel="program")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if names:
+        axes.set_xticks(list(names), list(names.values()), rotation=90, size=7.5)
+        axes.grid(axis="x", color=PALE, lw=0.6)
+        axes.set_axisbelow(True)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_locator(
         MaxNLocator(12 if width >= WIDTH else 6, integer=True, min_n_ticks=1)
     )
@@ -146,7 +299,8 @@ def timeline(
             f"Inside program {launch.program_id(inside.programs[0])}: warps {inside.warps[0]} and "
             f"{inside.warps[1]} race on {element(inside.argument, inside.index)}"
         )
-        panel = sheet.panel(0.85, height + 1.05, width - 1.05, below, heading)
+        panel = sheet.panel(0.85, height + named + 1.05, width - 1.05, below, heading)
         entries += _draw_warps(panel, launch, inside, placement)
-    sheet.legend(entries)
+    crowded = len(entries) > (8 if width >= WIDTH else 6)
+    sheet.legend(entries[1:] if crowded else entries)  # the grey line needs no telling
     return sheet.finish()

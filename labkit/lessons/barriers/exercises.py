@@ -1,16 +1,95 @@
 """Chapter 5's exercises, with their answers."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 import triton
 import triton.language as tl
 
+import labkit
 import labkit.language as ll
-from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
-from labkit.lessons.exercise.rules import accesses_to, every, own_block
-from labkit.sim import Launch
+from labkit.lessons.barriers.untimed import OneLaunch, UntimedExercise
+from labkit.lessons.exercise import Dice, Prediction, Trial, poisoned
+from labkit.lessons.exercise.launchers import RESULT
+from labkit.lessons.exercise.rules import Rule, accesses_to, every, own_block
+from labkit.sim import Access, Launch
 from labkit.ui.timeline import timeline
+
+
+@triton.jit
+def mirror_row_kernel(
+    out_ptr: tl.tensor, box_ptr: tl.tensor, x_ptr: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row, i = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
+    tl.store(box_ptr + row + i, tl.load(x_ptr + row + i))
+    tl.debug_barrier()  # every warp has stored its part before any loads another's
+    tl.store(out_ptr + row + i, tl.load(box_ptr + row + BLOCK - 1 - i))
+
+
+@triton.jit
+def pass_number_kernel(
+    out_ptr: tl.tensor, box_ptr: tl.tensor, flag_ptr: tl.tensor, x_ptr: tl.tensor
+) -> None:
+    me = tl.program_id(0)
+    if me == 0:
+        tl.store(box_ptr, tl.load(x_ptr))
+        tl.atomic_xchg(flag_ptr, 1, sem="release")  # the store above cannot arrive after this
+    else:
+        while tl.atomic_cas(flag_ptr, 1, 1, sem="acquire") != 1:  # the load below cannot be older
+            pass
+        tl.store(out_ptr + me - 1, tl.load(box_ptr))
+
+
+@triton.jit
+def send_block_kernel(
+    out_ptr: tl.tensor, box_ptr: tl.tensor, flag_ptr: tl.tensor, x_ptr: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    me, i = tl.program_id(0), tl.arange(0, BLOCK)
+    if me == 0:
+        tl.store(box_ptr + i, tl.load(x_ptr + i))
+        tl.debug_barrier()  # one thread releases for all, so it waits until all have stored
+        tl.atomic_xchg(flag_ptr, 1, sem="release")
+    else:
+        while tl.atomic_cas(flag_ptr, 1, 1, sem="acquire") != 1:
+            pass
+        tl.debug_barrier()
+        tl.store(out_ptr + (me - 1) * BLOCK + i, tl.load(box_ptr + i))
+
+
+@triton.jit
+def collect_parts_kernel(
+    total_ptr: tl.tensor, parts_ptr: tl.tensor, count_ptr: tl.tensor, x_ptr: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    me, programs = tl.program_id(0), tl.num_programs(0)
+    tl.store(parts_ptr + me, tl.sum(tl.load(x_ptr + me * BLOCK + tl.arange(0, BLOCK))))
+    tl.debug_barrier()
+    tl.atomic_add(count_ptr, 1, sem="release")
+    if me == 0:
+        # The swap fails until all have arrived. Then it acquires and clears the count, in one step.
+        while tl.atomic_cas(count_ptr, programs, 0, sem="acquire") != programs:
+            pass
+        tl.debug_barrier()
+        p = tl.arange(0, 8)
+        tl.store(total_ptr, tl.sum(tl.load(parts_ptr + p, mask=p < programs, other=0)))
+
+
+@triton.jit
+def locked_add_kernel(
+    cells_ptr: tl.tensor, lock_ptr: tl.tensor, x_ptr: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    i = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + tl.program_id(0) * BLOCK + i)
+    # Of all the programs that try, only one finds 0, since the same step leaves a 1 behind.
+    while tl.atomic_cas(lock_ptr, 0, 1, sem="acquire") != 0:
+        pass
+    tl.debug_barrier()
+    tl.store(cells_ptr + i, tl.load(cells_ptr + i) + x)
+    tl.debug_barrier()  # every warp has finished before the next program is let in
+    tl.atomic_xchg(lock_ptr, 0, sem="release")
 
 
 @triton.jit
@@ -83,6 +162,135 @@ def _flags(count: int = 1) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.int32)
 
 
+def _by_hand(launch: Launch, _: Trial) -> str | None:
+    for access in launch.accesses:
+        if access.order and re.search(r"\bll\.\w+\(", access.site.text.partition("#")[0]):
+            return f"this task is to be built from Triton's own atomics.\n{access.site}"
+    return None
+
+
+def _own_barriers(position: int) -> Rule:
+    """Written barriers part the data from each acquire and release, whatever the compiler adds."""
+
+    def rule(launch: Launch, _: Trial) -> str | None:
+        name = launch.kernel.arg_names[position]
+        touched: dict[int, Access] = {}  # by program, the latest
+        acquired: dict[int, Access] = {}
+        for access in launch.accesses:
+            earlier, where = None, ""
+            if access.argument == name:
+                earlier, where = acquired.get(access.program), "after this acquire"
+                touched[access.program], site = access, (earlier or access).site
+            elif access.order:
+                if access.order.releases and not access._idle:
+                    earlier, where = touched.get(access.program), "before this release"
+                if access.order.acquires:
+                    acquired[access.program] = access
+                site = access.site
+            if earlier and earlier._barriers == access._barriers:
+                return (
+                    f"only thanks to how it was compiled. Write tl.debug_barrier() {where}, so "
+                    f"that it covers all the threads that touch {name}.\n{site}"
+                )
+        return None
+
+    return rule
+
+
+def _through_the_box(launch: Launch, _: Trial) -> str | None:
+    box, accesses = accesses_to(launch, 1)
+    out, results = accesses_to(launch, 0)
+    readers = {access.program for access in accesses if access.kind == "load"}
+    for access in results:
+        if access.program not in readers:
+            return f"program {access.program} writes {out} without loading from {box}."
+    return None
+
+
+def _producer_and_consumers(launch: Launch, _: Trial) -> str | None:
+    (out, results), (x, loads) = accesses_to(launch, 0), accesses_to(launch, 3)
+    if any(access.program != 0 for access in loads) or any(a.program == 0 for a in results):
+        return f"only program 0 may read {x}, and only the others may write {out}."
+    return None
+
+
+def _mirror_trials(dice: Dice) -> Iterator[Trial]:
+    for programs, block in [(1, 128), (2, _WIDE)]:
+        x = dice.values(programs, block)
+        arguments = poisoned(programs, block), poisoned(programs, block), x, block
+        yield Trial((programs,), arguments, {0: x.flip(1), 1: x})
+
+
+mirror_row = UntimedExercise(
+    mirror_row_kernel,
+    _mirror_trials,
+    [
+        "The first warp loads the end of the box, which the last warp stores. Has it yet?",
+        "Put `tl.debug_barrier()` between the store to the box and the load from it.",
+    ],
+    _through_the_box,
+    schedules=2,
+)
+
+
+def _number_trials(dice: Dice) -> Iterator[Trial]:
+    for consumers in (1, 3):
+        x = dice.values(1)
+        arguments = poisoned(consumers), poisoned(1), _flags(), x
+        expected = {0: x.repeat(consumers)}
+        yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
+
+
+pass_number = UntimedExercise(
+    pass_number_kernel,
+    _number_trials,
+    [
+        "Only the two `sem` arguments change. Mend one, and read the message again.",
+        "The side that has finished with the box releases. The side that goes on to it acquires.",
+    ],
+    every(_by_hand, _producer_and_consumers),
+)
+
+
+def _block_trials(dice: Dice) -> Iterator[Trial]:
+    for consumers, block in [(1, 128), (2, _WIDE)]:
+        x = dice.values(block)
+        arguments = poisoned(consumers, block), poisoned(block), _flags(), x, block
+        expected = {0: x.repeat(consumers, 1)}
+        yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
+
+
+send_block = UntimedExercise(
+    send_block_kernel,
+    _block_trials,
+    [
+        "It takes two lines. One sets the flag, as in the last task.",
+        "All the warps store, and only one thread releases. Make it wait for them first.",
+    ],
+    every(_by_hand, _producer_and_consumers, _own_barriers(1)),
+)
+
+
+def _parts_trials(dice: Dice) -> Iterator[Trial]:
+    for programs, block in [(2, 2), (1, 2), (8, 2), (3, _WIDE)]:
+        x = dice.values(programs * block)
+        arguments = poisoned(1), poisoned(programs), _flags(), x, block
+        expected = {0: x.sum(0, keepdim=True), 2: _flags()}
+        yield Trial((programs,), arguments, expected, scratch=(1,), together=True, flags=(2,))
+
+
+collect_parts = UntimedExercise(
+    collect_parts_kernel,
+    _parts_trials,
+    [
+        "Start from the three lines of `wait`. Which value means that everybody has arrived?",
+        "`tl.atomic_cas(count_ptr, programs, 0, ...)` clears the count only when it is full, and "
+        "returns what it found.",
+    ],
+    every(_by_hand, own_block(3), _own_barriers(1)),
+)
+
+
 def _champion_trials(dice: Dice) -> Iterator[Trial]:
     for programs, block in _GRIDS:
         x = dice.distinct(999, programs * block) / 4
@@ -101,7 +309,27 @@ def _inside_the_lock(launch: Launch, trial: Trial) -> str | None:
     return None
 
 
-champion = Exercise(
+def _locked_trials(dice: Dice) -> Iterator[Trial]:
+    for programs, block in [(2, 2), (5, 2), (3, _WIDE)]:
+        x, cells = dice.values(programs, block), dice.values(block)
+        expected = {0: cells + x.sum(0), 1: _flags()}
+        yield Trial((programs,), (cells, _flags(), x.flatten(), block), expected, flags=(1,))
+
+
+locked_add = UntimedExercise(
+    locked_add_kernel,
+    _locked_trials,
+    [
+        "To unlock is to signal 0. To lock is to wait for 0, and leave a 1 behind.",
+        "If you look first and set the 1 afterwards, two programs can both see the 0. "
+        "`tl.atomic_cas(lock_ptr, 0, 1, ...)` does both in one step.",
+        "The order is: acquire, barrier, the work, barrier, release.",
+    ],
+    every(_by_hand, own_block(2), _inside_the_lock, _own_barriers(0)),
+    schedules=5,
+)
+
+champion = UntimedExercise(
     champion_kernel,
     _champion_trials,
     [
@@ -121,7 +349,7 @@ def _below_top_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((programs,), arguments, expected, scratch=(1, 2), together=True, flags=(2,))
 
 
-below_top = Exercise(
+below_top = UntimedExercise(
     below_top_kernel,
     _below_top_trials,
     [
@@ -150,7 +378,7 @@ def _each_keeps_to_its_end(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-pipe = Exercise(
+pipe = UntimedExercise(
     pipe_kernel,
     _pipe_trials,
     [
@@ -188,7 +416,7 @@ def _stored_once(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-last_out = Exercise(
+last_out = UntimedExercise(
     last_out_kernel,
     _last_out_trials,
     [
@@ -223,4 +451,74 @@ waiter = Prediction(
     "The flags set the order, on every schedule, and the programs' numbers do not.",
     lambda launch: timeline(launch, "flags_ptr", title="Each program waits for the one it names"),
     ["Which program waits for nobody? Start there, and ask who is waiting for that one."],
+)
+
+
+@triton.jit
+def meet(passed_ptr: tl.tensor, count_ptr: tl.tensor) -> None:
+    ll.grid_barrier(count_ptr)
+    tl.store(passed_ptr + tl.program_id(0), 1)
+
+
+class _WithFourPlaces(Prediction):
+    def _launch(self) -> Launch:
+        with suppress(labkit.DeadlockError), labkit.simulate(resident=4) as trace:
+            self.start()
+        return trace.launches[-1]
+
+
+past_the_barrier = _WithFourPlaces(
+    lambda: meet[(6,)](_flags(6), _flags()),
+    lambda launch: len(launch.select("passed_ptr", "store")),
+    "Of the six programs, {} get past the barrier.",
+    "Four wait for the other two, which cannot start until one of the four has ended.",
+    lambda launch: timeline(launch, title="Four programs wait for two that never start"),
+    [
+        "What must the count reach before anybody goes on?",
+        "A program that is spinning has not ended. When do programs 4 and 5 get a place?",
+    ],
+)
+
+
+@triton.jit
+def scan_backwards(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, ticket_ptr: tl.tensor, sums_ptr: tl.tensor,
+    flags_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # Ticket 0 gets the end of x, so a program waits only for one that started before it.
+    ticket = tl.atomic_add(ticket_ptr, 1, sem="relaxed")
+    i = (tl.num_programs(0) - 1 - ticket) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + i, mask=i < n, other=0)
+    ll.wait(flags_ptr + ticket - 1, mask=ticket > 0)
+    after = tl.load(sums_ptr + ticket - 1, mask=ticket > 0, other=0)
+    tl.store(sums_ptr + ticket, after + tl.sum(x))
+    ll.signal(flags_ptr + ticket)
+    tl.store(out_ptr + i, after + tl.cumsum(x, reverse=True), mask=i < n)
+
+
+def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
+    tiles, out = triton.cdiv(len(x), 1024), torch.empty_like(x)
+    # The ticket and the flags must start at 0 in every call. The sums are written before use.
+    ticket, flags = x.new_zeros(1, dtype=torch.int32), x.new_zeros(tiles, dtype=torch.int32)
+    scan_backwards[(tiles,)](out, x, ticket, x.new_empty(tiles), flags, len(x), BLOCK=1024)
+    return out
+
+
+def _to_the_end_trials(dice: Dice) -> Iterator[Trial]:
+    for n in (5, 1, 1025, 4096):
+        x = dice.values(n)
+        yield Trial((), (x,), {RESULT: x.flip(0).cumsum(0).flip(0)})
+
+
+sums_to_the_end = OneLaunch(
+    sums_to_the_end_answer,
+    scan_backwards,
+    _to_the_end_trials,
+    [
+        "Start from `chained_scan`. The launcher makes the ticket and the flags, all zero.",
+        "A tile needs the tiles to its right, so give ticket 0 the last tile. "
+        "`tl.cumsum(x, reverse=True)` sums from the right within a tile.",
+        "The last tile may be short: mask its load, with `other=0`, and its store.",
+    ],
+    share=1024,
 )
