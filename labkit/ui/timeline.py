@@ -84,7 +84,7 @@ def _acquired(launch: Launch) -> dict[Access, set[int]]:
 
 
 def _locks(launch: Launch) -> list[Pair]:
-    """A lock is a swap of one cell, which the same program is the next to change, on another line."""
+    """Each swap of one cell, if the same program is the next to change it, on another line."""
     taken: dict[int, Access] = {}
     locks = []
     for access in launch.accesses:
@@ -156,10 +156,10 @@ def _waits(launch: Launch) -> list[tuple[int, int, int]]:
 
 
 def _address(access: Access) -> str:
-    """The elements that it touches, as a slice of each axis. An ellipsis says that it skips some."""
+    """The elements that it touches, as a slice of each axis. An ellipsis means that it has gaps."""
     name, indices = access.argument.removesuffix("_ptr")[:12], access.indices
     if not indices.size:
-        return name
+        return name if access.offsets.size else f"{name}, masked"
     ends = list(zip(indices.min(1).tolist(), indices.max(1).tolist(), strict=True))
     whole = math.prod(high + 1 - low for low, high in ends) == len(set(access.offsets.tolist()))
     parts = [
@@ -176,14 +176,16 @@ def _draw_arrows(axes: Axes, pairs: list[Pair], size: float) -> None:
         axes.annotate("", end, start, arrowprops=style, zorder=1.5, annotation_clip=False)
 
 
-def _draw_warps(axes: Axes, launch: Launch, race: Finding, placement: Placement) -> list[Artist]:
+def _draw_warps(
+    axes: Axes, launch: Launch, race: Finding, placement: Placement, kinds: dict[Access, str]
+) -> list[Artist]:
     """One program's accesses around a race between two of its warps, with a row for each warp."""
     mine = [a for a in launch.accesses if a.program == race.programs[0] and not a._buffer.on_chip]
     ends = [mine.index(access) for access in race.accesses]
     shown = sorted({i for end in ends for i in range(max(end - 3, 0), min(end + 4, len(mine)))})
     passed, entries = None, []
     for column, access in enumerate(mine[i] for i in shown):
-        marker, edge, face = _MARKS[_kind(access)]
+        marker, edge, face = _MARKS[kinds[access]]
         for instruction in placement.instructions(access):
             warps = [0]  # which sends the TMA its orders
             if instruction.path != "tma":
@@ -241,15 +243,17 @@ def timeline(
     arrows = [pair for pair in arrows if marked.issuperset(pair)]
     if len(arrows) > _MOST_ARROWS:
         arrows = list({acquire: (release, acquire) for release, acquire in arrows}.values())
-        note += " An arrow leads to each acquire from the last release that it saw."
+        note += " Each acquire has an arrow from its last release only."
     elif arrows:
-        note += " An arrow leads from a release to the acquire that saw it."
+        note += " An arrow leads from a release to its acquire."
     if locks:
         note += " In a yellow band, the program holds a lock."
     names = {}
     if end <= _NAMES_PER_INCH * (width - 1.05) and width >= WIDTH:
         names = {access.step: _address(access) for access in shown}
-    named = 0.058 * max(map(len, names.values()), default=0)  # inches that the names take
+    longest = 0.058 * max(map(len, names.values()), default=0)  # inches
+    upright = (longest + 0.1) * end > width - 1.05
+    named = max(longest - 0.1, 0) if upright else 0  # the room that they need below the axis
     findings = launch.findings if width >= WIDTH else launch.findings[:1]  # less room, less detail
     inside = next((finding for finding in findings if finding.warps), None)
     placement = Placement(launch) if inside else None
@@ -283,7 +287,7 @@ def timeline(
     axes.set(xlim=(-0.5 - end / 100, end * 1.01 - 0.49), ylim=(max(programs, 1) - 0.4, -0.6))
     axes.set(xlabel="memory accesses, in order", ylabel="program")
     if names:
-        axes.set_xticks(list(names), list(names.values()), rotation=90, size=7.5)
+        axes.set_xticks(list(names), list(names.values()), rotation=90 * upright, size=7.5)
         axes.grid(axis="x", color=PALE, lw=0.6)
         axes.set_axisbelow(True)
     else:
@@ -300,7 +304,7 @@ def timeline(
             f"{inside.warps[1]} race on {element(inside.argument, inside.index)}"
         )
         panel = sheet.panel(0.85, height + named + 1.05, width - 1.05, below, heading)
-        entries += _draw_warps(panel, launch, inside, placement)
+        entries += _draw_warps(panel, launch, inside, placement, kinds)
     crowded = len(entries) > (8 if width >= WIDTH else 6)
     sheet.legend(entries[1:] if crowded else entries)  # the grey line needs no telling
     return sheet.finish()
