@@ -154,7 +154,8 @@ def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_
     verdict = TASKS[name].check(pasted(solution(name), name, tmp_path))
     assert verdict.passed and verdict.efficient, verdict
     assert "# " in solution(name) and len(TASKS[name].hints) > 1
-    assert (verdict.scorecard.times is not None) == torch.cuda.is_available()
+    may_hang = name in catalogue.tasks()["barriers"]
+    assert (verdict.scorecard.times is not None) == (torch.cuda.is_available() and not may_hang)
 
 
 @pytest.mark.sweep

@@ -10,12 +10,15 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit.lessons.barriers.untimed import OneLaunch, UntimedExercise
-from labkit.lessons.exercise import Dice, Prediction, Trial, poisoned
+from labkit.lessons.barriers.one_launch import OneLaunch
+from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
 from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.exercise.rules import Rule, accesses_to, every, own_block
 from labkit.sim import Access, Launch
 from labkit.ui.timeline import timeline
+
+# A spin that ends on every schedule that was tried may hang on another, and a hung GPU stays hung.
+_untimed = partial(Exercise, timed=False)
 
 
 @triton.jit
@@ -221,7 +224,7 @@ def _mirror_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((programs,), arguments, {0: x.flip(1), 1: x})
 
 
-mirror_row = UntimedExercise(
+mirror_row = _untimed(
     mirror_row_kernel,
     _mirror_trials,
     [
@@ -241,7 +244,7 @@ def _number_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
 
 
-pass_number = UntimedExercise(
+pass_number = _untimed(
     pass_number_kernel,
     _number_trials,
     [
@@ -260,7 +263,7 @@ def _block_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
 
 
-send_block = UntimedExercise(
+send_block = _untimed(
     send_block_kernel,
     _block_trials,
     [
@@ -279,7 +282,7 @@ def _parts_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((programs,), arguments, expected, scratch=(1,), together=True, flags=(2,))
 
 
-collect_parts = UntimedExercise(
+collect_parts = _untimed(
     collect_parts_kernel,
     _parts_trials,
     [
@@ -316,7 +319,7 @@ def _locked_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((programs,), (cells, _flags(), x.flatten(), block), expected, flags=(1,))
 
 
-locked_add = UntimedExercise(
+locked_add = _untimed(
     locked_add_kernel,
     _locked_trials,
     [
@@ -329,7 +332,7 @@ locked_add = UntimedExercise(
     schedules=5,
 )
 
-champion = UntimedExercise(
+champion = _untimed(
     champion_kernel,
     _champion_trials,
     [
@@ -349,7 +352,7 @@ def _below_top_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial((programs,), arguments, expected, scratch=(1, 2), together=True, flags=(2,))
 
 
-below_top = UntimedExercise(
+below_top = _untimed(
     below_top_kernel,
     _below_top_trials,
     [
@@ -378,7 +381,7 @@ def _each_keeps_to_its_end(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-pipe = UntimedExercise(
+pipe = _untimed(
     pipe_kernel,
     _pipe_trials,
     [
@@ -416,7 +419,7 @@ def _stored_once(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-last_out = UntimedExercise(
+last_out = _untimed(
     last_out_kernel,
     _last_out_trials,
     [

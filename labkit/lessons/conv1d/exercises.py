@@ -1,10 +1,7 @@
 """Chapter 1's exercises, with their answers."""
 
-import ast
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +18,6 @@ from labkit.lessons.exercise import (
     LauncherExercise,
     Prediction,
     Trial,
-    Verdict,
     loaded_at_most,
     poisoned,
 )
@@ -30,16 +26,6 @@ from labkit.lessons.exercise.rules import Rule, accesses_to, every, shared_out
 from labkit.sim import Launch
 
 _SCORED = 6, 384, 128
-
-
-class _FillIn(Exercise):
-    """Its stub is a whole kernel but for some blanks, each written `...`."""
-
-    def check(self, kernel: Any) -> Verdict:
-        tree = ast.parse(textwrap.dedent(getattr(kernel, "src", "")))
-        if any(isinstance(node, ast.Constant) and node.value is ... for node in ast.walk(tree)):
-            return Verdict("unsolved", "Not solved yet: put your code in place of each `...`.")
-        return super().check(kernel)
 
 
 def _shapes(dice: Dice) -> Iterator[tuple[int, int, int]]:
@@ -205,7 +191,7 @@ def _stored_at_once(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-replace_row = _FillIn(
+replace_row = Exercise(
     replace_row_kernel,
     _replace_row_trials,
     [
@@ -251,7 +237,7 @@ def _delay_line_trials(dice: Dice) -> Iterator[Trial]:
         yield Trial(grid, arguments, {1: expected}, scored=block == 128)
 
 
-delay_line = _FillIn(
+delay_line = Exercise(
     delay_line_kernel,
     _delay_line_trials,
     [
@@ -299,7 +285,7 @@ def _two_tap_halo_trials(dice: Dice) -> Iterator[Trial]:
         yield _conv_trial(dice.values(steps, channels), dice.values(2), span, block, span, block)
 
 
-two_tap_halo = _FillIn(
+two_tap_halo = Exercise(
     two_tap_halo_kernel,
     _two_tap_halo_trials,
     [

@@ -4,6 +4,7 @@ import ast
 import contextvars
 import math
 import statistics
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Exercise(Task):
     compiled_rule: Callable[[Compiled], str | None] | None = None
     helpers: Sequence[Any] = ()
     schedules: int = 3
+    timed: bool = True  # on a GPU, if there is one
 
     def solution(self) -> Markdown:
         """One right answer."""
@@ -58,7 +60,12 @@ class Exercise(Task):
         if [p.is_constexpr for p in kernel.params] != [p.is_constexpr for p in params]:
             wanted = ", ".join(p.name + ": tl.constexpr" * p.is_constexpr for p in params)
             return Verdict("signature", f"✗ Keep the kernel's arguments as they were: ({wanted}).")
+        verdict = self._try(kernel)
+        if not verdict.passed and verdict.cause != "unsolved" and _has_blanks(kernel):
+            return Verdict("unsolved", "Not solved yet: put your code in place of each `...`.")
+        return verdict
 
+    def _try(self, kernel: Any) -> Verdict:
         dice = judging.dice_for(self.schedules)
         runs: list[tuple[Trial, Launch]] = []  # the first of each shape
         broken: Verdict | None = None  # a wrong value is shown before a broken rule
@@ -97,7 +104,7 @@ class Exercise(Task):
         if self.compiled_rule and (problem := self.compiled_rule(launch.compile())):
             return Verdict("rule", f"✗ The values are right, but {problem}")
         times = None
-        if torch.cuda.is_available():
+        if self.timed and torch.cuda.is_available():
             times = _time(kernel, self._scored()), _time(self.answer, self._scored())
         scorecard = Scorecard(yours, self._model_figures, times)
         return judging.succeeded(len(runs), scorecard, describe_input(kernel.arg_names, trial))
@@ -113,6 +120,11 @@ class Exercise(Task):
         trial = self._scored()
         run = _launch(self.answer, trial, judging.SCHEDULES[0] | {"arch": None})
         return _figures(run.trace.launches[0], trial)
+
+
+def _has_blanks(kernel: Any) -> bool:
+    nodes = ast.walk(ast.parse(textwrap.dedent(kernel.src)))
+    return any(isinstance(node, ast.Constant) and node.value is ... for node in nodes)
 
 
 def _launch(kernel: Any, trial: Trial, schedule: dict[str, Any]) -> judging.Run:

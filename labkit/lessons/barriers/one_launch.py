@@ -1,8 +1,4 @@
-"""Tasks whose answers are never launched on a GPU.
-
-A spin that ends on every schedule that was tried may still hang on another, and a hung GPU cannot
-be interrupted. So these answers are simulated, compiled and profiled, and get no time.
-"""
+"""A task whose answer is a launcher that may wait, and so is never timed on a GPU."""
 
 import inspect
 from collections import Counter
@@ -11,27 +7,12 @@ from functools import partial
 from typing import Any
 
 import labkit
-from labkit.lessons.exercise import Dice, Exercise, LauncherExercise, Trial, Verdict, judging
-from labkit.lessons.exercise.kernels import _figures, refusal, unprofiled
+from labkit.lessons.exercise import Dice, LauncherExercise, Trial, Verdict, judging
+from labkit.lessons.exercise.kernels import unprofiled
 from labkit.lessons.exercise.launchers import _judge
 from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
 from labkit.lessons.exercise.trials import describe_input
 from labkit.sim import Launch
-
-
-class UntimedExercise(Exercise):
-    def _score(self, kernel: Any, runs: list[tuple[Trial, Launch]]) -> Verdict:
-        trial, launch = runs[-1]
-        if (refused := refusal([runs[0][1], launch])) is not None:
-            return refused
-        for warning in (warning for _, each in runs for warning in each.warnings):
-            if warning.kind == "threads-unknown":
-                return Verdict("error", f"✗ The values are right, but {warning}")
-        try:
-            scorecard = Scorecard(_figures(launch, trial), self._model_figures)
-        except labkit.KernelError as error:
-            return unprofiled([launch], error)
-        return judging.succeeded(len(runs), scorecard, describe_input(kernel.arg_names, trial))
 
 
 @dataclass(repr=False)
