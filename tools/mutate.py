@@ -140,7 +140,7 @@ def main() -> int:
             verdict, why = exercises()[mutant.task].check(mutant.kernel()), mutant.why_equivalent()
             surprises += (surprise := verdict.passed != bool(why))
             outcome = "SURPRISE" if surprise else f"equivalent: {why}" if why else ""
-            print(f"{mutant.task:16}{mutant.label:64} {verdict.cause} {outcome}", flush=True)
+            print(f"{mutant.task:22}{mutant.label:64} {verdict.cause} {outcome}", flush=True)
     return int(surprises > 0)
 
 

@@ -85,7 +85,7 @@ def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | No
         return failure
     read = {a._buffer.address for launch in trace.launches for a in launch.select(kind="load")}
     for name, tensor in tensors:
-        if tensor.numel() and tensor.data_ptr() not in read:
+        if result.numel() and tensor.numel() and tensor.data_ptr() not in read:
             problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
             return Verdict("rule", f"The values are right, but {problem}")
     return judging.unsound(trace)
