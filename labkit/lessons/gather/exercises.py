@@ -8,8 +8,31 @@ import triton
 import triton.language as tl
 
 from labkit import reference
-from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, vast, with_gaps
-from labkit.sim import Compiled
+from labkit.lessons.exercise import (
+    Dice,
+    Exercise,
+    LauncherExercise,
+    Prediction,
+    Trial,
+    poisoned,
+    vast,
+    with_gaps,
+)
+from labkit.lessons.exercise.launchers import RESULT
+from labkit.lessons.gather import figures, steps
+from labkit.sim import Compiled, Launch
+
+
+@triton.jit
+def pick_rows_kernel(
+    out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    i = tl.program_id(0)
+    c = tl.arange(0, WIDTH)
+    # One pointer loads one number, which is then added to every lane of `c`. It is widened
+    # before it is multiplied, since the product can pass 2**31.
+    row = tl.load(rows_ptr + i).to(tl.int64)
+    tl.store(out_ptr + i * WIDTH + c, tl.load(src_ptr + row * WIDTH + c))
 
 
 @triton.jit
@@ -68,11 +91,56 @@ def append_kernel(
     tl.store(cache_ptr + slot * width + c, values, mask=live & (c < width))
 
 
+@triton.jit
+def take_tiles(
+    out_ptr: tl.tensor, src_ptr: tl.tensor, rows_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, src_stride: tl.tensor,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    row = tl.load(rows_ptr + i, mask=i < count).to(tl.int64)
+    mask = (i < count) & (c < width)
+    tl.store(out_ptr + i * width + c, tl.load(src_ptr + row * src_stride + c, mask=mask), mask=mask)
+
+
+def take_rows_answer(src: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    count, width = len(rows), src.shape[1]
+    out = src.new_empty(count, width)
+    # A tile has 1,024 elements: a piece of one long row, or many short rows.
+    block_c = min(triton.next_power_of_2(width), 1024)
+    block_r = 1024 // block_c
+    # The rows go on axis 0, since the other axes stop at 65,535 programs.
+    grid = triton.cdiv(count, block_r), triton.cdiv(width, block_c)
+    take_tiles[grid](out, src, rows, count, width, src.stride(0), block_r, block_c)
+    return out
+
+
 def _last_rows(dice: Dice, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A vast table, the numbers of two of its last rows, and an output for those."""
     src = vast(dice.values(3, width))
     rows = len(src) - torch.tensor([1, 3], dtype=torch.int32)
     return src, rows, poisoned(2, width)
+
+
+def _pick_rows_trials(dice: Dice) -> Iterator[Trial]:
+    for picked, width in [([2, 0], 4), ([3], 1), ([1, 3, 1, 0, 2], 8), ([3, 1], 512)]:
+        src, rows = dice.values(4, width), torch.tensor(picked, dtype=torch.int32)
+        arguments = poisoned(len(rows), width), src, rows, width
+        yield Trial((len(rows),), arguments, {0: src[rows]}, scored=width == 512)
+    src, rows, out = _last_rows(dice, 4)
+    yield Trial((2,), (out, src, rows, 4), {0: src[rows]})
+
+
+pick_rows = Exercise(
+    pick_rows_kernel,
+    _pick_rows_trials,
+    [
+        "Program `i` needs `rows[i]`, whose address is `rows_ptr + i`.",
+        "`tl.load` of one pointer gives one number, and needs no mask here.",
+        "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    ],
+)
 
 
 def _gather_trials(dice: Dice) -> Iterator[Trial]:
@@ -215,5 +283,88 @@ append = Exercise(
         "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
         "someone else's page. Mask the store with `length >= 0`.",
         "A page's number times its size can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    ],
+)
+
+
+def _take_rows_trials(dice: Dice) -> Iterator[Trial]:
+    for src, count in [
+        (dice.values(3, 1), 1),
+        (dice.values(3, 2), 0),
+        (dice.values(4, 3), 2),
+        (with_gaps(dice.values(4, 5)), 7),
+        (with_gaps(dice.values(3, 2500)), 2),
+        (dice.values(9, 3), 300),
+        (dice.values(512, 16), 256),
+    ]:
+        rows = dice.below(len(src), count)
+        rows[:1] = len(src) - 1
+        yield Trial((), (src, rows), {RESULT: src[rows]})
+
+
+take_rows = LauncherExercise(
+    take_rows_answer,
+    take_tiles,
+    _take_rows_trials,
+    [
+        "The kernel is `tile_of_rows` with no `dst_rows`: row `i` of the tile goes to `out[i]`.",
+        "The rows of `src` are `src.stride(0)` apart. `out` is `src.new_empty(count, width)`.",
+        "`copy_rows` in this chapter shows how to shape a tile from the width, and size the grid.",
+    ],
+)
+
+
+def _copy(kernel: object, rows: list[int], width: int, **config: int) -> None:
+    """These rows, to the same places in another tensor."""
+    picked, src = torch.tensor(rows, dtype=torch.int32), torch.ones(max(rows) + 1, width)
+    steps.run(kernel, torch.zeros_like(src), picked, src, picked, **config)
+
+
+def _bytes_per_float(launch: Launch) -> int:
+    counts = launch.counts()
+    return (counts.bytes_loaded + counts.bytes_stored) // int(launch.arguments["n"])
+
+
+def _source_sectors(launch: Launch) -> int:
+    return sum(line.sectors for line in launch.profile().lines if line.argument == "src_ptr")
+
+
+index_traffic = Prediction(
+    lambda: _copy(steps.index_per_element, [1, 3], 512, BLOCK=512),
+    _bytes_per_float,
+    "The kernel loads and stores {} bytes for each float.",
+    "The float is loaded and stored, which is 8, and each of its two indices is 4 more.",
+    lambda launch: figures.traffic(launch, "Half of the traffic is indices"),
+    [
+        "Count the calls of `tl.load` and `tl.store`. Each moves one value for each float.",
+        "A float32 is 4 bytes, and so is an int32.",
+    ],
+)
+
+odd_row_sectors = Prediction(
+    lambda: _copy(steps.index_per_row, [1], 31, BLOCK_C=32, num_warps=1),
+    _source_sectors,
+    "The request touches {} sectors.",
+    "The row is bytes 124 to 247. Its first float is the last of one sector, and the other 30 "
+    "need four more.",
+    lambda launch: figures.warp_by_warp(launch, "src_ptr"),
+    [
+        "Sectors start at bytes 0, 32, 64, and so on, wherever a row starts.",
+        "Row 0 takes 31 × 4 bytes. In which sectors are the first and the last byte of row 1?",
+    ],
+)
+
+short_row_sectors = Prediction(
+    lambda: _copy(
+        steps.tile_of_rows, list(range(0, 160, 10)), 2, BLOCK_R=16, BLOCK_C=2, num_warps=1
+    ),
+    _source_sectors,
+    "The request touches {} sectors.",
+    "Each row is 8 bytes in a sector of its own, so three quarters of what moves is wasted. No "
+    "tile can mend that.",
+    lambda launch: figures.warp_by_warp(launch, "src_ptr"),
+    [
+        "A row is 8 bytes, and a sector is 32. Can a row lie across two sectors?",
+        "Rows 0 and 10 start 80 bytes apart. Can they share a sector?",
     ],
 )

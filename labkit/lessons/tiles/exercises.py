@@ -1,16 +1,75 @@
 """Chapter 3's exercises, with their answers."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.exercise import Dice, Exercise, Trial, poisoned, with_gaps
+from labkit.lessons.exercise import (
+    Dice,
+    Exercise,
+    LauncherExercise,
+    Prediction,
+    Trial,
+    poisoned,
+    vast,
+    with_gaps,
+)
+from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.exercise.rules import every, loaded_through, shared_out
+from labkit.lessons.gather.figures import warp_by_warp
+from labkit.lessons.tiles import figures, steps
+from labkit.sim import Launch
 
 _X_IN_TILES = every(loaded_through(1, "block pointer", "tensor descriptor"), shared_out(1))
+
+
+@triton.jit
+def crop_by_pointers_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, M: tl.tensor, N: tl.tensor, x_stride: tl.tensor,
+    top: tl.tensor, left: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.arange(0, BLOCK_M)[:, None]
+    j = tl.arange(0, BLOCK_N)[None, :]
+    rows, columns = top + i, left + j  # where each lane is in x
+    # Each axis needs its own test: past the end of a row lies more memory, and not an error.
+    inside = (rows < M) & (columns < N)
+    tile = tl.load(x_ptr + rows * x_stride + columns, mask=inside, other=0)
+    tl.store(out_ptr + i * BLOCK_N + j, tile)  # all of out is written, the zeros too
+
+
+@triton.jit
+def crop_by_window_kernel(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, M: tl.tensor, N: tl.tensor, x_stride: tl.tensor,
+    top: tl.tensor, left: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.arange(0, BLOCK_M)[:, None]
+    j = tl.arange(0, BLOCK_N)[None, :]
+    x = ll.make_block_ptr(x_ptr, (M, N), (x_stride, 1), (top, left), (BLOCK_M, BLOCK_N), (1, 0))
+    # boundary_check stands for the mask, and padding_option for `other`.
+    tile = ll.load(x, boundary_check=(0, 1), padding_option="zero")
+    tl.store(out_ptr + i * BLOCK_N + j, tile)
+
+
+@triton.jit
+def port_matvec_kernel(
+    y_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
+    a_stride: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    # A block pointer's addresses are 64-bit. Ours are only if we widen them.
+    i = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for n in range(0, N, BLOCK_N):
+        j = n + tl.arange(0, BLOCK_N)  # in place of `advance`, so the masks move along too
+        inside = (i[:, None] < M) & (j[None, :] < N)
+        a = tl.load(a_ptr + i[:, None] * a_stride + j[None, :], mask=inside, other=0)
+        x = tl.load(x_ptr + j, mask=j < N, other=0)
+        total += a * x[None, :]
+    tl.store(y_ptr + i, tl.sum(total, axis=1), mask=i < M)
 
 
 @triton.jit
@@ -71,6 +130,101 @@ def ported_kernel(
         total += x.load([m, n])
     columns = n + tl.arange(0, BLOCK_N)
     tl.store(out_ptr + columns, tl.sum(total, axis=0), mask=columns < N)
+
+
+@triton.jit
+def turn_tiles(
+    out_ptr: tl.tensor, x_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
+    row_stride: tl.tensor, column_stride: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    j = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (i < M) & (j < N)
+    tile = tl.load(x_ptr + i * row_stride + j * column_stride, mask=inside)
+    tl.store(out_ptr + j * M + i, tile, mask=inside)  # x[i, j] goes to out[j, i]
+
+
+def turned_answer(x: torch.Tensor) -> torch.Tensor:
+    rows, columns = x.shape
+    out = x.new_empty(columns, rows)
+    # A square tile fills its sectors on both sides, and 64 × 64 is 32 floats for each thread.
+    grid = triton.cdiv(rows, 64), triton.cdiv(columns, 64)
+    turn_tiles[grid](out, x, rows, columns, x.stride(0), x.stride(1), BLOCK=64)
+    return out
+
+
+def _crop_trials(dice: Dice) -> Iterator[Trial]:
+    for shape, (top, left), (tall, wide) in [
+        ((3, 4), (1, 2), (2, 2)),
+        ((3, 4), (0, 3), (2, 4)),
+        ((3, 5), (2, 1), (4, 2)),
+        ((1, 1), (0, 0), (2, 2)),
+        ((5, 3), (3, 2), (4, 8)),
+        ((32, 96), (16, 32), (16, 64)),
+    ]:
+        scored = wide == 64
+        x = dice.values(*shape) if scored else with_gaps(dice.values(*shape))
+        expected = F.pad(x, (0, wide, 0, tall))[top : top + tall, left : left + wide]
+        arguments = poisoned(tall, wide), x, *shape, x.stride(0), top, left, tall, wide
+        yield Trial((1,), arguments, {0: expected}, scored=scored)
+
+
+crop_by_pointers = Exercise(
+    crop_by_pointers_kernel,
+    _crop_trials,
+    [
+        "Lane `(i, j)` wants `x[top + i, left + j]`, at `(top + i) * x_stride + left + j`.",
+        "Mask both axes, `(top + i < M) & (left + j < N)`, and give `other=0`.",
+        "The rows of `out` are `BLOCK_N` apart. All of it is written, so the store has no mask.",
+    ],
+    loaded_through(1, "plain pointer"),
+)
+
+crop_by_window = Exercise(
+    crop_by_window_kernel,
+    _crop_trials,
+    [
+        "`shape` and `strides` describe `x`: they are `(M, N)` and `(x_stride, 1)`.",
+        "`offsets` is `(top, left)`, `block_shape` is `(BLOCK_M, BLOCK_N)`, `order` is `(1, 0)`.",
+        'Load with `ll.load(x, boundary_check=(0, 1), padding_option="zero")`. Store as before.',
+    ],
+    loaded_through(1, "block pointer"),
+)
+
+
+def _port_matvec_trials(dice: Dice) -> Iterator[Trial]:
+    def trial(a: torch.Tensor, *blocks: int) -> Trial:
+        (rows, columns), x = a.shape, dice.values(a.shape[1])
+        arguments = poisoned(rows), a, x, rows, columns, a.stride(0), *blocks
+        grid = (triton.cdiv(rows, blocks[0]),)
+        return Trial(grid, arguments, {0: (a * x).sum(1)}, scored=blocks == (4, 128))
+
+    for rows, columns, *blocks in [(2, 2, 2, 2), (1, 1, 2, 2), (3, 5, 2, 4), (6, 19, 4, 8)]:
+        yield trial(with_gaps(dice.values(rows, columns)), *blocks)
+    yield trial(dice.values(2, dice.long(70)), 2, 64)
+    yield trial(dice.values(12, 256), 4, 128)
+    far_apart = vast(dice.values(1, 4)).as_strided((3, 4), (2**30, 1))
+    yield trial(far_apart.copy_(dice.values(3, 4)), 4, 4)
+
+
+def _plain_pointers_only(launch: Launch, _: Trial) -> str | None:
+    for access in launch.accesses:
+        if (way := launch._ways[access._place]) != "plain pointer":
+            return f"{access.argument} is still reached through a {way}.\n{access.site}"
+    return None
+
+
+port_matvec = Exercise(
+    port_matvec_kernel,
+    _port_matvec_trials,
+    [
+        "Make the rows `i` once, before the loop. Make the columns `j` inside it, on each trip.",
+        "Each `boundary_check` becomes a mask, and each `padding_option` an `other=0`. The store "
+        "has a check too.",
+        "`i * a_stride` can pass 2³¹, which the block pointer took care of. Use `.to(tl.int64)`.",
+    ],
+    every(_plain_pointers_only, shared_out(1)),
+)
 
 
 def _bordered_trials(dice: Dice) -> Iterator[Trial]:
@@ -176,4 +330,60 @@ ported = Exercise(
         "A descriptor always checks every axis, and pads with zeros.",
     ],
     every(loaded_through(1, "tensor descriptor"), shared_out(1)),
+)
+
+
+def _turned_trials(dice: Dice) -> Iterator[Trial]:
+    for x in [
+        dice.values(1, 1),
+        dice.values(2, 0),
+        dice.values(2, 3),
+        with_gaps(dice.values(3, 4)),
+        dice.values(3, 2).T,
+        dice.values(3, 300),
+        dice.values(300, 3),
+        dice.values(128, 128),
+    ]:
+        yield Trial((), (x,), {RESULT: x.T.contiguous()})
+
+
+turned = LauncherExercise(
+    turned_answer,
+    turn_tiles,
+    _turned_trials,
+    [
+        "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
+        "`x[i, j]` goes to `out[j, i]`, which is `j * rows + i` elements from the start of `out`.",
+        "Give the tile some length both ways, such as 64 × 64, and round the grid up on both axes.",
+    ],
+)
+
+
+def _one_tile(kernel: Any, side: int, **config: int) -> None:
+    kernel[1, 1](torch.zeros(side, side), torch.ones(side, side), side, side, **config)
+
+
+floats_per_thread = Prediction(
+    lambda: _one_tile(steps.block_of_pointers, 256, BLOCK_M=256, BLOCK_N=256),
+    figures.held_by_a_thread,
+    "Each thread holds {} floats.",
+    "That is 256 × 256 over 128 threads, and twice as many as a thread has registers.",
+    figures.registers,
+    [
+        "A warp has 32 threads, and the tile is shared out evenly among all of the program's.",
+        "The tile has 65,536 floats, and the program has 4 × 32 threads.",
+    ],
+)
+
+flat_tile_sectors = Prediction(
+    lambda: _one_tile(steps.transposed_tiles, 32, BLOCK_M=1, BLOCK_N=32, num_warps=1),
+    lambda launch: launch.profile().store_sectors,
+    "The store touches {} sectors.",
+    "A row of the source is a column of the destination, so each float lands in another row, and "
+    "in a sector of its own.",
+    lambda launch: warp_by_warp(launch, "dst_ptr"),
+    [
+        "The tile is row 0 of the source. Where in the destination do its 32 floats belong?",
+        "The destination's rows are 128 bytes apart, and a sector is 32 bytes.",
+    ],
 )
