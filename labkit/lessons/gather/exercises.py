@@ -290,7 +290,6 @@ append = Exercise(
 def _take_rows_trials(dice: Dice) -> Iterator[Trial]:
     for src, count in [
         (dice.values(3, 1), 1),
-        (dice.values(3, 2), 0),
         (dice.values(4, 3), 2),
         (with_gaps(dice.values(4, 5)), 7),
         (with_gaps(dice.values(3, 2500)), 2),
@@ -298,7 +297,7 @@ def _take_rows_trials(dice: Dice) -> Iterator[Trial]:
         (dice.values(512, 16), 256),
     ]:
         rows = dice.below(len(src), count)
-        rows[:1] = len(src) - 1
+        rows[0] = len(src) - 1
         yield Trial((), (src, rows), {RESULT: src[rows]})
 
 

@@ -110,13 +110,15 @@ def warp_by_warp(launch: Launch, argument: str) -> Picture:
     shown = dict(list(requests.items())[:_MOST_REQUESTS])
     note = (
         f"Each line is one {first.access.kind} by one warp of program 0, and each box a sector of "
-        f"{SECTOR} bytes. A gap is a jump over memory that the program does not touch."
+        f"{SECTOR} bytes."
     )
     if len(shown) < len(requests):
         note += f" Only the first {len(shown)} requests are drawn."
 
     sectors = np.unique(np.concatenate([each.starts // SECTOR for each in shown.values()]))
     jumps = np.diff(sectors, prepend=sectors[0]) > 1
+    if jumps.any():
+        note += " A gap is a jump over memory that the program does not touch."
     lefts = np.arange(sectors.size) * SECTOR + jumps.cumsum() * _JUMP
     left_of = dict(zip(sectors.tolist(), lefts.tolist(), strict=True))
     height = _LINE * len(shown)
@@ -140,10 +142,12 @@ def warp_by_warp(launch: Launch, argument: str) -> Picture:
     rows, where = np.unique(starts // (matrix.stride(0) * matrix.itemsize), return_index=True)
     ticks = [left_of[at // SECTOR] + at % SECTOR + SECTOR // 8 for at in starts[where].tolist()]
     every = -(-rows.size // _MOST_LABELS)
-    axes.set_xticks(ticks[::every], map(str, rows[::every]))
+    axes.set_xticks(
+        ticks[::every], [f"row {row}" if rows.size == 1 else str(row) for row in rows[::every]]
+    )
     axes.set_yticks(range(len(shown)), [f"warp {w}, request {n + 1}" for w, n in shown])
     axes.set(xlim=(0, end), ylim=(len(shown) - 0.5, -0.5))
-    axes.set_xlabel(f"the memory of {argument}, with each row's number where it is first touched")
+    axes.set_xlabel(f"the memory of {argument}, by row, in order of address")
     axes.spines[:].set_visible(False)
     meanings = {SKY: "wanted", ORANGE: "in the same sector, and not wanted", PALE: "not asked for"}
     sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())

@@ -57,6 +57,17 @@ def grid_of_tiles(
 
 
 @triton.jit
+def descriptor_tiles(
+    dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    n, m = tl.program_id(0) * BLOCK_N, tl.program_id(1) * BLOCK_M
+    src = tl.make_tensor_descriptor(src_ptr, [M, N], [N, 1], [BLOCK_M, BLOCK_N])
+    dst = tl.make_tensor_descriptor(dst_ptr, [M, N], [N, 1], [BLOCK_M, BLOCK_N])
+    dst.store([m, n], src.load([m, n]))
+
+
+@triton.jit
 def transposed_tiles(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
