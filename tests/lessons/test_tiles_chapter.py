@@ -74,7 +74,7 @@ def test_a_cell_holds_the_same_kernel_as_labkit(kernel):
 
 
 @pytest.mark.parametrize(
-    ("name", "figure"), [("floats_per_thread", 512), ("flat_tile_sectors", 32)]
+    ("name", "figure"), [("floats_per_thread", 512), ("flat_tile_sectors", 16)]
 )
 def test_a_prediction_has_the_figure_that_its_reason_gives(name, figure):
     assert getattr(exercises, name).check(figure).passed

@@ -140,7 +140,7 @@ def warp_by_warp(launch: Launch, argument: str) -> Picture:
     starts = np.concatenate([each.starts for each in shown.values()])
     starts.sort()
     rows, where = np.unique(starts // (matrix.stride(0) * matrix.itemsize), return_index=True)
-    ticks = [left_of[at // SECTOR] + at % SECTOR + SECTOR // 8 for at in starts[where].tolist()]
+    ticks = [left_of[at // SECTOR] + at % SECTOR for at in starts[where].tolist()]
     every = -(-rows.size // _MOST_LABELS)
     axes.set_xticks(
         ticks[::every], [f"row {row}" if rows.size == 1 else str(row) for row in rows[::every]]

@@ -376,14 +376,14 @@ floats_per_thread = Prediction(
 )
 
 flat_tile_sectors = Prediction(
-    lambda: _one_tile(steps.transposed_tiles, 32, BLOCK_M=1, BLOCK_N=32, num_warps=1),
+    lambda: _one_tile(steps.transposed_tiles, 16, BLOCK_M=1, BLOCK_N=16, num_warps=1),
     lambda launch: launch.profile().store_sectors,
     "The store touches {} sectors.",
     "A row of the source is a column of the destination, so each float lands in another row, and "
     "in a sector of its own.",
     lambda launch: warp_by_warp(launch, "dst_ptr"),
     [
-        "The tile is row 0 of the source. Where in the destination do its 32 floats belong?",
-        "The destination's rows are 128 bytes apart, and a sector is 32 bytes.",
+        "The tile is row 0 of the source. Where in the destination do its 16 floats belong?",
+        "The destination's rows are 64 bytes apart, and a sector is 32 bytes.",
     ],
 )
