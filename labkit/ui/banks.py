@@ -1,5 +1,7 @@
 """One warp's add to shared bins, drawn over the banks of shared memory."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
@@ -9,7 +11,9 @@ from labkit.sim import Launch
 from labkit.sim.memory import Ints
 from labkit.sim.profile.requests import BANKS, banks_of
 from labkit.sim.threads.placement import OFF, Placement, explained
-from labkit.ui.picture import ORANGE, SKY
+from labkit.ui.picture import ORANGE, PALE, SKY
+
+_TICKS = [0, 8, 16, 24, 31]
 
 
 def shared_adds(launch: Launch) -> list[Ints]:
@@ -22,8 +26,19 @@ def shared_adds(launch: Launch) -> list[Ints]:
         return [banks_of(add, each) for add in adds for each in placement.instructions(add)]
 
 
-def draw_banks(axes: Axes, banks: Ints, first_thread: int) -> None:
-    """Stack the threads of one request on the banks that they want."""
+def draw_words(axes: Axes, rows: int) -> None:
+    """Number the first words of shared memory, each above its bank."""
+    for word in range(rows * BANKS):
+        row, bank = divmod(word, BANKS)
+        axes.add_patch(Rectangle((bank - 0.5, row - 0.5), 1, 1, fc=PALE, ec="white"))
+        axes.text(bank, row, str(word), ha="center", va="center", size=8)
+    axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(rows - 0.5, -0.5), xlabel="bank", ylabel="bins")
+    axes.set(xticks=_TICKS, yticks=[])
+
+
+def draw_banks(axes: Axes, banks: Ints, first_thread: int, upright: bool = False) -> None:
+    """Stack the threads of one request on their banks. A wide panel has room for `upright`."""
+    style: dict[str, Any] = {"size": 8} if upright else {"size": 6, "rotation": 90}
     queues = np.zeros(BANKS, np.int64)
     tallest = max(int(np.bincount(banks[banks != OFF], minlength=1).max()), 4)
     for lane in np.flatnonzero(banks != OFF):
@@ -33,7 +48,7 @@ def draw_banks(axes: Axes, banks: Ints, first_thread: int) -> None:
         axes.add_patch(Rectangle((bank - 0.5, queues[bank] - 0.5), 1, 1, fc=colour, ec="white"))
         if tallest <= 8:
             number = str(first_thread + lane)
-            axes.text(bank, queues[bank], number, ha="center", va="center", size=6, rotation=90)
+            axes.text(bank, queues[bank], number, ha="center", va="center", **style)
     axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(0.5, tallest + 0.5), xlabel="bank", ylabel="turn")
-    axes.set_xticks([0, 8, 16, 24, 31])
+    axes.set_xticks(_TICKS)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))

@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
+from labkit.lessons.atomics import figures, inline, steps
+from labkit.lessons.atomics.assembled import Assembled
+from labkit.lessons.exercise import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
+from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.exercise.rules import atomics_by_program, every, shared_out
 from labkit.sim import Launch
 from labkit.ui.contention import contention
@@ -226,5 +229,140 @@ queue = Prediction(
     [
         "Atomics on one address take turns, whichever program they come from.",
         "Write out `i * i % 4` for `i` from 0 to 5. Which bins are ever hit?",
+    ],
+)
+
+
+declare_bins = Assembled(
+    "declare_bins",
+    inline.declare,
+    "inline_asm_elementwise",
+    "STS",
+    "The result, `$0`, must get the address of the array.",
+    [
+        "The blank is one instruction, like the one that fetched the thread's number.",
+        "Move `bins` into `$0`, with `mov.u32`. End it with a semicolon.",
+    ],
+)
+
+clear_bins = Assembled(
+    "clear_bins",
+    inline.clear,
+    "inline_asm_elementwise",
+    "STS",
+    "Store one 32-bit zero, in `.shared`, at the address `$1`.",
+    [
+        "`$0` is the result, even when nothing uses it. The first input is `$1`.",
+        "Take `st.shared.b32 [address], value;` from the table. A value may be a plain number.",
+    ],
+)
+
+add_to_bins = Assembled(
+    "add_to_bins",
+    inline.add,
+    "inline_asm_elementwise",
+    "ATOMS",
+    "Does the address count bytes, from `base`? Is the add in `.shared`, and under the mask?",
+    [
+        "There are three inputs: the address, the value and the mask. They are `$1`, `$2`, `$3`.",
+        'The address is `base + 4 * index`, and the constraints are `"=r,r,r,b"`.',
+        "Put `@$3` before the `red` instruction, so that it runs only where the mask is true.",
+    ],
+)
+
+read_bins = Assembled(
+    "read_bins",
+    inline.read,
+    "inline_asm_elementwise",
+    "LDS",
+    "Load 32 bits from `.shared` into `$0`. Does the address count bytes, from `base`?",
+    [
+        "Start from `clear_bins`. The input and the constraints are the same.",
+        "This time the result matters: `ld.shared.b32` loads into `$0`, and you return the call.",
+    ],
+)
+
+bins_with_barriers = Assembled(
+    "bins_with_barriers",
+    inline.by_hand,
+    "debug_barrier",
+    "STS|ATOMS|LDS|BAR",
+    "Do your four pieces pass? Add just two barriers, outside the loop, and change nothing else.",
+    [
+        "One thread clears bin 5, and any thread may add to it. Which must come first?",
+        "Adds need no order among themselves, so the loop needs no barrier inside it.",
+    ],
+)
+
+
+def _add_32_ones() -> None:
+    index = torch.arange(32, dtype=torch.int32)
+    steps.run(steps.global_atomics, index, torch.ones_like(index), 128, BLOCK=32)
+
+
+small_block_total = Prediction(
+    _add_32_ones,
+    lambda launch: inline.holders(inline.by_hand, **launch.arguments).size,
+    "By the compiler's layout, the bins add up to {} in all.",
+    "There are more threads than elements, so each of the four warps holds the whole block, and "
+    "each adds it.",
+    lambda launch: figures.holders(inline.holders(inline.by_hand, **launch.arguments)),
+    [
+        "Four warps are 128 threads, and all of them run every instruction.",
+        "No thread is left empty-handed. What do threads 32 to 127 hold?",
+    ],
+)
+
+bank_turns = Prediction(
+    lambda: figures.add_once(12 * torch.arange(32)),
+    figures.turns,
+    "The add takes {} turns.",
+    "Bins 0, 96, 192 and 288 all lie in bank 0. Only every fourth bank is used, so 32 threads "
+    "share 8 banks.",
+    lambda launch: figures.queues({"thread t adds to bin 12 t": launch}),
+    [
+        "Bin `b` lies in bank `b % 32`.",
+        "Write out `12 * t % 32` for `t` from 0 to 8. When does it come back to 0?",
+    ],
+)
+
+
+@triton.jit
+def sum_then_add(
+    out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, N: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    inside = (m < N) & (n < N)
+    # Every matrix sends (m, n) to the same bin, so those adds can happen in registers.
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for z in range(Z):
+        total += tl.load(grad_ptr + (z * N + m) * N + n, mask=inside, other=0)
+    tl.atomic_add(out_ptr + (n - m + N - 1), total, mask=inside, sem="relaxed")
+
+
+def bias_gradient_answer(grad: torch.Tensor) -> torch.Tensor:
+    Z, N, _ = grad.shape
+    out = grad.new_zeros(2 * N - 1)  # an atomic adds to whatever is there
+    sum_then_add[triton.cdiv(N, 64), triton.cdiv(N, 32)](out, grad, Z, N, BLOCK_M=32, BLOCK_N=64)
+    return out
+
+
+def _bias_gradient_trials(dice: Dice) -> Iterator[Trial]:
+    for batch, side in [(1, 1), (1, 2), (2, 3), (3, 17), (1, 131), (4, 64)]:
+        grad = dice.values(batch, side, side)
+        diagonals = [grad.diagonal(offset, 1, 2).sum() for offset in range(1 - side, side)]
+        yield Trial((), (grad,), {RESULT: torch.stack(diagonals)})
+
+
+bias_gradient = LauncherExercise(
+    bias_gradient_answer,
+    sum_then_add,
+    _bias_gradient_trials,
+    [
+        "Give each program a tile of `(m, n)`, on a grid of two axes, with a mask for the edges.",
+        "Loop over `z` inside the program, and add the tiles up in a block of zeros.",
+        "After the loop, make one `tl.atomic_add` at `n - m + N - 1`. The output must start at 0.",
     ],
 )

@@ -1,0 +1,159 @@
+"""Chapter 4's bins built by hand from inline PTX, and what can be learnt of them with no GPU.
+
+The simulator cannot run these kernels. They take int32 values, and at most 256 bins.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+import labkit
+from labkit._triton.compiler import specialise
+from labkit._triton.launches import language_lock
+from labkit._triton.threads import ttgir
+from labkit._triton.threads.lowering import LAID_OUT, Lowered, lower
+from labkit.lessons.atomics import steps
+from labkit.sim import Compiled
+from labkit.sim.memory import Ints
+from labkit.ui.text import Markdown
+
+_COUNT, _BINS, _PROGRAMS = 4000, 128, 4  # the last block is ragged, so the mask matters
+_ON_CHIP = r"STS|ATOMS|LDS|BAR"
+
+
+@triton.jit
+def declare() -> tl.tensor:
+    # The first statement reserves the bytes. The name of an array stands for its address.
+    PTX: tl.constexpr = "{ .shared .align 1024 .b8 bins[1024]; mov.u32 $0, bins; }"
+    return tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def clear(base: tl.tensor, b: tl.tensor) -> None:
+    # $0 is the result, which nothing needs here. So the address is $1.
+    PTX: tl.constexpr = "st.shared.b32 [$1], 0;"
+    tl.inline_asm_elementwise(PTX, "=r,r", [base + 4 * b], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def add(base: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    # The mask is the third input, and "b" puts it in a predicate.
+    PTX: tl.constexpr = "@$3 red.relaxed.cta.shared.add.s32 [$1], $2;"
+    inputs = [base + 4 * index, values, mask]  # an address counts bytes, and a bin has 4
+    tl.inline_asm_elementwise(PTX, "=r,r,r,b", inputs, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def read(base: tl.tensor, b: tl.tensor) -> tl.tensor:
+    # A load is not pure either: the same address gives another value after an add.
+    PTX: tl.constexpr = "ld.shared.b32 $0, [$1];"
+    return tl.inline_asm_elementwise(PTX, "=r,r", [base + 4 * b], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def by_hand(
+    bins_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, n: tl.tensor,
+    BINS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    base, b = declare(), tl.arange(0, BINS)
+    clear(base, b)
+    tl.debug_barrier()  # every bin is cleared before any warp adds to it
+    for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        index, values = tl.load(index_ptr + i, mask=i < n), tl.load(values_ptr + i, mask=i < n)
+        add(base, index, values, i < n)
+    tl.debug_barrier()  # every warp has added before any bin is read
+    tl.atomic_add(bins_ptr + b, read(base, b), sem="relaxed")
+
+
+@triton.jit
+def from_pieces(
+    bins_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, n: tl.tensor,
+    BINS: tl.constexpr, BLOCK: tl.constexpr,
+    DECLARE: tl.constexpr, CLEAR: tl.constexpr, ADD: tl.constexpr, READ: tl.constexpr,
+) -> None:  # fmt: skip
+    """`by_hand`, with a place for a reader's piece."""
+    base, b = DECLARE(), tl.arange(0, BINS)
+    CLEAR(base, b)
+    tl.debug_barrier()
+    for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        index, values = tl.load(index_ptr + i, mask=i < n), tl.load(values_ptr + i, mask=i < n)
+        ADD(base, index, values, i < n)
+    tl.debug_barrier()
+    tl.atomic_add(bins_ptr + b, READ(base, b), sem="relaxed")
+
+
+def arguments(**config: Any) -> dict[str, Any]:
+    """Those of a launch that adds 4,000 values into 128 bins. `config` has at least `BLOCK`."""
+    index = steps.skewed(_COUNT, _BINS, 8)
+    values = torch.randint(1, 10, (_COUNT,), dtype=torch.int32)
+    tensors = {"bins_ptr": values.new_zeros(_BINS), "index_ptr": index, "values_ptr": values}
+    return tensors | {"n": _COUNT, "BINS": _BINS} | config
+
+
+def compiled(kernel: Any, arch: str = "sm_90", **config: Any) -> Compiled:
+    """That launch, compiled and not run."""
+    return labkit.compile(kernel, arch=arch, **arguments(**config))
+
+
+def times_added(kernel: Any, **config: Any) -> int | None:
+    """Run that launch on the GPU: how many times it adds each value. With no GPU, None.
+
+    It is 0 if the sums are no whole multiple of the right ones.
+    """
+    if not torch.cuda.is_available():
+        return None
+    given = arguments(**config)
+    right = given["bins_ptr"].index_add(0, given["index_ptr"], given["values_ptr"])
+    on_gpu = {name: each.cuda() if torch.is_tensor(each) else each for name, each in given.items()}
+    kernel[(_PROGRAMS,)](**on_gpu)
+    sums = on_gpu["bins_ptr"].cpu()
+    times = int(sums.sum() // right.sum())
+    return times if torch.equal(sums, times * right) else 0
+
+
+def outcome(kernel: Any, **config: Any) -> str:
+    """The same in words."""
+    times = times_added(kernel, **config)
+    if times is None:
+        return "Not run, since there is no GPU."
+    sums = {0: "wrong", 1: "PyTorch's"}.get(times, f"exactly {times} times PyTorch's")
+    return f"Run on your GPU: the sums are {sums}."
+
+
+def lowered(kernel: Any, **config: Any) -> Lowered:
+    """That launch for sm_90, compiled only as far as its layouts."""
+    with language_lock:
+        return lower(*specialise(kernel, arguments(**config), 90), assemble=False)
+
+
+def holders(kernel: Any, **config: Any) -> Ints:
+    """The threads that run the kernel's first `red` instruction: a column for each element.
+
+    A thread that has an element in several registers runs it for each, and is listed as often.
+    """
+    code = lowered(kernel, **config)
+    ops = [op for op in ttgir.walk(ttgir.parse(code.ttgir)) if op.name.startswith(LAID_OUT)]
+    for op, layout in zip(ops, code.layouts, strict=True):
+        if layout and re.search(r"red\.[\w.:]*shared", op.text):
+            elements = layout.elements()
+            threads = np.argsort(elements, axis=None, kind="stable") // elements.shape[1]
+            by_element = threads.reshape(elements.max() + 1, -1).T
+            return np.repeat(by_element, 2 ** layout.registers.count(0), axis=0)
+    raise ValueError(f"{kernel.__name__} has no `red` instruction on a block in shared memory")
+
+
+def sass_lines(code: Compiled, pattern: str = _ON_CHIP) -> list[str]:
+    """The machine instructions whose names start with `pattern`, a regular expression."""
+    instructions = (line.split(maxsplit=1)[1] for line in code.sass.splitlines())
+    return [text for text in instructions if re.match(rf"(@\S+ +)?({pattern})", text)]
+
+
+def sass(code: Compiled, pattern: str = _ON_CHIP) -> Markdown:
+    """Show them. By default, they are the barriers and those that touch shared memory."""
+    return Markdown("\n".join(["```text", *sass_lines(code, pattern), "```"]))
