@@ -55,11 +55,15 @@ class Assembled(Task):
         if len(function.arg_names) != len(self.answer.arg_names):
             wanted = ", ".join(self.answer.arg_names)
             return Verdict("signature", f"✗ Keep the arguments as they were: ({wanted}).")
-        code = ast.unparse(ast.parse(source_text(function)))  # with no comments
+        code = _code(function)
         if "..." in code:
             return Verdict("unsolved", "Not solved yet: fill in each `...`.")
         if self.needs not in code:
             return Verdict("unsolved", f"Not solved yet: there is no call to tl.{self.needs}.")
+        for name in re.findall(r"(?<![\w.])(\w+)\(", code):
+            piece = function.fn.__globals__.get(name)
+            if name != function.__name__ and hasattr(piece, "src") and "..." in _code(piece):
+                return Verdict("unsolved", f"Not solved yet: {name} still has a `...`.")
 
         kernel, config = self._launch(function)
         try:
@@ -105,6 +109,11 @@ class Assembled(Task):
         return f"Its machine code is not the model answer's. {self.advice}"
 
 
+def _code(function: Any) -> str:
+    """Its source, with no comments."""
+    return ast.unparse(ast.parse(source_text(function)))
+
+
 def _normalised(code: Compiled) -> str:
     """A signed add and an unsigned one give the same bits."""
     return code.sass.replace("ATOMS.ADD.S32", "ATOMS.ADD")
@@ -113,8 +122,6 @@ def _normalised(code: Compiled) -> str:
 def _malformed(ir: str) -> str | None:
     """Checked first, since LLVM ends the whole process on some of these."""
     for call in _CALL.finditer(ir):
-        if "..." in call["ptx"]:
-            return "One of the pieces still has a `...`. Finish those first."
         if call["pure"] == "true":
             return "Say is_pure=False, or the compiler may move this PTX, merge it or delete it."
         if call["pack"] != "1":
@@ -140,8 +147,6 @@ def _types(listed: str) -> list[str]:
 
 
 def _refusal(error: Exception) -> str:
-    """The assembler's complaints, without its command line and its temporary files."""
+    """The assembler's first complaint, without its command line and its temporary files."""
     complaints = re.findall(r"line \d+; (?:error|fatal) *: (.*)", str(error))
-    return "\n".join(f"The assembler says: {each}" for each in dict.fromkeys(complaints)) or (
-        describe(error)
-    )
+    return f"The assembler says: {complaints[0]}" if complaints else describe(error)

@@ -345,12 +345,13 @@ def sum_then_add(
 def bias_gradient_answer(grad: torch.Tensor) -> torch.Tensor:
     Z, N, _ = grad.shape
     out = grad.new_zeros(2 * N - 1)  # an atomic adds to whatever is there
-    sum_then_add[triton.cdiv(N, 64), triton.cdiv(N, 32)](out, grad, Z, N, BLOCK_M=32, BLOCK_N=64)
+    sum_then_add[triton.cdiv(N, 64), triton.cdiv(N, 64)](out, grad, Z, N, BLOCK_M=64, BLOCK_N=64)
     return out
 
 
 def _bias_gradient_trials(dice: Dice) -> Iterator[Trial]:
-    for batch, side in [(1, 1), (1, 2), (2, 3), (3, 17), (1, 131), (4, 64)]:
+    # The scored side is odd, so that no tile gains by wide loads, which are not the point here.
+    for batch, side in [(1, 1), (1, 2), (2, 3), (5, 16), (1, 131), (2, 127)]:
         grad = dice.values(batch, side, side)
         diagonals = [grad.diagonal(offset, 1, 2).sum() for offset in range(1 - side, side)]
         yield Trial((), (grad,), {RESULT: torch.stack(diagonals)})

@@ -53,6 +53,7 @@ def holders(threads: Ints) -> Picture:
     title = f"Each element of a block of {size} is held by {counted(copies, 'thread')}"
     note = "A number is a thread, and each runs the inline PTX for the element in its column. "
     note += "This is the compiler's layout for an H100."
+    note += f" Only the first {_DRAWN} elements are drawn." * (size > _DRAWN)
     height = 0.26 * copies
     sheet = Sheet(title, height + 1.0, [note])
     axes = sheet.panel(0.7, 0.1, 0.255 * shown.shape[1], height)

@@ -16,7 +16,6 @@ from labkit._triton.compiler import specialise
 from labkit._triton.launches import language_lock
 from labkit._triton.threads import ttgir
 from labkit._triton.threads.lowering import LAID_OUT, Lowered, lower
-from labkit.lessons.atomics import steps
 from labkit.sim import Compiled
 from labkit.sim.memory import Ints
 from labkit.ui.text import Markdown
@@ -89,9 +88,10 @@ def from_pieces(
 
 
 def arguments(**config: Any) -> dict[str, Any]:
-    """Those of a launch that adds 4,000 values into 128 bins. `config` has at least `BLOCK`."""
-    index = steps.skewed(_COUNT, _BINS, 8)
-    values = torch.randint(1, 10, (_COUNT,), dtype=torch.int32)
+    """Those of a launch that adds 4,000 values into 128 bins, changed by `config`."""
+    generator = torch.Generator().manual_seed(0)
+    index = (_BINS * torch.rand(_COUNT, generator=generator) ** 8).int()  # most are 0
+    values = torch.randint(1, 10, (_COUNT,), generator=generator, dtype=torch.int32)
     tensors = {"bins_ptr": values.new_zeros(_BINS), "index_ptr": index, "values_ptr": values}
     return tensors | {"n": _COUNT, "BINS": _BINS} | config
 
