@@ -29,8 +29,8 @@ SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false"},
 }
 CHAPTERS = {
-    "basics": ["blocks", "threads"],
-    "conv1d": ["ring"],
+    "basics": ["lanes", "warps", "sectors", "occupancy", "blocks", "threads"],
+    "conv1d": ["turning", "ring"],
     "gather": ["rows"],
     "tiles": ["window", "tiles"],
     "atomics": ["bins"],

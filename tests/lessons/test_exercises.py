@@ -10,6 +10,7 @@ import labkit
 import labkit.language as ll
 from labkit import ui
 from labkit.lessons import catalogue
+from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
 from labkit.lessons.exercise import Dice, Exercise, Prediction
 
@@ -154,8 +155,9 @@ def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_
     verdict = TASKS[name].check(pasted(solution(name), name, tmp_path))
     assert verdict.passed and verdict.efficient, verdict
     assert "# " in solution(name) and len(TASKS[name].hints) > 1
-    may_hang = name in catalogue.tasks()["barriers"]
-    assert (verdict.scorecard.times is not None) == (torch.cuda.is_available() and not may_hang)
+    if not isinstance(TASKS[name], Assembled):  # which has no scorecard
+        timed = torch.cuda.is_available() and name not in catalogue.tasks()["barriers"]
+        assert (verdict.scorecard.times is not None) == timed
 
 
 @pytest.mark.sweep
