@@ -51,7 +51,9 @@ class Times:
         self.widget.value = (
             curve(control, tuple(points), chosen)._as_html()
             + small_print(verdict, bold=True)
-            + small_print(self._origin(sample))
+            + small_print(
+                ("The other points: " if self.record is None else "") + self._origin(sample)
+            )
         )
 
     def wait(self, timeout: float | None) -> bool:

@@ -121,15 +121,16 @@ def one_row(out, grad, Z, N, BLOCK: tl.constexpr):
     tl.atomic_add(out + n - m + N - 1, total, mask=n < N, sem="relaxed")
 
 
+def bias_gradient(grad):
+    Z, N, _ = grad.shape
+    out = grad.new_zeros(2 * N - 1)
+    one_row[(N,)](out, grad, Z, N, triton.next_power_of_2(N))
+    return out
+
+
 @broad
 def test_a_bias_gradient_by_rows_passes():
-    def by_rows(grad):
-        Z, N, _ = grad.shape
-        out = grad.new_zeros(2 * N - 1)
-        one_row[(N,)](out, grad, Z, N, triton.next_power_of_2(N))
-        return out
-
-    verdict = exercises.bias_gradient.check(by_rows)
+    verdict = exercises.bias_gradient.check(bias_gradient)
     assert verdict.passed and verdict.efficient, verdict
 
 

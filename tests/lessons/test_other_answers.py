@@ -12,6 +12,7 @@ import triton.language as tl
 
 import labkit.language as ll
 from labkit.lessons import catalogue
+from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics.exercises import double_rows
 from labkit.lessons.exercise import Prediction
 
@@ -19,7 +20,7 @@ TASKS = {
     name: task
     for chapter in catalogue.tasks().values()
     for name, task in chapter.items()
-    if not isinstance(task, Prediction)
+    if not isinstance(task, Prediction | Assembled)  # inline PTX has only other spellings
 }
 
 

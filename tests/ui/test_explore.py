@@ -312,7 +312,10 @@ def test_a_warning_is_shown_and_the_readers_filters_and_seed_are_left_alone(fake
     assert filters[0] == warnings.filters and torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_busy_thread_is_noticed_and_ones_own_work_is_not():
+def test_a_busy_thread_is_noticed_and_ones_own_work_is_not(monkeypatch):
+    # The wall clock of a machine with nothing else to do, which a test cannot count on.
+    monkeypatch.setattr(stopwatch.time, "perf_counter", stopwatch.time.process_time)
+
     def verdict(run):
         busy = stopwatch._watch_other_threads()
         run(lambda: sum(range(10**7)))

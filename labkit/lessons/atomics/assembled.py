@@ -149,4 +149,5 @@ def _types(listed: str) -> list[str]:
 def _refusal(error: Exception) -> str:
     """The assembler's first complaint, without its command line and its temporary files."""
     complaints = re.findall(r"line \d+; (?:error|fatal) *: (.*)", str(error))
-    return f"The assembler says: {complaints[0]}" if complaints else describe(error)
+    usual = "Each instruction ends with `;`, and an input is written as `$1`, not by its name."
+    return f"The assembler says: {complaints[0]}\n{usual}" if complaints else describe(error)

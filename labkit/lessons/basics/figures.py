@@ -47,7 +47,7 @@ def in_memory(matrix: torch.Tensor) -> Picture:
     sheet = Sheet(title, cell * (rows + 1) + 1.55, [note])
     above = sheet.panel(0.7, 0.25, cell * columns, cell * rows, "The matrix")
     below = sheet.panel(0.7, cell * rows + 1.05, cell * size, cell, "Memory")
-    first = matrix.storage_offset()
+    first = int(matrix.storage_offset())
     for address in range(size):
         _box(below, (address - first - 0.5, 0, 1, 1), PALE)
     for row, column in np.ndindex(rows, columns):
@@ -111,7 +111,7 @@ def holders(launch: Launch, title: str, *, by_warp: bool) -> Picture:
     sheet = Sheet(title, 0.28 * len(lines) + 0.65, [note + ("warp." if by_warp else "thread.")])
     axes = sheet.panel(0.75, 0.1, WIDTH - 0.9, 0.28 * len(lines))
     for (line, column), thread in np.ndenumerate(lines):
-        colour = _colour(thread // WARP if by_warp else thread)
+        colour = _colour(int(thread // WARP if by_warp else thread))
         _box(axes, (column - 0.5, line - 0.5, 1, 1), colour, str(thread), size=8)
     axes.set(xlim=(-0.5, WARP - 0.5), ylim=(len(lines) - 0.5, -0.5), xticks=range(0, WARP, 4))
     axes.set(xlabel=f"+ offset (the block is folded into lines of {WARP})", ylabel="lane")

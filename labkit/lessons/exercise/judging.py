@@ -65,6 +65,7 @@ def simulated(start: Callable[[], Any], schedule: dict[str, Any]) -> Run:
     quietly = warnings.catch_warnings(action="ignore", category=labkit.KernelWarning)
     simulation = labkit.simulate(**schedule, max_steps=_MAX_STEPS)
     with quietly, redirect_stdout(io.StringIO()) as printed, simulation as trace:
+        warnings.filterwarnings("ignore", ".*make_block_ptr is deprecated")  # or each trial would
         try:
             result = start()
         except labkit.KernelError as error:

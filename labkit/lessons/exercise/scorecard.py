@@ -37,7 +37,10 @@ _ADVICE = {
     "ordered_atomics": 'An atomic that hands nothing over needs no order: pass sem="relaxed".',
     "spills": "Values spill out of the registers. Hold smaller blocks.",
     "vector_bytes": "Each thread moves fewer bytes at once. Use whole blocks of neighbours.",
-    "sectors": "More memory is moved. Touch each element once, and neighbours together.",
+    "sectors": (
+        "More memory is moved. Touch each element once, and neighbours together, in blocks that "
+        "have a lane for every thread."
+    ),
     "requests": "The same memory takes more requests. Use whole blocks of neighbours.",
 }
 

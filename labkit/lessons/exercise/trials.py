@@ -94,4 +94,6 @@ def describe_input(names: Sequence[str], trial: Trial) -> str:
 
 
 def _spelt(values: Any) -> str:
-    return f"[{', '.join(map(_spelt, values))}]" if isinstance(values, list) else f"{values:g}"
+    if isinstance(values, list):
+        return f"[{', '.join(map(_spelt, values))}]"
+    return f"{values:d}" if isinstance(values, int) else f"{values:g}"
