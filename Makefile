@@ -3,6 +3,9 @@ BIN := .venv/bin
 READY := .venv/.installed
 # The supported Tritons, other than the one that requirements.txt pins.
 OTHER_TRITONS ?= 3.6.0 3.8.0 3.9.0
+# Which tests `test-broad` looks through, and which run on those other Tritons.
+BROAD_TESTS ?= tests
+OTHER_TESTS ?= -m "not (sweep and broad)"
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Tests that need a browser or a new environment, or that read only lab books.
 PINNED_ONLY := test_browser.py test_labbook_browser.py test_install.py bench/test_book.py
@@ -27,14 +30,14 @@ test: $(READY)
 test-all: test test-broad $(OTHER_TRITONS:%=test-triton-%)
 
 test-broad: $(READY)
-	$(PYTEST) -m broad
+	$(PYTEST) -m broad $(BROAD_TESTS)
 
 # The tests and notebooks with another Triton first on the path: every architecture, but one case
 # of each sweep. What never touches Triton is left out.
 test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*$(ALSO_FIRST)
 test-triton-%: .venv/triton-%/.installed
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
-	$(PYTEST) -m "not (sweep and broad)" $(PINNED_ONLY:%=--ignore tests/%) -k "not HuggingFace and not test_the_example"
+	$(PYTEST) $(OTHER_TESTS) $(PINNED_ONLY:%=--ignore tests/%) -k "not HuggingFace and not test_the_example"
 	$(NBVAL)
 
 # Triton 3.6.0 is Colab's, so that run has Colab's other packages too, but for its PyTorch.
