@@ -38,6 +38,21 @@ def test_a_literal_may_stand_before_a_modules_constant():
     assert trace.launches[0].compile().spills == 0
 
 
+@triton.jit
+def between(y_ptr, count_ptr, n, K: tl.constexpr):
+    i = tl.arange(0, 8)
+    tl.store(y_ptr + i, 1, mask=2 <= i < n)
+    tl.store(y_ptr + 8, 0 <= tl.atomic_add(count_ptr, 1) < 1)
+    tl.store(y_ptr + 9, 0 < K < tl.atomic_add(count_ptr, 100))
+
+
+def test_a_chain_of_comparisons_holds_lane_by_lane_and_takes_each_operand_once():
+    y, count = torch.zeros(10, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    with labkit.simulate():
+        between[(1,)](y, count, 5, K=0)
+    assert y.tolist() == [0, 0, 1, 1, 1, 0, 0, 0, 1, 0] and count.item() == 1
+
+
 def test_a_warmed_up_kernel_can_be_inspected_and_launched():
     y = torch.zeros(8)
     with labkit.simulate() as trace:

@@ -143,6 +143,12 @@ def _lazy(value: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
 
 
+def _comparison(op: ast.cmpop) -> ast.Lambda:
+    """Such as `lambda a, b: a < b`."""
+    body = ast.Compare(ast.Name("a", ast.Load()), [op], [ast.Name("b", ast.Load())])
+    return ast.Lambda(ast.arguments([], [ast.arg("a"), ast.arg("b")], None, [], [], None, []), body)
+
+
 def _names(node: ast.AST, context: type) -> set[str]:
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
 
@@ -193,6 +199,16 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         is_and = ast.Constant(isinstance(node.op, ast.And))
         return ast.copy_location(_call("logical", is_and, *map(_lazy, node.values)), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return node
+        links = [
+            ast.Tuple([_comparison(op), _lazy(operand)], ast.Load())
+            for op, operand in zip(node.ops, node.comparators, strict=True)
+        ]
+        return ast.copy_location(_call("chained", node.left, *links), node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)

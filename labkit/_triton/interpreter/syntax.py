@@ -113,6 +113,17 @@ def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     return functools.reduce(combine, blocks) if blocks else value
 
 
+def chained(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
+    """`a <= b < c` is `a <= b and b < c`, with one `b`. The compiler takes it from Triton 3.9."""
+
+    def holds(compare: Callable[[Any, Any], Any], operand: Callable[[], Any]) -> Any:
+        nonlocal left
+        before, left = left, operand()
+        return compare(before, left)
+
+    return logical(True, *(functools.partial(holds, *link) for link in links))
+
+
 def negated(value: Any) -> Any:
     return value.__not__() if isinstance(value, tl.tensor) else not value
 
@@ -292,6 +303,7 @@ NAMES: dict[str, Any] = {
     "__assigned__": assigned,
     "__boxed__": boxed,
     "__branch__": branch,
+    "__chained__": chained,
     "__choose__": choose,
     "__not_a_range__": not_a_range,
     "__check__": check,
