@@ -38,8 +38,8 @@ _WORDINGS = {
     Doubt.MASKED: _Wording(
         "masked-lanes",
         "has a masked load with no other=, so the lanes that are off hold undefined values.",
-        "Give the load other= (a block pointer takes padding_option=), or replace those lanes "
-        "with tl.where.",
+        "Give the load other= (a block pointer takes padding_option=), or keep those lanes out "
+        "with a mask or tl.where.",
     ),
     Doubt.POLE: _NOT_FINITE,
     Doubt.OVERFLOW: _NOT_FINITE,

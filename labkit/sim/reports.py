@@ -177,6 +177,12 @@ def _race_advice(launch: Launch, first: Access, second: Access) -> str:
     between = [a for a in between if not a._buffer.on_chip]
     if any(a.order and not a.order.crosses_programs for a in between):
         return 'scope="cta" is atomic within one program only. Between programs use scope="gpu".'
+    one, other = _loose_look(launch, first, second.step), _loose_look(launch, second, second.step)
+    if one and other and one.site == other.site and _overlap(one, other):
+        return (
+            "Both got past the same wait. If that is a lock, the look and the set must be one "
+            "step: tl.atomic_cas(lock, 0, 1), or ll.wait(lock, 0, update=1)."
+        )
     # A flag is one that the first program sets after its access, and the second then reads.
     signals = [a for a in between if a.program == first.program and a.kind != "load"]
     looks = [a for a in between if a.program == second.program and a.kind != "store"]
@@ -217,6 +223,24 @@ def _race_advice(launch: Launch, first: Access, second: Access) -> str:
         "Give each element to one program, update it with an atomic, "
         "or hand it over with a release and an acquire."
     )
+
+
+def _loose_look(launch: Launch, access: Access, until: int) -> Access | None:
+    """The poll that led to `access`, if its flag was set only on a later line, or by nobody."""
+    atomics = [a for a in launch.accesses[:until] if a.order and not a._buffer.on_chip]
+    own = [a for a in atomics if a.program == access.program and a.step < access.step]
+    if not own:
+        return None
+    last = own.pop()
+    if all(_is_poll(a) for a in atomics if _overlap(a, last)):
+        return last
+    if own and _is_poll(own[-1]) and own[-1].site != last.site and _overlap(own[-1], last):
+        return own[-1]
+    return None
+
+
+def _is_poll(access: Access) -> bool:
+    return access._idle or access.kind == "load"
 
 
 def _overlap(a: Access, b: Access) -> bool:

@@ -131,7 +131,7 @@ def _why_narrow(launch: Launch, access: Access, instruction: Instruction, axis: 
             cure = "Pad to a multiple of 16" + (
                 ", or mask only the last block." if part == "mask" else "."
             )
-            return f"Its {part} depends on {odd}, so the compiler cannot prove it even. {cure}"
+            return f"Its {part} depends on {odd}, so the compiler cannot prove it aligned. {cure}"
     if LOADED in instruction.address_inputs:
         return (
             "Its address depends on a loaded value, whose alignment the compiler cannot know. If "
