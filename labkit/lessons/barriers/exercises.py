@@ -1,6 +1,7 @@
 """Chapter 5's exercises, with their answers."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,8 +12,7 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit.lessons.barriers.one_launch import OneLaunch
-from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
+from labkit.lessons.exercise import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
 from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.exercise.rules import Rule, accesses_to, every, own_block
 from labkit.sim import Access, Launch
@@ -511,10 +511,24 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
 def _to_the_end_trials(dice: Dice) -> Iterator[Trial]:
     for n in (5, 1, 1025, 4096):
         x = dice.values(n)
+        x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
         yield Trial((), (x,), {RESULT: x.flip(0).cumsum(0).flip(0)})
 
 
-sums_to_the_end = OneLaunch(
+def _one_launch_of_small_tiles(launches: list[Launch], trial: Trial) -> str | None:
+    if len(launches) != 1:
+        return f"it takes {len(launches)} launches, and one is allowed."
+    loaded: Counter[int] = Counter()
+    for access in launches[0].select(kind="load"):
+        if access._buffer.address == trial.arguments[0].data_ptr():
+            loaded[access.program] += access.offsets.size
+    for program, count in loaded.items():
+        if count > 1024:
+            return f"program {program} loads {count:,} elements, and may load 1,024."
+    return None
+
+
+sums_to_the_end = LauncherExercise(
     sums_to_the_end_answer,
     scan_backwards,
     _to_the_end_trials,
@@ -524,5 +538,6 @@ sums_to_the_end = OneLaunch(
         "`tl.cumsum(x, reverse=True)` sums from the right within a tile.",
         "The last tile may be short: mask its load, with `other=0`, and its store.",
     ],
-    share=1024,
+    rule=_one_launch_of_small_tiles,
+    waits=True,
 )

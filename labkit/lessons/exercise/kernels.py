@@ -4,10 +4,9 @@ import ast
 import contextvars
 import math
 import statistics
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,7 @@ import triton
 import labkit
 from labkit._triton.launches import jit_function
 from labkit.bench import timing
-from labkit.lessons.exercise import judging
+from labkit.lessons.exercise import judging, slips
 from labkit.lessons.exercise.rules import Rule
 from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
 from labkit.lessons.exercise.task import Task, Verdict, listing
@@ -61,8 +60,12 @@ class Exercise(Task):
             wanted = ", ".join(p.name + ": tl.constexpr" * p.is_constexpr for p in params)
             return Verdict("signature", f"✗ Keep the kernel's arguments as they were: ({wanted}).")
         verdict = self._try(kernel)
-        if not verdict.passed and verdict.cause != "unsolved" and _has_blanks(kernel):
+        if verdict.passed or verdict.cause == "unsolved":
+            return verdict
+        if slips.has_blanks(kernel):
             return Verdict("unsolved", "Not solved yet: put your code in place of each `...`.")
+        if slip := slips.likely_slip(kernel):
+            return replace(verdict, message=f"{verdict.message}\n\n{slip}")
         return verdict
 
     def _try(self, kernel: Any) -> Verdict:
@@ -120,11 +123,6 @@ class Exercise(Task):
         trial = self._scored()
         run = _launch(self.answer, trial, judging.SCHEDULES[0] | {"arch": None})
         return _figures(run.trace.launches[0], trial)
-
-
-def _has_blanks(kernel: Any) -> bool:
-    nodes = ast.walk(ast.parse(textwrap.dedent(kernel.src)))
-    return any(isinstance(node, ast.Constant) and node.value is ... for node in nodes)
 
 
 def _launch(kernel: Any, trial: Trial, schedule: dict[str, Any]) -> judging.Run:
@@ -197,6 +195,8 @@ def _advice(error: Exception) -> str:
         return '\nIn a kernel, print with tl.device_print("a label", value).'
     if isinstance(node, ast.Subscript):
         return "\nA tuple's index must be a constant: loop with tl.static_range, not range."
+    if "static_range" in text and "not a constexpr" in text:
+        return "\ntl.static_range is unrolled, so it takes only a tl.constexpr. Use range here."
     if "Loop-carried" in text:
         return "\nA variable must keep its shape and type through a loop: start it with tl.full."
     if "must be of type tl.constexpr" in text or "must have type `constexpr" in text:

@@ -3,8 +3,9 @@
 import inspect
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from labkit.lessons.exercise.kernels import unprofiled
 from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
 from labkit.lessons.exercise.task import Task, Verdict, listing
 from labkit.lessons.exercise.trials import Dice, Trial, describe_input
+from labkit.sim import Launch
 from labkit.ui.text import Markdown
 
 RESULT = -1  # the position, in a trial's `expected`, of what the launcher returns
@@ -23,12 +25,18 @@ RESULT = -1  # the position, in a trial's `expected`, of what the launcher retur
 
 @dataclass(repr=False)
 class LauncherExercise(Task):
-    """Its trials have no grid, and the last is scored. The model `answer` launches `kernel`."""
+    """Its trials have no grid, and the last is scored. The model `answer` launches `kernel`.
+
+    A rule returns what is wrong with launches that gave the right values, or None.
+    """
 
     answer: Callable[..., torch.Tensor]
     kernel: Any
     trials: Callable[[Dice], Iterator[Trial]]
     hints: Sequence[str]
+    _: KW_ONLY
+    rule: Callable[[list[Launch], Trial], str | None] | None = None
+    waits: bool = False  # whether programs wait for each other, so that the schedule matters
 
     def solution(self) -> Markdown:
         """One right answer."""
@@ -39,29 +47,46 @@ class LauncherExercise(Task):
         names = list(inspect.signature(self.answer).parameters)
         if not inspect.isfunction(launcher):
             return Verdict("signature", f"✗ Pass a plain function of ({', '.join(names)}).")
-        shapes = 0
-        for ((trial, schedule),) in judging.variants(self.trials, judging.dice_for(1)):
+        shapes = list(judging.variants(self.trials, judging.dice_for(3 if self.waits else 1)))
+        for trial, schedule in chain.from_iterable(shapes):
             given = describe_input(names, trial)
             run = judging.simulated(partial(launcher, *trial.arguments), schedule)
-            if not shapes and run.failure is run.result is None and not run.trace.launches:
+            if trial is shapes[0][0][0] and _is_idle(run):
                 return Verdict("unsolved", "Not solved yet: nothing is launched or returned.")
             if (failure := _judge(names, trial, run)) is not None:
                 return judging.failed(failure, run, given)
-            shapes += 1
+            if self.rule and (problem := self.rule(run.trace.launches, trial)):
+                failure = Verdict("rule", f"The values are right, but {problem}")
+                return judging.failed(failure, run, given)
         try:
-            yours = figures(run.trace.launches)
+            yours = self._figures(run.trace.launches)
         except labkit.KernelError as error:
             return unprofiled(run.trace.launches, error)
         times = None
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and not self.waits:  # a wrong wait could hang the GPU
             times = _time(launcher, trial), _time(self.answer, trial)
         scorecard = Scorecard(yours, self._model_figures, times)
-        return judging.succeeded(shapes, scorecard, f"shape {tuple(trial.arguments[0].shape)}")
+        sizes = [f"{name} of shape {tuple(each.shape)}" for name, each in _tensors(names, trial)]
+        return judging.succeeded(len(shapes), scorecard, ", ".join(sizes))
+
+    def _figures(self, launches: list[Launch]) -> Figures:
+        """Flags are left out, since the number of polls is luck."""
+        flags = [a.argument for each in launches for a in each.accesses if self.waits and a.order]
+        return figures(launches, flags)
 
     @cached_property
     def _model_figures(self) -> Figures:
         *_, trial = self.trials(Dice(0))
-        return figures(judging.simulated(lambda: self.answer(*trial.arguments), {}).trace.launches)
+        run = judging.simulated(partial(self.answer, *trial.arguments), {})
+        return self._figures(run.trace.launches)
+
+
+def _is_idle(run: judging.Run) -> bool:
+    return run.failure is None and run.result is None and not run.trace.launches
+
+
+def _tensors(names: Sequence[str], trial: Trial) -> list[tuple[str, torch.Tensor]]:
+    return [(n, v) for n, v in zip(names, trial.arguments, strict=True) if torch.is_tensor(v)]
 
 
 def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | None:
@@ -73,9 +98,10 @@ def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | No
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
         got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (result, expected))
         return Verdict("wrong", f"The result is {got}, and should be {wanted}.")
-    tensors = [(n, v) for n, v in zip(names, trial.arguments, strict=True) if torch.is_tensor(v)]
+    tensors = _tensors(names, trial)
+    changed = {_memory(a._buffer.tensor) for a in judging.writes(trace.launches) if a.offsets.size}
     for name, tensor in tensors:
-        if judging.written(tensor, trace).any():
+        if _memory(tensor) in changed:
             return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
     if result.numel() and not judging.written(result, trace).any():
         return Verdict("rule", "No kernel writes the tensor that the launcher returns.")
@@ -89,6 +115,11 @@ def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | No
             problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
             return Verdict("rule", f"The values are right, but {problem}")
     return judging.unsound(trace)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    """The same for all views of a tensor."""
+    return tensor.untyped_storage().data_ptr()
 
 
 def _time(launcher: Callable[..., Any], trial: Trial) -> float:

@@ -36,12 +36,15 @@ _ADVICE = {
     "atomics": "There are more atomics. Combine the lanes that go to one address first.",
     "ordered_atomics": 'An atomic that hands nothing over needs no order: pass sem="relaxed".',
     "spills": "Values spill out of the registers. Hold smaller blocks.",
-    "vector_bytes": "Each thread moves fewer bytes at once. Use whole blocks of neighbours.",
+    "vector_bytes": (
+        "Each thread moves fewer bytes at once. Load and store neighbours together, in a block "
+        "large enough to give each of 128 threads 16 bytes."
+    ),
     "sectors": (
         "More memory is moved. Touch each element once, and neighbours together, in blocks that "
         "have a lane for every thread."
     ),
-    "requests": "The same memory takes more requests. Use whole blocks of neighbours.",
+    "requests": "The same memory takes more requests. Move a whole block with each load and store.",
 }
 
 

@@ -85,11 +85,12 @@ def describe_input(names: Sequence[str], trial: Trial) -> str:
     for name, value in zip(names, trial.arguments, strict=True):
         if not isinstance(value, torch.Tensor):
             sizes.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
-        elif value.numel() > _SHOWN or value.isnan().all():
-            strides = "" if value.is_contiguous() else f", strides {value.stride()}"
+            continue
+        strides = "" if value.is_contiguous() else f", strides {value.stride()}"
+        if value.numel() > _SHOWN or value.isnan().all():
             tensors.append(f"  {name}: shape {tuple(value.shape)}{strides}")
         else:
-            tensors.append(f"  {name} = {_spelt(value.tolist())}")
+            tensors.append(f"  {name} = {_spelt(value.tolist())}{strides}")
     return "\n".join([", ".join(sizes), *tensors])
 
 
