@@ -1,9 +1,16 @@
-"""Compares a kernel in a notebook's cell with its twin in labkit."""
+"""A notebook's cells: reads them, runs them, and compares their kernels with labkit's."""
 
 import ast
 import json
+import runpy
 import textwrap
 from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+
+import labkit.language as ll
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -11,6 +18,24 @@ NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 def code_cells(notebook):
     cells = json.loads((NOTEBOOKS / f"{notebook}.ipynb").read_text(encoding="utf-8"))["cells"]
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+def defined(code, folder, **names):
+    """What a cell that holds `code` defines. Triton reads a kernel's source from its file."""
+    (cell := folder / f"cell{len(list(folder.iterdir()))}.py").write_text(code)
+    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl, "ll": ll} | names)
+
+
+def solution_code(task):
+    return task.solution().text.removeprefix("```python").removesuffix("```")
+
+
+def check_solution(exercises, name, folder, old="", new=""):
+    """The verdict on a task's solution, pasted into a cell and then edited."""
+    task = getattr(exercises, name)
+    code = solution_code(task)
+    assert old in code
+    return task.check(defined(code.replace(old, new), folder)[name])
 
 
 def _essence(function):

@@ -6,12 +6,13 @@ import pytest
 from labkit.cli import main
 from labkit.lessons.basics import exercises
 from labkit.lessons.grading import Grades, tables
+from tests.lessons.notebook_cells import code_cells, solution_code
 
 START = """%matplotlib inline
 import triton, triton.language as tl
 from labkit.lessons.basics import exercises
 open("stray.txt", "w").close()"""
-SCALE = exercises.scale.solution().text.strip("`python") + "exercises.scale.check(scale)"
+SCALE = solution_code(exercises.scale) + "exercises.scale.check(scale)"
 WRONG = SCALE.replace("a * tl.load", "tl.load")
 TWICE = SCALE.replace("    # The last", "    for _ in range(2):\n     #").replace(
     "    tl.st", "     tl.st"
@@ -38,6 +39,9 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     tampering = "exercises.scale.trials = lambda dice: iter(())"
     borrowing = "exercises.reverse.check(exercises.reverse.answer)"
     save(tmp_path / "Zoë/a.ipynb", START, tampering, WRONG, borrowing, GUESS)
+    opening, *cells = code_cells("02_gather_copy")
+    pick_rows, wide = (next(c for c in cells if f"def {n}(" in c) for n in ("pick_rows", "wide"))
+    save(tmp_path / "b.ipynb", opening, pick_rows, wide.replace("c < width", "c <= width"))
     save(tmp_path / ".ipynb_checkpoints/old.ipynb", START)
     (tmp_path / "cut.ipynb").write_text('{"cells": [')
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
@@ -49,8 +53,9 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     assert first["scale"]["problem"] == "stopped in cell 4: ZeroDivisionError: division by zero"
     second = [rows["Zoë/a.ipynb", task]["result"] for task in ("scale", "reverse", "sectors")]
     assert second == ["wrong", "copied", "efficient"]
+    assert [rows["b.ipynb", t]["result"] for t in ("pick_rows", "wide")] == ["unsolved", "wrong"]
     assert "cannot be read" in rows["cut.ipynb", ""]["problem"]
-    assert len({name for name, _ in rows}) == 3
+    assert len({name for name, _ in rows}) == 4
     (tmp_path / "grades.csv").unlink()
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()} == before
     table = capsys.readouterr().out

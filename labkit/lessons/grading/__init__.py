@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
+from labkit import lab
 from labkit.lessons import catalogue
 
 # From the best down. A task that is checked several times gets its best.
@@ -75,6 +77,9 @@ def _grade(
     verdicts = [event for event in events if "task" in event]
     verdicts.sort(key=lambda verdict: -RESULTS.index(verdict["result"]))
     best = {verdict["task"]: verdict for verdict in verdicts}
+    for name, verdict in best.items():
+        if verdict["result"] == "wrong" and _is_untouched(name, cells):
+            verdict.update(result="unsolved", details="")
     grades.details = {name: verdict["details"] for name, verdict in best.items()}
     for chapter, tasks in names.items():
         if f"lessons.{chapter}" in code or best.keys() & tasks:
@@ -89,6 +94,17 @@ def _grade(
     elif not grades.results:
         grades.stopped = "has none of the book's tasks"
     return grades
+
+
+def _is_untouched(task: str, cells: dict[int, str]) -> bool:
+    """Some tasks start from code that runs, and fails its check."""
+    answers = {cell.strip() for cell in cells.values() if f"def {task}(" in cell}
+    return bool(answers) and answers <= _our_cells()
+
+
+@cache
+def _our_cells() -> set[str]:
+    return {cell.strip() for notebook in lab.notebooks() for cell in _code_cells(notebook).values()}
 
 
 def _code_cells(path: Path) -> dict[int, str]:
