@@ -4,6 +4,15 @@ EQUIVALENT = {
     "add_up": {
         "weaken: tl.atomic_add(total_ptr)": "the atomic hands nothing over, so it needs no order",
     },
+    "ring_launcher": {
+        "shift the bound: n < N": "the extra lane reads the next row's start, and is never stored",
+    },
+    "take_rows": {
+        "drop the cast: tl.program_id(0).to(tl.int64)": "the task's result is under 2³¹ elements",
+    },
+    "bias_gradient": {
+        "drop other: tl.load(grad_ptr + (z * N + m) * N + n)": "the atomic masks those lanes again",
+    },
     "positives": {
         "drop the cast: (x > 0).to(tl.int32)": "tl.sum and tl.cumsum widen a mask themselves",
     },

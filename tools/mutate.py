@@ -7,13 +7,19 @@ import argparse
 import ast
 import copy
 import random
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from labkit import ui
+import torch
+import triton
+import triton.language as tl
+
+import labkit.language as ll
 from labkit.lessons import catalogue
-from labkit.lessons.exercise import Exercise
+from labkit.lessons.exercise import Prediction, Task
+from labkit.ui.editing import defined_by
 from tools.equivalent_mutants import EQUIVALENT
 
 Change = tuple[str, ast.AST]  # what was done, and the node to put in another's place
@@ -24,6 +30,13 @@ _WEAKER = {"ll.wait": "acquire", "ll.signal": "release"}
 _SHIFTED = {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 # A row's stride, and the size that is mistaken for it.
 _MISTAKEN = {"row_stride": "columns", "src_stride": "width", "x_stride": "N", "N": "T"}
+_PTX_SLIPS = {
+    "drop the condition": (r"@\$\d ", ""),
+    "store instead": (r"\bred\.\S+", "st.shared.b32"),
+    "add floats": (r"add\.s32", "add.f32"),
+    "clear to 1": (r", 0;", ", 1;"),
+    "halve the room": (r"\[1024\]", "[512]"),
+}
 
 
 class Mutant(NamedTuple):
@@ -31,25 +44,28 @@ class Mutant(NamedTuple):
     label: str  # what was done, and to which part of the source
     source: str
 
-    def kernel(self) -> Any:
-        answer = exercises()[self.task].answer
-        return ui.edited(answer, ui.text.source_text(answer), self.source)
+    def answer(self) -> Any:
+        imported = {"torch": torch, "triton": triton, "tl": tl, "ll": ll}
+        return defined_by(self.source, imported | {"__name__": "mutant"})[self.task]
 
     def why_equivalent(self) -> str | None:
         return EQUIVALENT.get(self.task, {}).get(self.label)
 
 
-def exercises() -> dict[str, Exercise]:
+def exercises() -> dict[str, Task]:
+    """The tasks whose answer is code."""
     tasks = {name: task for chapter in catalogue.tasks().values() for name, task in chapter.items()}
-    return {name: task for name, task in tasks.items() if isinstance(task, Exercise)}
+    return {name: task for name, task in tasks.items() if not isinstance(task, Prediction)}
 
 
 def mutants() -> list[Mutant]:
+    """Of each whole solution: its kernel, its helpers and its launcher."""
     found: dict[tuple[str, str], Mutant] = {}
     for name, exercise in exercises().items():
-        tree = ast.parse(ui.text.source_text(exercise.answer))
+        tree = ast.parse(exercise.solution().text.removeprefix("```python").removesuffix("```"))
+        arguments = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         for node in ast.walk(tree):
-            for what, new in _changes(node, exercise.answer.arg_names):
+            for what, new in _changes(node, arguments):
                 # Copying with a ready-made entry for `node` puts the new one in its place.
                 source = ast.unparse(
                     ast.fix_missing_locations(copy.deepcopy(tree, {id(node): new}))
@@ -80,6 +96,12 @@ def _changes(node: ast.AST, arguments: list[str]) -> Iterator[Change]:
             yield from (("drop the left", right), ("drop the right", left))
         case ast.BinOp(left, ast.Mult(), ast.Name(name)) if _MISTAKEN.get(name) in arguments:
             yield "swap the stride", ast.BinOp(left, ast.Mult(), ast.Name(_MISTAKEN[name]))
+        case ast.BinOp(ast.Constant(4), ast.Mult(), right):
+            yield "count elements, not bytes", right
+        case ast.Constant(str(ptx)) if ptx.endswith((";", "; }")):
+            for what, (old, new) in _PTX_SLIPS.items():
+                if re.search(old, ptx):
+                    yield what, ast.Constant(re.sub(old, new, ptx))
         case ast.For(target, ast.Call(function, bounds), body):
             zero, one = ast.Constant(0), ast.Constant(1)
             start, stop, *step = [zero, *bounds] if len(bounds) == 1 else bounds
@@ -105,6 +127,10 @@ def _changes_to_call(call: ast.Call) -> Iterator[Change]:
             yield f"drop {keyword}", with_(call.func, call.args, **{keyword: None} | unmasked)
     if isinstance(call.func, ast.Attribute) and call.func.attr == "to":
         yield "drop the cast", call.func.value
+    if name == "triton.cdiv":
+        yield "round down", ast.BinOp(call.args[0], ast.FloorDiv(), call.args[1])
+    if name == "tl.inline_asm_elementwise":
+        yield "call it pure", with_(is_pure=ast.Constant(True))
     if name == "bins.add":
         yield "drop mask", with_(args=call.args[:2])
     if name in _WEAKER:
@@ -137,7 +163,7 @@ def main() -> int:
     surprises = 0
     for mutant in chosen:
         if mutant.task in (options.tasks or [mutant.task]):
-            verdict, why = exercises()[mutant.task].check(mutant.kernel()), mutant.why_equivalent()
+            verdict, why = exercises()[mutant.task].check(mutant.answer()), mutant.why_equivalent()
             surprises += (surprise := verdict.passed != bool(why))
             outcome = "SURPRISE" if surprise else f"equivalent: {why}" if why else ""
             print(f"{mutant.task:22}{mutant.label:64} {verdict.cause} {outcome}", flush=True)

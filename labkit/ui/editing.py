@@ -14,10 +14,14 @@ def edited(kernel: Any, old: str, new: str) -> Any:
     text = source_text(kernel)
     if old not in text:
         raise ValueError(f"{old!r} is not in the source of {kernel.__name__}, which is:\n{text}")
-    text = text.replace(old, new) + "\n"
+    return defined_by(text.replace(old, new) + "\n", kernel.fn.__globals__)[kernel.__name__]
+
+
+def defined_by(text: str, names: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `names`, with all that the source `text` defines."""
     # Triton reads a kernel's source through `inspect`, which looks here before it looks on disk.
     name = f"<edit {next(_numbers)}>"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    scope = dict(kernel.fn.__globals__)
+    scope = dict(names)
     exec(compile(text, name, "exec"), scope)
-    return scope[kernel.__name__]
+    return scope

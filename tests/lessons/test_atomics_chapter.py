@@ -1,7 +1,6 @@
 """Chapter 4: its kernels as the notebook has them, and its tasks on inline PTX."""
 
 import ast
-import runpy
 
 import pytest
 import torch
@@ -9,10 +8,9 @@ import triton
 import triton.language as tl
 
 import labkit
-import labkit.language as ll
 from labkit import ui
 from labkit.lessons.atomics import exercises, figures, gluon, inline, steps
-from tests.lessons.notebook_cells import code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
 
 NOTEBOOK = "04_atomics"
 SAME_KERNELS = [
@@ -25,11 +23,6 @@ ADD = "red.relaxed.cta.shared.add.s32"
 broad = pytest.mark.broad
 
 
-def defined(source, path):
-    path.write_text(source)
-    return runpy.run_path(path, {"torch": torch, "triton": triton, "tl": tl, "ll": ll})
-
-
 @pytest.fixture(scope="module")
 def cells(tmp_path_factory):
     """The functions that the notebook defines, by name."""
@@ -39,13 +32,7 @@ def cells(tmp_path_factory):
         for node in ast.parse(cell).body
         if isinstance(node, ast.FunctionDef) and node.name != "gluon_atomics"
     ]
-    return defined("\n".join(functions), tmp_path_factory.mktemp("chapter") / "cells.py")
-
-
-def pasted(name, path, old="", new=""):
-    text = getattr(exercises, name).solution().text.removeprefix("```python").removesuffix("```")
-    assert old in text
-    return defined(text.replace(old, new), path / "cell.py")[name]
+    return defined("\n".join(functions), tmp_path_factory.mktemp("chapter"))
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -80,7 +67,7 @@ def test_a_wrong_signature_is_refused():
     ],
 )
 def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new, tmp_path):
-    verdict = getattr(exercises, name).check(pasted(name, tmp_path, old, new))
+    verdict = check_solution(exercises, name, tmp_path, old, new)
     assert verdict.passed and verdict.efficient, verdict
     assert ("not run" in verdict.message) != torch.cuda.is_available()
 
@@ -108,7 +95,7 @@ def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new
     ],
 )
 def test_a_likely_mistake_in_ptx_is_named(name, old, new, cause, words, tmp_path):
-    verdict = getattr(exercises, name).check(pasted(name, tmp_path, old, new))
+    verdict = check_solution(exercises, name, tmp_path, old, new)
     assert verdict.cause == cause and words in verdict.message, verdict
 
 
@@ -144,7 +131,7 @@ def test_a_bias_gradient_by_rows_passes():
     ],
 )
 def test_a_likely_mistake_in_the_bias_gradient_fails(old, new, cause, tmp_path):
-    verdict = exercises.bias_gradient.check(pasted("bias_gradient", tmp_path, old, new))
+    verdict = check_solution(exercises, "bias_gradient", tmp_path, old, new)
     assert verdict.cause == cause, verdict
 
 
@@ -229,5 +216,5 @@ def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it(cells):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PTX_TASKS)
 def test_on_a_gpu_a_solution_is_run(name, tmp_path):
-    verdict = getattr(exercises, name).check(pasted(name, tmp_path))
+    verdict = check_solution(exercises, name, tmp_path)
     assert verdict.passed and "ran on your GPU" in verdict.message, verdict

@@ -1,7 +1,6 @@
 """Chapter 5: its tasks, the kernels that it shares with labkit, and its recorded races."""
 
 import json
-import runpy
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import labkit.language as ll
 from labkit import ui
 from labkit.lessons.barriers import exercises, figures, pieces, steps
 from labkit.lessons.exercise import Exercise
-from tests.lessons.notebook_cells import code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
 from tools import race_rates
 
 NOTEBOOK = "05_barriers"
@@ -26,12 +25,6 @@ FENCES = hasattr(tl, "atomic_poll")  # Triton 3.9 puts a barrier before a releas
 
 def zeros(n):
     return torch.zeros(n, dtype=torch.int32)
-
-
-def defined(code, tmp_path, **names):
-    """What a cell that holds `code` defines."""
-    (cell := tmp_path / f"cell{len(list(tmp_path.iterdir()))}.py").write_text(code)
-    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl, "ll": ll} | names)
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -54,7 +47,7 @@ MISTAKES = [
     ("collect_parts", "programs, 0, sem", "programs, programs, sem", "wrong", "count_ptr[0]"),
     ("collect_parts", '"acquire"', '"relaxed"', "race", 'sem="acquire"'),
     ("collect_parts", "tl.debug_barrier()\n        p", "p", "rule", "after this acquire"),
-    ("locked_add", TAKE, LOOK_THEN_SET, "race", "cells_ptr"),
+    ("locked_add", TAKE, LOOK_THEN_SET, "race", "must be one step"),
     ("locked_add", '"release"', '"relaxed"', "race", 'sem="release"'),
     ("locked_add", "xchg(lock_ptr, 0", "xchg(lock_ptr, 1", "deadlock", "which holds 1"),
 ]  # fmt: skip
@@ -178,10 +171,7 @@ def test_an_answer_of_another_build_passes_and_never_goes_to_a_gpu(answer, monke
     ],
 )
 def test_a_mistake_in_the_kernel_or_its_launcher(old, new, cause, tmp_path):
-    task = exercises.sums_to_the_end
-    code = task.solution().text.removeprefix("```python").removesuffix("```")
-    assert old in code
-    verdict = task.check(defined(code.replace(old, new), tmp_path)["sums_to_the_end"])
+    verdict = check_solution(exercises, "sums_to_the_end", tmp_path, old, new)
     assert verdict.cause == cause, verdict
 
 

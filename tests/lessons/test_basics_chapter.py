@@ -1,7 +1,6 @@
 """Chapter 0: its tasks, its kernels, and what its text promises of each thing to try."""
 
 import ast
-import runpy
 from collections import Counter
 
 import pytest
@@ -13,15 +12,10 @@ import labkit
 from labkit import ui
 from labkit.lessons.basics import exercises, explorer, figures, steps
 from labkit.sim.profile.occupancy import CARDS, Occupancy
-from tests.lessons.notebook_cells import code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
 
 NOTEBOOK = "00_start_here"
 SAME_KERNELS = [steps.add_relu_kernel, steps.strided_copy, exercises.double_rows]
-
-
-def defined(code, tmp_path):
-    (cell := tmp_path / "cell.py").write_text(code)
-    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl})
 
 
 def move(view, **values):
@@ -103,8 +97,7 @@ def test_a_likely_mistake_in_the_first_line_fails(old, new, cause):
     ],
 )
 def test_a_likely_mistake_in_the_outer_sum_fails(old, new, cause, tmp_path):
-    code = exercises.outer_sum.solution().text.removeprefix("```python").removesuffix("```")
-    verdict = exercises.outer_sum.check(defined(code.replace(old, new), tmp_path)["outer_sum"])
+    verdict = check_solution(exercises, "outer_sum", tmp_path, old, new)
     assert verdict.cause == cause, verdict
 
 

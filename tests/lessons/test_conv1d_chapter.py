@@ -1,7 +1,6 @@
 """Chapter 1: its tasks, its figures, and what its text says of the kernels in its cells."""
 
 import ast
-import runpy
 
 import pytest
 import torch
@@ -14,17 +13,12 @@ from labkit import bench, ui
 from labkit.bench import report
 from labkit.lessons.conv1d import benchmarks, exercises, figures, steps
 from labkit.lessons.conv1d.explorer import explore_turning
-from tests.lessons.notebook_cells import code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
 
 NOTEBOOK = "01_ring_conv1d"
 SAME_KERNELS = [steps.reload_taps, steps.where_ring]
 K16 = next(case for case in benchmarks.CASES if case.name == "k16")
 X, W = torch.arange(176.0).view(11, 16), torch.tensor([1.0, 2.0, 3.0, 4.0])
-
-
-def defined(code, folder):
-    (file := folder / "cell.py").write_text(code)
-    return runpy.run_path(file, {"torch": torch, "triton": triton, "tl": tl})
 
 
 @pytest.fixture(scope="module")
@@ -218,9 +212,7 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, edits, cause, seen):
     ],
 )
 def test_a_launchers_mistakes(old, new, cause, tmp_path):
-    code = exercises.ring_launcher.solution().text.removeprefix("```python").removesuffix("```")
-    launcher = defined(code.replace(old, new), tmp_path)["ring_launcher"]
-    assert exercises.ring_launcher.check(launcher).cause == cause
+    assert check_solution(exercises, "ring_launcher", tmp_path, old, new).cause == cause
 
 
 @triton.jit

@@ -1,4 +1,3 @@
-import runpy
 import textwrap
 
 import pytest
@@ -7,12 +6,12 @@ import triton
 import triton.language as tl
 
 import labkit
-import labkit.language as ll
 from labkit import ui
 from labkit.lessons import catalogue
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
 from labkit.lessons.exercise import Dice, Exercise, Prediction
+from tests.lessons.notebook_cells import check_solution, defined, solution_code
 
 TASKS = {name: task for tasks in catalogue.tasks().values() for name, task in tasks.items()}
 EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, Exercise)}
@@ -132,16 +131,6 @@ MISTAKES = [
 ]  # fmt: skip
 
 
-def pasted(code, name, tmp_path):
-    """What a cell that holds `code` defines under `name`."""
-    (cell := tmp_path / "cell.py").write_text(code)
-    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl, "ll": ll})[name]
-
-
-def solution(name):
-    return TASKS[name].solution().text.removeprefix("```python").removesuffix("```")
-
-
 def rewritten(name, body):
     """A kernel with the model's arguments, and another body."""
     whole = ui.text.source_text(EXERCISES[name].answer)
@@ -152,9 +141,10 @@ def rewritten(name, body):
 @pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
 @pytest.mark.sweep
 def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_path):
-    verdict = TASKS[name].check(pasted(solution(name), name, tmp_path))
+    code = solution_code(TASKS[name])
+    verdict = TASKS[name].check(defined(code, tmp_path)[name])
     assert verdict.passed and verdict.efficient, verdict
-    assert "# " in solution(name) and len(TASKS[name].hints) > 1
+    assert "# " in code and len(TASKS[name].hints) > 1
     if not isinstance(TASKS[name], Assembled):  # which has no scorecard
         timed = torch.cuda.is_available() and name not in catalogue.tasks()["barriers"]
         assert (verdict.scorecard.times is not None) == timed
@@ -339,6 +329,24 @@ def test_advice_follows_from_the_evidence():
 
 
 @pytest.mark.parametrize(
+    ("name", "old", "new", "seen", "unseen"),
+    [
+        ("padded", "(i < count) & (c < width)", "i < count & c < width", "(a < b) & (c", "advance"),
+        ("padded", "(row >= 0) & (c", "row >= 0 & (c", "(a < b) & (c", "advance"),
+        ("padded", "(row >= 0) & (c < width)", "(row & 1) == (c & 1)", "✗", "(a < b) & (c"),
+        ("row_sums", "x = ll.advance", "ll.advance", "Assign its result", "(a < b) & (c"),
+        ("difference", "range(T)", "tl.static_range(T)", "Use range here", "likely"),
+        ("scale", "), mask=i < n)", "))", "with mask=", "other="),
+        ("gather", "row * src_stride", "row * width", "]], strides (", "other="),
+        ("champion", ", update=1", "", "must be one step", "Give each element"),
+    ],
+)
+def test_a_beginners_slip_is_named(name, old, new, seen, unseen):
+    message = EXERCISES[name].check(ui.edited(EXERCISES[name].answer, old, new)).message
+    assert seen in message and unseen not in message, message
+
+
+@pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ("triton.cdiv(columns, 512)", "columns // 512", "rule"),
@@ -353,9 +361,7 @@ def test_advice_follows_from_the_evidence():
     ],
 )
 def test_a_launchers_mistakes(old, new, cause, tmp_path):
-    verdict = basics.doubled.check(
-        pasted(solution("doubled").replace(old, new), "doubled", tmp_path)
-    )
+    verdict = check_solution(basics, "doubled", tmp_path, old, new)
     assert verdict.cause == cause and not verdict.efficient, verdict
 
 

@@ -1,5 +1,3 @@
-import runpy
-
 import pytest
 import torch
 import triton
@@ -10,7 +8,7 @@ from labkit import ui
 from labkit.lessons.gather import exercises, figures, steps
 from labkit.lessons.gather.explorer import explore_rows
 from labkit.ui import stopwatch
-from tests.lessons.notebook_cells import same_kernel
+from tests.lessons.notebook_cells import check_solution, same_kernel
 
 SAME_KERNELS = [steps.index_per_element, steps.index_per_row, steps.tile_of_rows]
 
@@ -25,7 +23,7 @@ def pick_rows(out, src, rows, WIDTH: tl.constexpr):
 @triton.jit
 def take_flat(out, src, rows, n, width, stride, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(rows + at // width, mask=at < n, other=0)
+    row = tl.load(rows + at // width, mask=at < n, other=0).to(tl.int64)
     tl.store(out + at, tl.load(src + row * stride + at % width, mask=at < n), mask=at < n)
 
 
@@ -108,14 +106,14 @@ def test_a_likely_mistake_in_picking_rows_fails(old, new, cause):
         ("triton.cdiv(width, block_c)", "1", "unwritten"),
         ("triton.cdiv(count, block_r)", "min(count, 1)", "unwritten"),
         ("    count, width =", "    src = src.contiguous(); count, width =", "rule"),
+        ("mask=i < count).to(tl.int64)", "mask=i < count)", "out of bounds"),
+        ("    out = src.new", "    rows.max()\n    out = src.new", "error"),
+        ("take_tiles[grid](out,", "take_tiles[grid](src[:1],", "input changed"),
         ("block_r = 1024 // block_c", "block_r = 1", "passed"),
     ],
 )
 def test_a_likely_mistake_in_the_whole_gather_fails_or_is_wasteful(old, new, cause, tmp_path):
-    code = exercises.take_rows.solution().text.removeprefix("```python").removesuffix("```")
-    (cell := tmp_path / "cell.py").write_text(code.replace(old, new))
-    launcher = runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl})["take_rows"]
-    verdict = exercises.take_rows.check(launcher)
+    verdict = check_solution(exercises, "take_rows", tmp_path, old, new)
     assert verdict.cause == cause and not verdict.efficient, verdict
 
 

@@ -15,7 +15,7 @@ MUTANTS, QUICK = mutate.mutants(), mutate.sample(20, seed=0)
     ids=lambda mutant: f"{mutant.task}, {mutant.label}",
 )
 def test_a_mutant_fails_unless_it_is_listed_as_equivalent(mutant):
-    verdict = mutate.exercises()[mutant.task].check(mutant.kernel())
+    verdict = mutate.exercises()[mutant.task].check(mutant.answer())
     assert verdict.passed == bool(mutant.why_equivalent()), verdict
     assert verdict.cause not in ("unsolved", "signature")
 

@@ -1,5 +1,3 @@
-import runpy
-
 import pytest
 import torch
 import triton
@@ -11,7 +9,7 @@ from labkit import ui
 from labkit.lessons.tiles import exercises, figures, steps
 from labkit.lessons.tiles.explorer import explore_tiles
 from labkit.ui import stopwatch
-from tests.lessons.notebook_cells import same_kernel
+from tests.lessons.notebook_cells import check_solution, same_kernel
 
 SAME_KERNELS = [
     steps.block_of_pointers,
@@ -122,10 +120,7 @@ def test_a_port_that_keeps_one_block_pointer_is_not_done():
     ],
 )
 def test_a_likely_mistake_in_the_whole_transpose_fails(old, new, cause, tmp_path):
-    code = exercises.turned.solution().text.removeprefix("```python").removesuffix("```")
-    (cell := tmp_path / "cell.py").write_text(code.replace(old, new))
-    launcher = runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl})["turned"]
-    verdict = exercises.turned.check(launcher)
+    verdict = check_solution(exercises, "turned", tmp_path, old, new)
     assert verdict.cause == cause, verdict
 
 

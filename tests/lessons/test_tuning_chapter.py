@@ -1,5 +1,4 @@
 import json
-import runpy
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.tuning import exercises, keys, nsight, tasks
-from tests.lessons.notebook_cells import code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
 from tools import counter_cases, measure_counters
 
 NOTEBOOK = "06_debug_and_tune"
@@ -84,18 +83,13 @@ def column_magnitude(x, start):
     return out
 
 
-def defined_by(code, path):
-    path.write_text(code)
-    return runpy.run_path(path, {"torch": torch, "triton": triton, "tl": tl})
-
-
 @pytest.fixture(scope="module")
 def chapter(tmp_path_factory):
     """The notebook's kernels and launchers, without the lines that run them."""
     wanted = ("def found_kernel", "def by_columns", "def tile_kernel", "CONFIGS =", "def keyed_on")
     cells = [cell for cell in code_cells(NOTEBOOK) if any(words in cell for words in wanted)]
     code = "\n".join(cell.partition("\nwith labkit.")[0] for cell in cells)
-    return defined_by(code, tmp_path_factory.mktemp("chapter") / "cells.py")
+    return defined(code, tmp_path_factory.mktemp("chapter"))
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -111,10 +105,7 @@ def test_the_notebook_has_the_same_kernel(kernel):
     ],
 )
 def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, words, tmp_path):
-    task = getattr(exercises, name)
-    code = task.solution().text.removeprefix("```python").removesuffix("```")
-    assert old in code
-    verdict = task.check(defined_by(code.replace(old, new), tmp_path / "cell.py")[name])
+    verdict = check_solution(exercises, name, tmp_path, old, new)
     assert not verdict.passed and words in verdict.message, verdict
 
 

@@ -367,7 +367,8 @@ ring_conv1d = Exercise(
 
 
 def _ring_launcher_trials(dice: Dice) -> Iterator[Trial]:
-    for steps, channels, width in [(1, 1, 1), (8, 16, 2), (2, 259, 3), (35, 3, 5), (64, 256, 2)]:
+    shapes = [(1, 1, 1), (8, 16, 2), (2, 259, 3), (35, 3, 5), (33, 1, 33), (64, 256, 2)]
+    for steps, channels, width in shapes:
         x, w = dice.values(steps, channels), dice.values(width)
         yield Trial((), (x, w), {RESULT: _convolved(x, w)})
 

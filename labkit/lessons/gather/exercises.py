@@ -219,7 +219,8 @@ def _loads_16_bytes(compiled: Compiled) -> str | None:
     if compiled.load_width < 16:
         return (
             f"at width=1000 each thread loads {compiled.load_width} bytes at a time, not 16. The "
-            "compiler must see a factor of 4 both in the addresses and in the mask's limit."
+            "compiler must see a factor of 4 both in the addresses and in the mask's limit. It "
+            "makes no use of tl.multiple_of or tl.assume on an argument."
         )
     if re.search(r"\bSTG\.E(?!\S*\.128)", compiled.sass):
         return "only the loads are 16 bytes wide. The stores need the same factor."
@@ -292,12 +293,14 @@ def _take_rows_trials(dice: Dice) -> Iterator[Trial]:
         (dice.values(3, 1), 1),
         (dice.values(4, 3), 2),
         (with_gaps(dice.values(4, 5)), 7),
+        (dice.values(4, 3), 0),
         (with_gaps(dice.values(3, 2500)), 2),
         (dice.values(9, 3), 300),
+        (vast(dice.values(1, 4)), 1),
         (dice.values(512, 16), 256),
     ]:
         rows = dice.below(len(src), count)
-        rows[0] = len(src) - 1
+        rows[:1] = len(src) - 1
         yield Trial((), (src, rows), {RESULT: src[rows]})
 
 
@@ -309,6 +312,7 @@ take_rows = LauncherExercise(
         "The kernel is `tile_of_rows` with no `dst_rows`: row `i` of the tile goes to `out[i]`.",
         "The rows of `src` are `src.stride(0)` apart. `out` is `src.new_empty(count, width)`.",
         "`copy_rows` in this chapter shows how to shape a tile from the width, and size the grid.",
+        "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
     ],
 )
 

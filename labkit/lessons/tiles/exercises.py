@@ -192,6 +192,11 @@ crop_by_window = Exercise(
 )
 
 
+def _far_apart(dice: Dice) -> torch.Tensor:
+    """A small matrix whose last row starts 2**31 elements after its first."""
+    return vast(dice.values(1, 4)).as_strided((3, 4), (2**30, 1)).copy_(dice.values(3, 4))
+
+
 def _port_matvec_trials(dice: Dice) -> Iterator[Trial]:
     def trial(a: torch.Tensor, *blocks: int) -> Trial:
         (rows, columns), x = a.shape, dice.values(a.shape[1])
@@ -203,8 +208,7 @@ def _port_matvec_trials(dice: Dice) -> Iterator[Trial]:
         yield trial(with_gaps(dice.values(rows, columns)), *blocks)
     yield trial(dice.values(2, dice.long(70)), 2, 64)
     yield trial(dice.values(12, 256), 4, 128)
-    far_apart = vast(dice.values(1, 4)).as_strided((3, 4), (2**30, 1))
-    yield trial(far_apart.copy_(dice.values(3, 4)), 4, 4)
+    yield trial(_far_apart(dice), 4, 4)
 
 
 def _plain_pointers_only(launch: Launch, _: Trial) -> str | None:
@@ -230,8 +234,8 @@ port_matvec = Exercise(
 def _bordered_trials(dice: Dice) -> Iterator[Trial]:
     for rows, columns, border, block in [
         (1, 1, 0, 2),
-        (0, 1, 1, 2),
         (2, 2, 1, 4),
+        (0, 1, 1, 2),
         (3, 5, 1, 4),
         (7, 4, 3, 2),
         (28, 28, 2, 16),
@@ -342,6 +346,8 @@ def _turned_trials(dice: Dice) -> Iterator[Trial]:
         dice.values(3, 2).T,
         dice.values(3, 300),
         dice.values(300, 3),
+        _far_apart(dice),
+        _far_apart(dice).T,
         dice.values(128, 128),
     ]:
         yield Trial((), (x,), {RESULT: x.T.contiguous()})
@@ -355,6 +361,7 @@ turned = LauncherExercise(
         "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
         "`x[i, j]` goes to `out[j, i]`, which is `j * rows + i` elements from the start of `out`.",
         "Give the tile some length both ways, such as 64 × 64, and round the grid up on both axes.",
+        "An index times either stride can pass 2³¹. Convert both with `.to(tl.int64)`.",
     ],
 )
 
