@@ -67,4 +67,4 @@ def _verdict(control: str, timed: list[Point]) -> str:
     best = min(cost, key=cost.__getitem__)
     if max(cost.values()) <= 1.05 * cost[best]:
         return f"{control} matters by under 5%"
-    return f"{'Best for its bytes' if resized else 'Fastest'}: {control} = {best}"
+    return f"{'Least time per byte' if resized else 'Fastest'}: {control} = {best}"

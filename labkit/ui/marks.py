@@ -10,8 +10,10 @@ from matplotlib.patches import Patch, Rectangle
 from labkit.sim.errors import Index
 from labkit.ui.footprint import Layout
 from labkit.ui.picture import INK, PALE, RED, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
+from labkit.ui.text import counted
 
 _MOST_NUMBERS = 200
+_CHARACTER = 0.075  # inches
 
 
 def wrong_elements(
@@ -44,7 +46,9 @@ def wrong_elements(
         if texts
         else ""
     )
-    title = f"{name}: {int(wrong.sum())} of {actual.numel()} elements are not right"
+    count = int(wrong.sum())
+    title = f"{name}: {count} of {counted(actual.numel(), 'element')} "
+    title += "is not right" if count == 1 else "are not right"
     legend = {label: colour for label, (colour, _) in kinds.items()}
     return _draw(title, layout, image, texts, legend, note)
 
@@ -77,7 +81,9 @@ def _draw(
     top, bottom = min(row, 0) - 0.5, max(row + 1, layout.rows) - 0.5
     left, right = min(column, 0) - 0.5, max(column + 1, layout.columns) - 0.5
     cell = 0.42 if texts else 0.25
-    across, down = min(cell * (right - left), WIDTH - 1), min(cell * (bottom - top), 4.2)
+    longest = max((len(line) for text in texts.values() for line in text.split()), default=0)
+    wide = max(cell, _CHARACTER * longest)
+    across, down = min(wide * (right - left), WIDTH - 1), min(cell * (bottom - top), 4.2)
     texts = texts if down / (bottom - top) > 0.3 else {}
     sheet = Sheet(title, down + 0.95, [note])
     axes = sheet.panel(0.7, 0.1, across, down)
