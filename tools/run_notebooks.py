@@ -12,7 +12,9 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
-    client = NotebookClient(notebook, timeout=300, record_timing=False, store_widget_state=False)
+    client = NotebookClient(
+        notebook, timeout=300, record_timing=False, store_widget_state=False, coalesce_streams=True
+    )
     client.execute(cwd=path.parent, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     notebook.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}
     for cell in notebook.cells:
