@@ -155,6 +155,14 @@ def test_the_plugin_fails_the_test_in_which_an_error_happens(tmp_path, options):
     assert "warning [masked-lanes]" in out and "checked 4 launches" in out
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("limit", ["steps", "lanes"])
+def test_the_plugin_fails_a_launch_past_its_limit(tmp_path, limit):
+    (tmp_path / "test_it.py").write_text(KERNEL + "def test_it(): run(16, 16)")
+    out = run_pytest(tmp_path, "--labkit", f"--labkit-max-{limit}", "1").stdout
+    assert "1 failed" in out and f"max_{limit}=1" in out, out
+
+
 def test_the_plugin_does_nothing_without_its_flag(tmp_path):
     test = "import sys\ndef test_it(): assert not {'labkit', 'torch'} & sys.modules.keys()"
     (tmp_path / "test_it.py").write_text(test)
