@@ -337,6 +337,8 @@ def test_advice_follows_from_the_evidence():
         ("row_sums", "x = ll.advance", "ll.advance", "Assign its result", "(a < b) & (c"),
         ("difference", "range(T)", "tl.static_range(T)", "Use range here", "likely"),
         ("scale", "), mask=i < n)", "))", "with mask=", "other="),
+        ("gather", "values, mask=c < width", "values", "with mask=", "other="),
+        ("positives", ", other=0", "", "Give the load other=", "likely"),
         ("gather", "row * src_stride", "row * width", "]], strides (", "other="),
         ("champion", ", update=1", "", "must be one step", "Give each element"),
     ],

@@ -4,8 +4,7 @@ A value's `marks` are None, or hold a number for each lane: 0, or the mark that 
 out at the line where the doubt arose. Of two marks the greater, which is the graver, carries on.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -180,26 +179,22 @@ class Following(Builder):
         )
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
-        with self._writing(pointers, mask, values):
-            super().create_masked_store(pointers, values, mask)
+        self._check_write(pointers, mask, values)
+        super().create_masked_store(pointers, values, mask)
 
     def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
-        with self._writing(pointers, mask, values):
-            return super().create_atomic_rmw(op, pointers, values, mask, *order)
+        self._check_write(pointers, mask, values)
+        return super().create_atomic_rmw(op, pointers, values, mask, *order)
 
     def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
-        with self._writing(pointers, None, values):
-            return super().create_atomic_cas(pointers, compare, values, *order)
+        self._check_write(pointers, None, values)
+        return super().create_atomic_cas(pointers, compare, values, *order)
 
-    @contextmanager
-    def _writing(self, pointers: Any, mask: Any, values: Any) -> Iterator[None]:
-        """The values are judged last: if the write is out of bounds, they are beside the point."""
+    def _check_write(self, pointers: Any, mask: Any, values: Any) -> None:
         if pointers.marks is values.marks is getattr(mask, "marks", None) is None:
-            yield
             return
         on = live_lanes(mask, pointers)
         self._check_address(pointers, mask, on, passing=False)
-        yield
         marks = flat_lanes(marks_of(values), pointers)
         self.machine.doubts.reach(marks if on is None else marks * on, "the value stored")
 

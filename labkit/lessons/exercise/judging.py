@@ -116,8 +116,14 @@ def _from_error(error: labkit.KernelError, trace: Trace) -> Verdict:
             picture = timeline(launch, name, title=f"{name}{list(error.index)} is {problem}")
         elif 0 < tensor.numel() <= _DRAWN:
             picture = marks.culprit(name, tuple(tensor.shape), error.index, problem)
-    undefined = [f"\nBefore that, {each}" for each in trace.warnings if each.kind == "masked-lanes"]
+    undefined = [f"\nBefore that, {each}" for each in trace.warnings if _may_explain(each, error)]
     return Verdict(cause, "".join([describe(error), *undefined[:1]]), picture)
+
+
+def _may_explain(warning: labkit.KernelWarning, error: labkit.KernelError) -> bool:
+    """Undefined lanes can steer a store out of bounds, but not by being the values that it has."""
+    where = "on that line" if warning.site == error.site else f"here:\n{error.site}"
+    return warning.kind == "masked-lanes" and f"the value stored {where}" not in warning.message
 
 
 def addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
