@@ -17,6 +17,7 @@ N = tl.constexpr(1024)
 # Triton 3.9, which brought atomic_poll, puts barriers around releases and acquires, and waits
 # until a descriptor store has been written.
 FENCES = hasattr(tl, "atomic_poll")
+AWAITS_TMA = not triton.__version__.startswith(("3.6.", "3.7."))  # a store, until it is written
 
 
 def verdict(kernel, *args, programs=1, arch="sm_90", **options):
@@ -32,7 +33,7 @@ def test_each_kind_that_fails_on_a_gpu_is_caught_and_its_cure_is_clean(kind, arc
     launch, by_tma = race_rates.KINDS[kind], "descriptor" in kind
     with labkit.simulate(arch=arch):
         launch(2, "cpu", True)
-    harmless = (FENCES and "releases" in kind) or (by_tma and arch == "sm_80")
+    harmless = (FENCES and "releases" in kind) or (by_tma and (AWAITS_TMA or arch == "sm_80"))
     with labkit.simulate(arch=arch, strict=False) as trace:
         launch(2, "cpu", False)
     assert [finding.kind for finding in trace.findings] == ([] if harmless else ["race"])
@@ -367,7 +368,8 @@ def test_a_barrier_does_not_wait_for_a_descriptor_store(plain, expected):
     x = torch.zeros(8, 128, dtype=torch.int32)
     with warnings.catch_warnings(action="ignore"), labkit.simulate(strict=False) as trace:
         reloads[(1,)](x, x.clone(), TensorDescriptor.from_tensor(x, [8, 128]), plain)
-    assert [each.kind for each in trace.findings + trace.warnings] == [expected] * (not FENCES)
+    found = [each.kind for each in trace.findings + trace.warnings]
+    assert found == ([] if AWAITS_TMA else [expected])
 
 
 @pytest.fixture
