@@ -173,11 +173,12 @@ def conflict(launch: Launch, first: Access, second: Access, address: int, same: 
 
 def _race_advice(launch: Launch, first: Access, second: Access) -> str:
     # Atomics between the two accesses suggest a hand-over through a flag that fell short.
-    between = [a for a in launch.accesses[first.step : second.step + 1] if a.order]
-    between = [a for a in between if not a._buffer.on_chip]
+    atomics = [a for a in launch.accesses[: second.step + 1] if a.order and not a._buffer.on_chip]
+    between = [a for a in atomics if a.step >= first.step]
     if any(a.order and not a.order.crosses_programs for a in between):
         return 'scope="cta" is atomic within one program only. Between programs use scope="gpu".'
-    one, other = _loose_look(launch, first, second.step), _loose_look(launch, second, second.step)
+    before = [a for a in atomics if a is not second]
+    one, other = _loose_look(before, first), _loose_look(before, second)
     if one and other and one.site == other.site and _overlap(one, other):
         return (
             "Both got past the same wait. If that is a lock, the look and the set must be one "
@@ -225,9 +226,8 @@ def _race_advice(launch: Launch, first: Access, second: Access) -> str:
     )
 
 
-def _loose_look(launch: Launch, access: Access, until: int) -> Access | None:
+def _loose_look(atomics: list[Access], access: Access) -> Access | None:
     """The poll that led to `access`, if its flag was set only on a later line, or by nobody."""
-    atomics = [a for a in launch.accesses[:until] if a.order and not a._buffer.on_chip]
     own = [a for a in atomics if a.program == access.program and a.step < access.step]
     if not own:
         return None

@@ -48,10 +48,10 @@ class LauncherExercise(Task):
         if not inspect.isfunction(launcher):
             return Verdict("signature", f"✗ Pass a plain function of ({', '.join(names)}).")
         shapes = list(judging.variants(self.trials, judging.dice_for(3 if self.waits else 1)))
-        for trial, schedule in chain.from_iterable(shapes):
+        for earlier_runs, (trial, schedule) in enumerate(chain.from_iterable(shapes)):
             given = describe_input(names, trial)
             run = judging.simulated(partial(launcher, *trial.arguments), schedule)
-            if trial is shapes[0][0][0] and _is_idle(run):
+            if not earlier_runs and _is_idle(run):
                 return Verdict("unsolved", "Not solved yet: nothing is launched or returned.")
             if (failure := _judge(names, trial, run)) is not None:
                 return judging.failed(failure, run, given)

@@ -28,8 +28,7 @@ def _nodes(kernel: Any) -> list[ast.AST]:
 
 def _lacks_brackets(comparison: ast.Compare) -> bool:
     """Brackets leave no node of their own, but they set an operand in from the comparison's end."""
-    first, *middle, last = comparison.left, *comparison.comparators
-    bare = middle
+    first, *bare, last = comparison.left, *comparison.comparators
     if first.col_offset == comparison.col_offset:
         bare.append(first)
     if last.end_col_offset == comparison.end_col_offset:
