@@ -14,10 +14,10 @@ from labkit._triton.threads import reader
 from tools import race_rates
 
 N = tl.constexpr(1024)
-# Triton 3.9, which brought atomic_poll, puts barriers around releases and acquires, and waits
-# until a descriptor store has been written.
+# Triton 3.9, which brought atomic_poll, puts barriers around releases and acquires.
 FENCES = hasattr(tl, "atomic_poll")
-AWAITS_TMA = not triton.__version__.startswith(("3.6.", "3.7."))  # a store, until it is written
+# From 3.8, it waits until a descriptor store has been written.
+AWAITS_TMA = not triton.__version__.startswith(("3.6.", "3.7."))
 
 
 def verdict(kernel, *args, programs=1, arch="sm_90", **options):
