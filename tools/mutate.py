@@ -12,14 +12,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-import triton
-import triton.language as tl
-
-import labkit.language as ll
 from labkit.lessons import catalogue
 from labkit.lessons.exercise import Prediction, Task
-from labkit.ui.editing import defined_by
+from tools.cells import defined, solution_code
 from tools.equivalent_mutants import EQUIVALENT
 
 Change = tuple[str, ast.AST]  # what was done, and the node to put in another's place
@@ -45,8 +40,7 @@ class Mutant(NamedTuple):
     source: str
 
     def answer(self) -> Any:
-        imported = {"torch": torch, "triton": triton, "tl": tl, "ll": ll}
-        return defined_by(self.source, imported | {"__name__": "mutant"})[self.task]
+        return defined(self.source)[self.task]
 
     def why_equivalent(self) -> str | None:
         return EQUIVALENT.get(self.task, {}).get(self.label)
@@ -62,7 +56,7 @@ def mutants() -> list[Mutant]:
     """Of each whole solution: its kernel, its helpers and its launcher."""
     found: dict[tuple[str, str], Mutant] = {}
     for name, exercise in exercises().items():
-        tree = ast.parse(exercise.solution().text.removeprefix("```python").removesuffix("```"))
+        tree = ast.parse(solution_code(exercise))
         arguments = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         for node in ast.walk(tree):
             for what, new in _changes(node, arguments):

@@ -1,16 +1,11 @@
-"""A notebook's cells: reads them, runs them, and compares their kernels with labkit's."""
+"""A notebook's cells: reads them, checks a pasted solution, and compares kernels with labkit's."""
 
 import ast
 import json
-import runpy
 import textwrap
 from pathlib import Path
 
-import torch
-import triton
-import triton.language as tl
-
-import labkit.language as ll
+from tools.cells import defined, solution_code
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -20,22 +15,12 @@ def code_cells(notebook):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
-def defined(code, folder, **names):
-    """What a cell that holds `code` defines. Triton reads a kernel's source from its file."""
-    (cell := folder / f"cell{len(list(folder.iterdir()))}.py").write_text(code)
-    return runpy.run_path(cell, {"torch": torch, "triton": triton, "tl": tl, "ll": ll} | names)
-
-
-def solution_code(task):
-    return task.solution().text.removeprefix("```python").removesuffix("```")
-
-
-def check_solution(exercises, name, folder, old="", new=""):
+def check_solution(exercises, name, old="", new=""):
     """The verdict on a task's solution, pasted into a cell and then edited."""
     task = getattr(exercises, name)
     code = solution_code(task)
     assert old in code
-    return task.check(defined(code.replace(old, new), folder)[name])
+    return task.check(defined(code.replace(old, new))[name])
 
 
 def _essence(function):

@@ -10,7 +10,8 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.atomics import exercises, figures, gluon, inline, steps
-from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
+from tools.cells import defined
 
 NOTEBOOK = "04_atomics"
 SAME_KERNELS = [
@@ -24,7 +25,7 @@ broad = pytest.mark.broad
 
 
 @pytest.fixture(scope="module")
-def cells(tmp_path_factory):
+def cells():
     """The functions that the notebook defines, by name."""
     functions = [
         ast.unparse(node)
@@ -32,7 +33,7 @@ def cells(tmp_path_factory):
         for node in ast.parse(cell).body
         if isinstance(node, ast.FunctionDef) and node.name != "gluon_atomics"
     ]
-    return defined("\n".join(functions), tmp_path_factory.mktemp("chapter"))
+    return defined("\n".join(functions))
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -66,8 +67,8 @@ def test_a_wrong_signature_is_refused():
         ("bins_with_barriers", "index, values = ", "(index, values) = "),
     ],
 )
-def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new, tmp_path):
-    verdict = check_solution(exercises, name, tmp_path, old, new)
+def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new):
+    verdict = check_solution(exercises, name, old, new)
     assert verdict.passed and verdict.efficient, verdict
     assert ("not run" in verdict.message) != torch.cuda.is_available()
 
@@ -94,8 +95,8 @@ def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new
         ),
     ],
 )
-def test_a_likely_mistake_in_ptx_is_named(name, old, new, cause, words, tmp_path):
-    verdict = check_solution(exercises, name, tmp_path, old, new)
+def test_a_likely_mistake_in_ptx_is_named(name, old, new, cause, words):
+    verdict = check_solution(exercises, name, old, new)
     assert verdict.cause == cause and words in verdict.message, verdict
 
 
@@ -130,8 +131,8 @@ def test_a_bias_gradient_by_rows_passes():
         ("triton.cdiv(N, 64)", "1", "unwritten"),
     ],
 )
-def test_a_likely_mistake_in_the_bias_gradient_fails(old, new, cause, tmp_path):
-    verdict = check_solution(exercises, "bias_gradient", tmp_path, old, new)
+def test_a_likely_mistake_in_the_bias_gradient_fails(old, new, cause):
+    verdict = check_solution(exercises, "bias_gradient", old, new)
     assert verdict.cause == cause, verdict
 
 
@@ -215,6 +216,6 @@ def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it(cells):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PTX_TASKS)
-def test_on_a_gpu_a_solution_is_run(name, tmp_path):
-    verdict = check_solution(exercises, name, tmp_path)
+def test_on_a_gpu_a_solution_is_run(name):
+    verdict = check_solution(exercises, name)
     assert verdict.passed and "ran on your GPU" in verdict.message, verdict

@@ -12,8 +12,9 @@ import labkit.language as ll
 from labkit import ui
 from labkit.lessons.barriers import exercises, figures, pieces, steps
 from labkit.lessons.exercise import Exercise
-from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import race_rates
+from tools.cells import defined
 
 NOTEBOOK = "05_barriers"
 SAME_KERNELS = [
@@ -47,6 +48,7 @@ MISTAKES = [
     ("collect_parts", "programs, 0, sem", "programs, programs, sem", "wrong", "count_ptr[0]"),
     ("collect_parts", '"acquire"', '"relaxed"', "race", 'sem="acquire"'),
     ("collect_parts", "tl.debug_barrier()\n        p", "p", "rule", "after this acquire"),
+    ("locked_add", TAKE, LOOK_THEN_SET, "race", "cells_ptr"),
     ("locked_add", TAKE, LOOK_THEN_SET, "race", "must be one step"),
     ("locked_add", '"release"', '"relaxed"', "race", 'sem="release"'),
     ("locked_add", "xchg(lock_ptr, 0", "xchg(lock_ptr, 1", "deadlock", "which holds 1"),
@@ -170,8 +172,8 @@ def test_an_answer_of_another_build_passes_and_never_goes_to_a_gpu(answer, monke
         ("    return out", "    scan_backwards[(0,)](*[out] * 5, 0, 1)\n    return out", "rule"),
     ],
 )
-def test_a_mistake_in_the_kernel_or_its_launcher(old, new, cause, tmp_path):
-    verdict = check_solution(exercises, "sums_to_the_end", tmp_path, old, new)
+def test_a_mistake_in_the_kernel_or_its_launcher(old, new, cause):
+    verdict = check_solution(exercises, "sums_to_the_end", old, new)
     assert verdict.cause == cause, verdict
 
 
@@ -181,14 +183,14 @@ def test_nobody_passes_a_barrier_that_does_not_fit():
 
 
 @pytest.mark.broad
-def test_the_things_to_try_give_what_the_text_says(tmp_path, capsys):
+def test_the_things_to_try_give_what_the_text_says(capsys):
     cells = code_cells(NOTEBOOK)
-    names = defined(cells[0], tmp_path)
+    names = defined(cells[0])
 
     def tried(marker, old, new):
         (cell,) = (cell for cell in cells if marker in cell)
         assert old in cell
-        return defined(cell.replace(old, new), tmp_path, **names)
+        return defined(cell.replace(old, new), **names)
 
     names["rally"], start = pieces.rally, '"BEFORE": False, "SET": "release", "LOOK": "acquire"'
     mended = start.replace("False", "True")
@@ -209,11 +211,11 @@ def test_the_things_to_try_give_what_the_text_says(tmp_path, capsys):
 
 
 @pytest.mark.broad
-def test_every_kernel_compiles_for_a_t4(tmp_path):
+def test_every_kernel_compiles_for_a_t4():
     cells = [cell for cell in code_cells(NOTEBOOK) if "@triton.jit" in cell]
     # What follows the kernels in a cell launches them.
     parts = [part for cell in cells for part in cell.split("\n\n\n") if part.startswith("@triton")]
-    names = defined("\n\n\n".join(parts), tmp_path)
+    names = defined("\n\n\n".join(parts))
     x, flag, whole = torch.zeros(8), zeros(1), pieces.WITHOUT["nothing"].values()
     launches = [
         (names["with_barrier"], flag, flag),

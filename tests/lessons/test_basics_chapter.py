@@ -12,7 +12,8 @@ import labkit
 from labkit import ui
 from labkit.lessons.basics import exercises, explorer, figures, steps
 from labkit.sim.profile.occupancy import CARDS, Occupancy
-from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
+from tools.cells import defined
 
 NOTEBOOK = "00_start_here"
 SAME_KERNELS = [steps.add_relu_kernel, steps.strided_copy, exercises.double_rows]
@@ -46,7 +47,7 @@ def test_no_two_cells_give_a_meaning_to_one_name():
 
 
 @pytest.mark.broad
-def test_the_kernels_compile_for_a_t4(tmp_path):
+def test_the_kernels_compile_for_a_t4():
     cells = [cell for cell in code_cells(NOTEBOOK) if "@triton.jit" in cell]
     functions = [
         ast.unparse(node)
@@ -54,7 +55,7 @@ def test_the_kernels_compile_for_a_t4(tmp_path):
         for node in ast.parse(cell).body
         if isinstance(node, ast.FunctionDef)
     ]
-    kernels = defined("\n\n".join(functions), tmp_path)
+    kernels = defined("\n\n".join(functions))
     x = torch.ones(8)
     for kernel, *arguments in [
         (kernels["double"], x, x, 8),
@@ -96,8 +97,8 @@ def test_a_likely_mistake_in_the_first_line_fails(old, new, cause):
         ("return out", "return a[:, None] + b", "rule"),
     ],
 )
-def test_a_likely_mistake_in_the_outer_sum_fails(old, new, cause, tmp_path):
-    verdict = check_solution(exercises, "outer_sum", tmp_path, old, new)
+def test_a_likely_mistake_in_the_outer_sum_fails(old, new, cause):
+    verdict = check_solution(exercises, "outer_sum", old, new)
     assert verdict.cause == cause, verdict
 
 

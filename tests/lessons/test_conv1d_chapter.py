@@ -13,7 +13,8 @@ from labkit import bench, ui
 from labkit.bench import report
 from labkit.lessons.conv1d import benchmarks, exercises, figures, steps
 from labkit.lessons.conv1d.explorer import explore_turning
-from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
+from tools.cells import defined
 
 NOTEBOOK = "01_ring_conv1d"
 SAME_KERNELS = [steps.reload_taps, steps.where_ring]
@@ -22,11 +23,11 @@ X, W = torch.arange(176.0).view(11, 16), torch.tensor([1.0, 2.0, 3.0, 4.0])
 
 
 @pytest.fixture(scope="module")
-def cells(tmp_path_factory):
+def cells():
     """The functions that the notebook defines, by name."""
     nodes = [node for cell in code_cells(NOTEBOOK) for node in ast.parse(cell).body]
     functions = [ast.unparse(node) for node in nodes if isinstance(node, ast.FunctionDef)]
-    return defined("\n".join(functions), tmp_path_factory.mktemp("cells"))
+    return defined("\n".join(functions))
 
 
 def traffic(kernel, **config):
@@ -211,8 +212,8 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, edits, cause, seen):
         ("triton.cdiv(N, 256)", "1", "unwritten"),
     ],
 )
-def test_a_launchers_mistakes(old, new, cause, tmp_path):
-    assert check_solution(exercises, "ring_launcher", tmp_path, old, new).cause == cause
+def test_a_launchers_mistakes(old, new, cause):
+    assert check_solution(exercises, "ring_launcher", old, new).cause == cause
 
 
 @triton.jit

@@ -11,7 +11,8 @@ from labkit.lessons import catalogue
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
 from labkit.lessons.exercise import Dice, Exercise, Prediction
-from tests.lessons.notebook_cells import check_solution, defined, solution_code
+from tests.lessons.notebook_cells import check_solution
+from tools.cells import defined, solution_code
 
 TASKS = {name: task for tasks in catalogue.tasks().values() for name, task in tasks.items()}
 EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, Exercise)}
@@ -140,9 +141,9 @@ def rewritten(name, body):
 
 @pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
 @pytest.mark.sweep
-def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name, tmp_path):
+def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name):
     code = solution_code(TASKS[name])
-    verdict = TASKS[name].check(defined(code, tmp_path)[name])
+    verdict = TASKS[name].check(defined(code)[name])
     assert verdict.passed and verdict.efficient, verdict
     assert "# " in code and len(TASKS[name].hints) > 1
     if not isinstance(TASKS[name], Assembled):  # which has no scorecard
@@ -362,8 +363,8 @@ def test_a_beginners_slip_is_named(name, old, new, seen, unseen):
         ("512", "32", "passed"),
     ],
 )
-def test_a_launchers_mistakes(old, new, cause, tmp_path):
-    verdict = check_solution(basics, "doubled", tmp_path, old, new)
+def test_a_launchers_mistakes(old, new, cause):
+    verdict = check_solution(basics, "doubled", old, new)
     assert verdict.cause == cause and not verdict.efficient, verdict
 
 

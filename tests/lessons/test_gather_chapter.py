@@ -112,8 +112,8 @@ def test_a_likely_mistake_in_picking_rows_fails(old, new, cause):
         ("block_r = 1024 // block_c", "block_r = 1", "passed"),
     ],
 )
-def test_a_likely_mistake_in_the_whole_gather_fails_or_is_wasteful(old, new, cause, tmp_path):
-    verdict = check_solution(exercises, "take_rows", tmp_path, old, new)
+def test_a_likely_mistake_in_the_whole_gather_fails_or_is_wasteful(old, new, cause):
+    verdict = check_solution(exercises, "take_rows", old, new)
     assert verdict.cause == cause and not verdict.efficient, verdict
 
 

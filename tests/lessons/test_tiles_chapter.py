@@ -119,8 +119,8 @@ def test_a_port_that_keeps_one_block_pointer_is_not_done():
         ("triton.cdiv(columns, 64)", "1", "unwritten"),
     ],
 )
-def test_a_likely_mistake_in_the_whole_transpose_fails(old, new, cause, tmp_path):
-    verdict = check_solution(exercises, "turned", tmp_path, old, new)
+def test_a_likely_mistake_in_the_whole_transpose_fails(old, new, cause):
+    verdict = check_solution(exercises, "turned", old, new)
     assert verdict.cause == cause, verdict
 
 

@@ -9,8 +9,9 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.tuning import exercises, keys, nsight, tasks
-from tests.lessons.notebook_cells import check_solution, code_cells, defined, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import counter_cases, measure_counters
+from tools.cells import defined
 
 NOTEBOOK = "06_debug_and_tune"
 SAME_KERNELS = [exercises.found_kernel, exercises.tuned_kernel.fn, counter_cases.copy]
@@ -84,12 +85,12 @@ def column_magnitude(x, start):
 
 
 @pytest.fixture(scope="module")
-def chapter(tmp_path_factory):
+def chapter():
     """The notebook's kernels and launchers, without the lines that run them."""
     wanted = ("def found_kernel", "def by_columns", "def tile_kernel", "CONFIGS =", "def keyed_on")
     cells = [cell for cell in code_cells(NOTEBOOK) if any(words in cell for words in wanted)]
     code = "\n".join(cell.partition("\nwith labkit.")[0] for cell in cells)
-    return defined(code, tmp_path_factory.mktemp("chapter"))
+    return defined(code)
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -104,8 +105,8 @@ def test_the_notebook_has_the_same_kernel(kernel):
         for number, each in enumerate(MISTAKES)
     ],
 )
-def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, words, tmp_path):
-    verdict = check_solution(exercises, name, tmp_path, old, new)
+def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, words):
+    verdict = check_solution(exercises, name, old, new)
     assert not verdict.passed and words in verdict.message, verdict
 
 
