@@ -6,7 +6,8 @@ import pytest
 from labkit.cli import main
 from labkit.lessons.basics import exercises
 from labkit.lessons.grading import Grades, tables
-from tests.lessons.notebook_cells import code_cells, solution_code
+from tests.lessons.notebook_cells import code_cells
+from tools.cells import solution_code
 
 START = """%matplotlib inline
 import triton, triton.language as tl
@@ -41,6 +42,7 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     save(tmp_path / "Zoë/a.ipynb", START, tampering, WRONG, borrowing, GUESS)
     opening, *cells = code_cells("02_gather_copy")
     pick_rows, wide = (next(c for c in cells if f"def {n}(" in c) for n in ("pick_rows", "wide"))
+    pick_rows = pick_rows.replace("\n", "\r\n")
     save(tmp_path / "b.ipynb", opening, pick_rows, wide.replace("c < width", "c <= width"))
     save(tmp_path / ".ipynb_checkpoints/old.ipynb", START)
     (tmp_path / "cut.ipynb").write_text('{"cells": [')

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from labkit import lab
+from labkit.copies import Version
 from labkit.lessons import catalogue
 
 # From the best down. A task that is checked several times gets its best.
@@ -77,8 +78,9 @@ def _grade(
     verdicts = [event for event in events if "task" in event]
     verdicts.sort(key=lambda verdict: -RESULTS.index(verdict["result"]))
     best = {verdict["task"]: verdict for verdict in verdicts}
+    own_cells = Version.of(path).cells
     for name, verdict in best.items():
-        if verdict["result"] == "wrong" and _is_untouched(name, cells):
+        if verdict["result"] == "wrong" and _is_untouched(name, own_cells):
             verdict.update(result="unsolved", details="")
     grades.details = {name: verdict["details"] for name, verdict in best.items()}
     for chapter, tasks in names.items():
@@ -96,15 +98,15 @@ def _grade(
     return grades
 
 
-def _is_untouched(task: str, cells: dict[int, str]) -> bool:
+def _is_untouched(task: str, cells: list[tuple[str, str]]) -> bool:
     """Some tasks start from code that runs, and fails its check."""
-    answers = {cell.strip() for cell in cells.values() if f"def {task}(" in cell}
+    answers = {text for kind, text in cells if kind == "code" and f"def {task}(" in text}
     return bool(answers) and answers <= _our_cells()
 
 
 @cache
 def _our_cells() -> set[str]:
-    return {cell.strip() for notebook in lab.notebooks() for cell in _code_cells(notebook).values()}
+    return {text for notebook in lab.notebooks() for _, text in Version.of_ours(notebook).cells}
 
 
 def _code_cells(path: Path) -> dict[int, str]:
