@@ -2,10 +2,11 @@
 
     python tools/launch_cost.py [CHECKOUT]
 
-With the folder of another checkout, that one's times are printed too. A host's speed drifts, so
-all the variants of a call take turns, in short bursts.
+A second table takes a checked gather apart. With the folder of another checkout, that one's
+times are printed too. A host's speed drifts, so all the variants of a call take turns, in bursts.
 """
 
+import inspect
 import json
 import os
 import subprocess
@@ -21,7 +22,8 @@ from unittest.mock import patch
 import torch
 
 import labkit
-from labkit.bench import report
+from labkit._runtime import alarms, launch, repeat
+from labkit.bench import report, timing
 
 ROUNDS, BURST = 40, 50
 # Each column does without one more cache than the last.
@@ -59,6 +61,32 @@ def calls() -> dict[str, Callable[[], object]]:
         "bincount, check=False": lambda: labkit.bincount(index, bins=64, check=False),
         "diagonal_sums": lambda: labkit.diagonal_sums(table),
         "cumsum": lambda: labkit.cumsum(small),
+    }
+
+
+def gather_parts() -> dict[str, Callable[[], object]]:
+    """What a repeated gather of 64 rows does on the host, beside the whole call and PyTorch's."""
+    table = torch.randn(50257, 768, dtype=torch.bfloat16, device="cuda")
+    rows = torch.randint(len(table), (64,), device="cuda")
+    seen: list[Any] = []
+    launch.launches_seen.set(seen)
+    inspect.unwrap(labkit.gather_rows)(table, rows)
+    launch.launches_seen.set(None)
+    ((launcher, tensors),) = seen
+    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+    def launch_and_wait() -> None:
+        alarm = alarms.host_alarm(table.get_device())
+        launcher(addresses)
+        alarm.rang()
+
+    return {
+        "the whole call": lambda: labkit.gather_rows(table, rows),
+        "reading the arguments' traits": lambda: repeat._inspect((table, rows), ()),
+        "allocating the result": lambda: tensors[0].new_empty(64, 768),
+        "the launch": lambda: launcher(addresses),
+        "the launch, and the wait for its check": launch_and_wait,
+        "F.embedding": lambda: torch.nn.functional.embedding(rows, table),
     }
 
 
@@ -106,6 +134,8 @@ def main() -> None:
         rows.append([name, *(f"{median(times):.1f}" for times in zip(*rounds, strict=True))])
     header = ["µs per call", "as it is", *WITHOUT, *others]
     print(report.markdown_table(header, rows))
+    parts = [[name, f"{median(timing.wall(part)):.1f}"] for name, part in gather_parts().items()]
+    print("\n" + report.markdown_table(["a gather of 64 rows", "µs"], parts))
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from labkit._runtime import alarms
-from labkit._runtime.launch import Plan, cdiv, planned
+from labkit._runtime.launch import Plan, cdiv, planned, zeroed_scratch
 
 _MOST_PAIRED = 4096  # up to so many destinations, comparing every pair is quickest
 _CELLS_PER_ROW = 8  # of the hash table, which then seldom has two rows for one cell
@@ -167,8 +167,7 @@ def validate(
     Returns the alarm's flag, which a kernel that writes must obey.
     """
     plan = _plan(src_rows, src_len, dst_rows, dst_len, pad)
-    cells = plan.arguments["cells"]
-    seen = src_rows.new_zeros(cells, dtype=torch.int64) if cells else None
+    seen = zeroed_scratch(src_rows, plan.arguments["cells"])
     plan(alarm.flag, alarm.bell, src_rows, dst_rows, seen)
     alarm.settled()
     return alarm.flag

@@ -24,6 +24,8 @@ _caches: list[dict[Any, Any]] = []
 launches_seen: ContextVar[list[tuple[Launcher | None, Tensors]] | None] = ContextVar(
     "launches_seen", default=None
 )
+# And what it was given by `zeroed_scratch`.
+scratch_seen: ContextVar[list[torch.Tensor] | None] = ContextVar("scratch_seen", default=None)
 
 
 class Plan:
@@ -100,6 +102,16 @@ class Plan:
         fuse = tensors[0] is None or tensors[0].dtype != torch.float64
         launch = self._kernel[(self.programs,)]
         return launch(*wrapped, *rest, enable_fp_fusion=fuse, **self.arguments)
+
+
+def zeroed_scratch(like: torch.Tensor, cells: int) -> torch.Tensor | None:
+    """Zeros in int64, if any are needed, for kernels alone to use. A repeat makes them again."""
+    if not cells:
+        return None
+    scratch = like.new_zeros(cells, dtype=torch.int64)
+    if (seen := scratch_seen.get()) is not None:
+        seen.append(scratch)
+    return scratch
 
 
 def check_size(launches: Sequence[tuple[Plan, Tensors]]) -> None:

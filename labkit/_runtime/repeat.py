@@ -27,8 +27,8 @@ _OPTIONS = {type(None), bool, int, str}
 def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """For an operation that returns a new tensor, or the argument that it `writes`.
 
-    When it launches on nothing but its own arguments and its thread's alarm, that must be all that
-    it does, but for waiting on that.
+    When it launches on nothing but its own arguments, `zeroed_scratch` and its thread's alarm, that
+    must be all that it does, but for waiting on the alarm.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -49,13 +49,15 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
                 return function(*args, **kwargs) if repeated is None else repeated
 
             launches: list[tuple[Launcher | None, launch.Tensors]] = []
-            token = launch.launches_seen.set(launches)
+            scratch: list[torch.Tensor] = []
+            tokens = launch.launches_seen.set(launches), launch.scratch_seen.set(scratch)
             try:
                 result = function(*args, **kwargs)
             finally:
-                launch.launches_seen.reset(token)
+                launch.launches_seen.reset(tokens[0])
+                launch.scratch_seen.reset(tokens[1])
             written = [*parameters[: len(args)], *kwargs].index(writes) if writes else None
-            learnt = _Call(values, written, result, launches)
+            learnt = _Call(values, written, result, launches, scratch)
             # An unusual call says nothing of the usual one. In a graph, a check takes temporaries.
             usual = learnt.launches or not (launches and launches[0][0] and _is_capturing())
             if usual and learnt.applies(addresses, capacities):
@@ -108,6 +110,7 @@ class _Call:
         written: int | None,
         result: Any,
         launches: Sequence[tuple[Launcher | None, launch.Tensors]],
+        scratch: Sequence[torch.Tensor],
     ) -> None:
         self._written = written
         self._extents = [extent(value) if torch.is_tensor(value) else 0 for value in values]
@@ -123,7 +126,7 @@ class _Call:
             return
         self._device = result.get_device()
         self._makes_result = written is None or result is not values[written]
-        candidates = [*values, result if self._makes_result else ...]
+        candidates = [*values, result if self._makes_result else ..., *scratch]
         bells = {id(alarm.bell): alarm for alarm in alarms.kept.alarms.values()}
         ringers = [
             (run, bells[id(t)]) for run, tensors in launches for t in tensors if id(t) in bells
@@ -137,10 +140,11 @@ class _Call:
             ]
             found = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
             if not launcher or any(len(at) != 1 for at in found):
-                return  # a temporary, or a tensor that was passed twice
+                return  # another temporary, or a tensor that was passed twice
             learnt.append((launcher, itemgetter(*(at for (at,) in found))))
         self.launches = learnt
         self._ringer = ringers[0][0] if ringers else None
+        self._scratch = [len(cells) for cells in scratch]
         self._layout = tuple(result.shape), result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
 
@@ -155,7 +159,7 @@ class _Call:
             return False
         return all(map(ge, capacities, self._extents))
 
-    def repeat(self, values: Sequence[Any], addresses: list[int]) -> torch.Tensor | None:
+    def repeat(self, values: Sequence[Any], addresses: list[Any]) -> torch.Tensor | None:
         """None if an index was bad. The whole call then says which."""
         result: torch.Tensor
         if self._written is not None:
@@ -163,8 +167,12 @@ class _Call:
             torch._C._increment_version((result,))  # for autograd, as the operator does
         if self._makes_result:
             result = torch.empty_strided(*self._layout, **self._options)
+        every, scratch = [*addresses, result.data_ptr()], []
+        for cells in self._scratch:
+            scratch.append(result.new_zeros(cells, dtype=torch.int64))  # kept until it is launched
+            every.append(scratch[-1].data_ptr())
         alarm = alarms.host_alarm(self._device) if self._ringer else None
-        every = (*addresses, result.data_ptr(), *(alarm.addresses if alarm else ()), None)
+        every += (*alarm.addresses, None) if alarm else (None,)
         for launcher, in_order in self.launches:
             launcher(in_order(every))
             if alarm and launcher is self._ringer and len(self.launches) > 1:

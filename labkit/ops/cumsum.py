@@ -15,7 +15,7 @@ from torch import Tensor
 
 from labkit._runtime import checks, layout
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for, zeroed_scratch
 from labkit._runtime.repeat import repeatable
 from labkit.language import _spin
 
@@ -232,7 +232,7 @@ def _cumsum(x: Tensor, reverse: bool, config: Config) -> Tensor:
         return _empty_sums(x)
     plan, scratch = _plan(x, reverse, config)
     out = _empty_sums(x)
-    plan(out, x, x.new_zeros(scratch, dtype=torch.int64) if scratch else None)
+    plan(out, x, zeroed_scratch(x, scratch))
     return out
 
 

@@ -29,8 +29,13 @@ def diagonals_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, M: tl.tensor, N: tl.tensor,
     strides: tl.tuple, out_strides: tl.tuple,  # (z, h, m, n), and (share, h)
     bands: tl.tensor, shares: tl.tensor, walks: tl.tensor, walk: tl.tensor, depth: tl.tensor,
-    TURNED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    TURNED: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
+    # These are multiples of VECTOR. Rounding them shows the compiler that loads can be wide.
+    N, stride_z = N // VECTOR * VECTOR, strides[0] // VECTOR * VECTOR
+    stride_h, stride_m = strides[1] // VECTOR * VECTOR, strides[2] // VECTOR * VECTOR
+
     # A band is BLOCK_N neighbouring diagonals. A share of it is `walk` steps in `depth` matrices.
     pid = tl.program_id(0)
     band, share, h = pid % bands, pid // bands % shares, pid // bands // shares
@@ -47,14 +52,14 @@ def diagonals_kernel(
 
     r, c = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
     z = (share // walks).to(tl.int64) * depth
-    grad_ptr += z * strides[0] + h.to(tl.int64) * strides[1]
+    grad_ptr += z * stride_z + h.to(tl.int64) * stride_h
     total = tl.zeros([BLOCK_M, BLOCK_N], out_ptr.dtype.element_ty)
     for step in range(low, high):
         m, n = step * BLOCK_M + r, (left + step) * BLOCK_M + c
-        ptrs, inside = grad_ptr + m * strides[2] + n * strides[3], (m < M) & (n >= 0) & (n < N)
-        for _ in range(tl.minimum(Z - z, depth).to(tl.int32)):
+        ptrs, inside = grad_ptr + m * stride_m + n * strides[3], (m < M) & (n >= 0) & (n < N)
+        for _ in tl.range(tl.minimum(Z - z, depth).to(tl.int32), num_stages=STAGES):
             total += tl.load(ptrs, mask=inside, other=0).to(total.dtype)
-            ptrs += strides[0]
+            ptrs += stride_z
 
     # Rotate row r left by r, so that a column holds one diagonal, or two where it wraps round.
     lined_up = tl.gather(total, (c + r) % BLOCK_N, axis=1)
@@ -128,6 +133,9 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
             break
         tiles *= 2
+    vector = math.gcd(16 // grad.itemsize, columns, *strides[:3]) if strides[3] == 1 else 1
+    # Left to itself, the compiler waits for each load of a tile that is not float32 in turn.
+    staged = vector * grad.itemsize == 16 and depth > 1 and grad.itemsize != 4
     plan = Plan(
         diagonals_kernel,
         heads * shares * bands,
@@ -142,6 +150,8 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         walk=walk,
         depth=depth,
         TURNED=turned,
+        VECTOR=vector,
+        STAGES=3 if staged else None,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         num_warps=warps,

@@ -6,6 +6,7 @@ import torch
 
 import labkit
 from labkit import bincount, reference
+from labkit._runtime import launch
 
 METHODS = ["auto", "global", "replicated", "shared"]
 each_method = pytest.mark.parametrize("method", METHODS)
@@ -63,8 +64,11 @@ def zipf(count, bins, device):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float32])
-def test_hot_bins_are_kept_in_shared_memory(device, dtype, monkeypatch):
-    monkeypatch.setattr("labkit.ops.bincount._choose", lambda *_: "replicated")  # as if many more
+@pytest.mark.parametrize("method", ["replicated", "global"])
+def test_hot_bins_are_kept_in_shared_memory(device, dtype, method, monkeypatch):
+    monkeypatch.setattr("labkit.ops.bincount._choose", lambda *_: method)  # as if many more
+    monkeypatch.setattr("labkit.ops.bincount._WORTH_CACHING", 5000)
+    launch.forget()
     index = zipf(5001, 70_001, device)
     index[::7] = -1
     weights = dtype and torch.randint(-9, 10, (5001,), device=device).to(dtype)
@@ -74,10 +78,11 @@ def test_hot_bins_are_kept_in_shared_memory(device, dtype, monkeypatch):
     compiled = trace.launches[0].compile()
     assert "ATOMS" in compiled.sass
     assert compiled.shared <= 48 * 1024
+    launch.forget()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bins", [5, 4096, 50_257, 2**20])
+@pytest.mark.parametrize("bins", [5, 4096, 50_257, 2**20, 2**22 + 1])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_many_skewed_or_sorted_indices(bins, dtype):
     index = zipf(2**25 + 3, bins, "cuda").to(dtype)
@@ -89,6 +94,15 @@ def test_many_skewed_or_sorted_indices(bins, dtype):
     assert bincount(index, bins=bins, check=False).sum() == len(index) - 2
     with pytest.raises(IndexError):
         bincount(index, bins=bins)
+
+
+@pytest.mark.gpu
+def test_hot_bins_that_are_too_far_apart_for_their_tags(gpu_memory):
+    gpu_memory(5)
+    hot = torch.tensor([7, 2**28 + 7, 2**28 + 8], device="cuda")
+    sums = bincount(hot.repeat(2**20), torch.ones(3 * 2**20, device="cuda"), bins=2**28 + 9)
+    assert sums.nonzero().flatten().tolist() == hot.tolist()
+    assert sums[hot].tolist() == [2**20] * 3
 
 
 @each_method

@@ -76,6 +76,15 @@ def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, sha
     assert [each.kernel.__name__ for each in trace.launches] == ["fold_kernel", "diagonals_kernel"]
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32, torch.float64])
+@pytest.mark.parametrize(("columns", "stride"), [(40, 40), (36, 40), (40, 44), (38, 42)])
+@pytest.mark.sweep
+def test_rows_of_whole_vectors(device, dtype, columns, stride):
+    grad = whole(3, 2, 35, stride, device=device, dtype=dtype)
+    for view in (grad[..., :columns], grad[..., -columns:], grad[..., :columns].mT):
+        check(view)
+
+
 def test_a_wide_tile_is_made_flat_enough(device):
     check(whole(64, 600, device=device), config={"BLOCK_N": 512})
 
@@ -137,9 +146,14 @@ def test_torch_compile_and_opcheck(device):
     assert set(report.values()) == {"SUCCESS"}
 
 
-def test_compiles_to_wide_loads(arch):
+@pytest.mark.parametrize(
+    "grad",
+    [torch.ones(2, 32, 512), torch.ones(2, 33, 300), torch.ones(2, 33, 776).half()[..., :384]],
+    ids=["round", "of 4 floats", "sliced"],
+)
+def test_compiles_to_wide_loads(arch, grad):
     with labkit.simulate() as trace:
-        diagonal_sums(torch.ones(2, 32, 512))
+        diagonal_sums(grad)
     compiled = trace.launches[0].compile(arch)
     assert (compiled.load_width, compiled.spills) == (16, 0)
 

@@ -118,13 +118,32 @@ def test_a_tensor_passed_twice_is_not_mistaken_for_two(table, rows):
     assert torch.equal(dst[10:15], src[1:6])
 
 
-def test_a_call_with_scratch_or_a_descriptor_is_never_repeated(device, table, checked):
-    long_row = torch.ones(8193, device=device)
+def test_a_call_with_a_descriptor_is_never_repeated(table, checked):
     for _ in range(2):
-        checked.clear()
-        assert cumsum(long_row)[-1] == 8193
         assert torch.equal(transpose(x := table(), addressing="descriptor"), x.T)
-        assert checked == ["x", "x"]
+    assert checked == ["x", "x"]
+
+
+def test_a_repeat_gets_fresh_scratch(device, checked):
+    for value in (1, 2, 3):
+        long_row = torch.full((8193,), value, device=device)
+        assert torch.equal(cumsum(long_row), long_row.cumsum(0))
+    assert checked == ["x"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [2**14, 2**23], ids=["bitmap", "hash"])
+def test_a_repeated_copy_of_many_rows_still_finds_a_destination_given_twice(length, checked):
+    dst, src = torch.zeros(length, 2, device="cuda"), torch.randn(5000, 2, device="cuda")
+    targets, sources = (torch.randperm(len(t), device="cuda")[:5000] for t in (dst, src))
+    for _ in range(3):  # stale scratch would take these for repeats, and go through the checks
+        checked.clear()
+        assert torch.equal(copy_rows(dst, targets, src, sources)[targets], src[sources])
+    assert not checked
+    targets[-1], before = targets[0], dst.clone()
+    with pytest.raises(ValueError, match="only once"):
+        copy_rows(dst, targets, src + 1, sources)
+    assert torch.equal(dst, before)
 
 
 def test_what_was_refused_is_still_refused(device, rows):

@@ -27,6 +27,7 @@ from labkit.ops.rows import gather_rows
 
 METHODS = ("auto", "global", "replicated", "shared")
 _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window reads all the input
+_WORTH_CACHING = 2**20  # values, from which looking for busy bins pays even with no replicas
 _REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
 
@@ -79,7 +80,7 @@ def bincount_kernel(
             slot = tl.where(live, index.to(tl.int32), 0) & WINDOW - 1
             here = live & (hot_bins.bin_at(tags, slot) == index)
             shared.update(local, OP, slot, values, here)
-            _update(table_ptr + index, OP, values, live & ~here)
+            _add_in_place(table_ptr, index, values, live & ~here, SHARE)
         elif WINDOW:
             live &= (index >= first) & (index < first + WINDOW)
             shared.update(local, OP, index - first, values, live)
@@ -117,6 +118,18 @@ def _update(ptrs: tl.tensor, OP: tl.constexpr, values: tl.tensor, mask: tl.tenso
         tl.atomic_add(ptrs, values.to(ptrs.dtype.element_ty), mask, sem="relaxed")
     else:
         tl.atomic_max(ptrs, values, mask, sem="relaxed")
+
+
+@triton.jit
+def _add_in_place(
+    table_ptr: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor, SHARE: tl.constexpr
+) -> None:
+    """Add one of a thread's lanes at a time. All at once, they would first change threads."""
+    SHAPE: tl.constexpr = (index.numel // SHARE, SHARE)
+    index, values = ll.columns(index.reshape(SHAPE)), ll.columns(values.reshape(SHAPE))
+    mask = ll.columns(mask.reshape(SHAPE))
+    for j in tl.static_range(SHARE):
+        _update(table_ptr + index[j], "add", values[j], mask[j])
 
 
 class Config(NamedTuple):
@@ -162,7 +175,8 @@ def _plan(
     block, copies = config.BLOCK, config.COPIES
     automatic = method == "auto" and config == Config()
     method = _choose(n, bins, itemsize, method)
-    cached = automatic and method == "replicated" and not wide
+    cached = automatic and not wide and bins > 0 and method != "shared"
+    cached &= method == "replicated" or n >= _WORTH_CACHING
     window, windows, replicas, per_sm = 0, 1, 1, 32
     if method == "shared":
         window = min(power_of_two(bins), shared.BUDGET // itemsize)
@@ -174,7 +188,8 @@ def _plan(
         # Shared memory is taken from the L1 cache, which the loads in flight need half of.
         per_sm = min(per_sm, 4 * shared.BUDGET // (window * copies * itemsize))
     elif cached:
-        window, per_sm, block = 4096, 3, 2048
+        # The warps of a program retry each other's float adds, so floats take smaller programs.
+        window, per_sm, block = (4096, 3, 2048) if weights is None else (4096, 4, 1024)
     block = block or min(max(power_of_two(n), 128), 1024)
     programs = min(config.PROGRAMS or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
