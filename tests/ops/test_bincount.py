@@ -97,8 +97,7 @@ def test_many_skewed_or_sorted_indices(bins, dtype):
 
 
 @pytest.mark.gpu
-def test_hot_bins_that_are_too_far_apart_for_their_tags(gpu_memory):
-    gpu_memory(5)
+def test_hot_bins_that_are_too_far_apart_for_their_tags():
     hot = torch.tensor([7, 2**28 + 7, 2**28 + 8], device="cuda")
     sums = bincount(hot.repeat(2**20), torch.ones(3 * 2**20, device="cuda"), bins=2**28 + 9)
     assert sums.nonzero().flatten().tolist() == hot.tolist()
