@@ -17,11 +17,13 @@ from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
-_ENOUGH_PROGRAMS = 4096
+_LARGE = 2**25  # elements, above which wide tiles pay
+_ENOUGH_WARPS = 4096  # to fill a GPU
 _MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
 _SCRATCH_CELLS = 2**22
 _DEEP = 32  # bytes of a batch for each element of its sum, from which that sum is cheap to store
-_FOLDED = 128  # items of a batch for each program of `fold_kernel`, or more to save scratch
+_FOLDERS = 2048  # programs that keep memory busy. More would only write more partial sums
+_FEWEST_FOLDED = 32  # items of a batch for each program of `fold_kernel`
 
 
 @triton.jit
@@ -96,11 +98,15 @@ class Config(NamedTuple):
 _LIMITS = Config(BLOCK_M=64, BLOCK_N=4096, TILES=2**20, num_warps=32)
 
 
-def _choose(rows: int, columns: int, itemsize: int, given: Config) -> tuple[int, int, int]:
+def _choose(
+    count: int, rows: int, columns: int, itemsize: int, given: Config
+) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n = given.BLOCK_M, given.BLOCK_N
     block_m = block_m or min(32, power_of_two(rows), block_n or 32, 4096 // (block_n or 1))
-    block_n = block_n or max(min(power_of_two(columns), 128 if block_m > 1 else 1024), block_m)
+    wide = block_m < 32 or (columns >= 128 and count * rows * columns > _LARGE)
+    widest = 1024 if block_m == 1 else 128 if wide else 32
+    block_n = block_n or max(min(power_of_two(columns), widest), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(
             f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
@@ -118,17 +124,18 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     length = rows + columns - 1
     if turned := layout.by_columns(shape[2:], strides[2:]):  # that only reverses the result
         rows, columns, strides = columns, rows, (*strides[:2], strides[3], strides[2])
-    block_m, block_n, warps = _choose(rows, columns, itemsize, config)
+    block_m, block_n, warps = _choose(batch * heads, rows, columns, itemsize, config)
     steps = cdiv(rows, block_m)
     bands = cdiv(columns + (steps - 1) * block_m, block_n)
     longest = min(steps, cdiv(columns + block_n, block_m))  # the most steps of a band
     total = batch * heads * steps * (cdiv(columns, block_n) + (steps > 1))
     # With a row for each share, a cell gets two adds at most, and a + b is b + a.
     most = min(max(_SCRATCH_CELLS // (heads * length), 2), _MOST_SHARES)
-    tiles = config.TILES or (8 if total > _ENOUGH_PROGRAMS else 2)
+    fills = total * warps / _ENOUGH_WARPS
+    tiles = config.TILES or (8 if fills > 4 else 2 if fills > 1 else 1)
     while True:
         depth = min(tiles, batch)
-        walk = tiles // depth
+        walk = min(tiles // depth, steps)
         walks = min(cdiv(longest - 1, walk) + 1, cdiv(steps, walk))
         if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
             break
@@ -155,6 +162,8 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         num_warps=warps,
+        # Unless it is given a limit, the compiler may spill to fit such a tile in 32 registers.
+        maxnreg=64 if vector == 8 and block_m * block_n <= 512 * warps else None,
     )
     return plan, shares if deterministic else 1
 
@@ -162,15 +171,18 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
 @planned
 def _fold_plan(grad: Tensor) -> Plan | None:
     """Tiles load short or odd rows badly, so a deep batch of them is first made a shallow one."""
-    if grad.ndim == 2 or len(grad) * grad.itemsize < _DEEP:
+    deep, row = len(grad) * grad.itemsize, grad.shape[-1] * grad.itemsize  # in bytes
+    if grad.ndim == 2 or deep < _DEEP:
         return None
-    loads_well = grad.shape[-1] * grad.itemsize % 4096 == 0
+    loads_well = row % 4096 == 0 or (row % 16 == 0 and deep <= 2 * _DEEP)
     if loads_well or not (grad[0].is_contiguous() or grad[0].mT.is_contiguous()):
         return None
     size = grad[0].numel()
     vector = math.gcd(16 // grad.itemsize, size, grad.stride(0))
-    block = 128 * max(vector, 4)
-    depth = _FOLDED * cdiv(len(grad), _FOLDED * max(_SCRATCH_CELLS // size, 1))
+    warps = 1 if vector > 1 else 2  # a longer run wastes less of the sectors at its ends
+    block = 32 * warps * max(16 // grad.itemsize, 4)
+    shares = max(_FOLDERS // cdiv(size, block), 1)
+    depth = max(cdiv(len(grad), 8 * shares) * 8, _FEWEST_FOLDED)  # the loop is unrolled 8 times
     return Plan(
         fold_kernel,
         cdiv(len(grad), depth) * cdiv(size, block),
@@ -180,6 +192,7 @@ def _fold_plan(grad: Tensor) -> Plan | None:
         depth=depth,
         VECTOR=vector,
         BLOCK=block,
+        num_warps=warps,
     )
 
 

@@ -83,6 +83,7 @@ def test_rows_of_whole_vectors(device, dtype, columns, stride):
     grad = whole(3, 2, 35, stride, device=device, dtype=dtype)
     for view in (grad[..., :columns], grad[..., -columns:], grad[..., :columns].mT):
         check(view)
+        check(view, config={"BLOCK_N": 64, "TILES": 8})
 
 
 def test_a_wide_tile_is_made_flat_enough(device):
@@ -151,9 +152,10 @@ def test_torch_compile_and_opcheck(device):
     [torch.ones(2, 32, 512), torch.ones(2, 33, 300), torch.ones(2, 33, 776).half()[..., :384]],
     ids=["round", "of 4 floats", "sliced"],
 )
-def test_compiles_to_wide_loads(arch, grad):
+@pytest.mark.parametrize("config", [None, {"BLOCK_N": 128, "TILES": 8}], ids=["small", "large"])
+def test_compiles_to_wide_loads(arch, grad, config):
     with labkit.simulate() as trace:
-        diagonal_sums(grad)
+        diagonal_sums(grad, config=config)
     compiled = trace.launches[0].compile(arch)
     assert (compiled.load_width, compiled.spills) == (16, 0)
 
