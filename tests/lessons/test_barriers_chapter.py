@@ -234,22 +234,28 @@ def test_every_kernel_compiles_for_a_t4():
         assert ".target sm_75" in labkit.compile(kernel, *arguments, arch="sm_75").ptx
 
 
-def test_a_count_is_shown_only_beside_the_kernel_that_it_was_recorded_on(tmp_path, monkeypatch):
-    wrong = {pieces.label("rally", "the acquire"): [1234, 56]}
+def test_each_count_is_shown_beside_the_kernel_that_it_was_recorded_on(tmp_path, monkeypatch):
+    wrong = {pieces.label("rally", out): [1230 + i, i] for i, out in enumerate(pieces.WITHOUT)}
     recording = pieces.Recording(card="a card", triton="3.6.0", runs=2000, wrong=wrong)
     monkeypatch.setattr(pieces, "RECORDING", tmp_path / "rates.json")
     pieces.RECORDING.write_text(json.dumps(recording))
     rows = figures.each_piece_out("rally").text.splitlines()[2:8]
-    assert [row.endswith("| 1,234 | 56 |") for row in rows] == [i == 3 for i in range(6)]
-    assert ["not measured" in row for row in rows] == [i != 3 for i in range(6)]
+    assert all(row.endswith(f"| 1,23{i} | {i} |") for i, row in enumerate(rows))
     assert ["no race" in row for row in rows] == [True, FENCES, False, False, True, False]
-    assert "No failure rates" in figures.recorded_rates("rotates a row in place").text
 
 
-def test_the_recording_names_only_kernels_that_the_tool_measures():
+def test_the_recording_has_every_kernel_that_the_tool_measures():
     kinds = {name for kind in race_rates.KINDS for name in (kind, f"{kind}, mended")}
     variants = {pieces.label(kernel, out) for kernel in pieces.KERNELS for out in pieces.WITHOUT}
-    assert kinds <= pieces.recording()["wrong"].keys() <= kinds | variants
+    assert pieces.recording()["wrong"].keys() == kinds | variants
+
+
+@pytest.mark.parametrize("kernel", pieces.KERNELS)
+def test_the_recording_bears_out_the_text(kernel):
+    recorded = pieces.recording()
+    for out in pieces.WITHOUT:
+        wrong = recorded["runs"] if out in ("the acquire", "all four") else 0
+        assert recorded["wrong"][pieces.label(kernel, out)] == [wrong] * len(pieces.WARPS)
 
 
 @pytest.mark.parametrize("kernel", pieces.KERNELS)

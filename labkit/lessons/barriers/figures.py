@@ -11,16 +11,11 @@ from labkit.ui.text import Markdown, table
 
 
 def _with_rates(header: list[str], rows: Mapping[str, list[str]]) -> Markdown:
-    """`rows` are by their kernels' names in the recording. Each gets its counts, if it has any."""
+    """`rows` are by their kernels' names in the recording. Each gets its counts."""
     recorded = pieces.recording()
-    measured = {name: recorded["wrong"][name] for name in rows if name in recorded["wrong"]}
-    if not measured:
-        note = "No failure rates have been recorded on a GPU for this kernel."
-        return Markdown(f"{table(header, rows.values()).text}\n\n<small>{note}</small>")
-    missing = ["not measured"] * len(pieces.WARPS)
     text = table(
         [*header, *(f"wrong, with {warps} warps" for warps in pieces.WARPS)],
-        [[*row, *measured.get(name, missing)] for name, row in rows.items()],
+        [[*row, *recorded["wrong"][name]] for name, row in rows.items()],
     ).text
     note = f"Of {recorded['runs']:,} runs. Measured on {recorded['card']}"
     return Markdown(f"{text}\n\n<small>{note}, Triton {recorded['triton']}.</small>")
