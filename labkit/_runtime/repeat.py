@@ -43,7 +43,8 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
             key, addresses, capacities = _inspect(values, kwargs)
             if not key:
                 return function(*args, **kwargs)
-            if earlier := known.get(key):
+            earlier = known.get(key)
+            if earlier and (not earlier.twins or earlier.has_its_twins(addresses)):
                 applies = earlier.launches and earlier.applies(addresses, capacities)
                 repeated = earlier.repeat(values, addresses) if applies else None
                 return function(*args, **kwargs) if repeated is None else repeated
@@ -121,6 +122,7 @@ class _Call:
             if written is not None and size and position != written
         ]
         self.launches: list[tuple[Launcher, Any]] = []  # stays empty if it cannot be repeated
+        self.twins: set[tuple[int, int]] = set()  # positions that were given the same tensor
         self._ringer: Launcher | None = None  # the launch that may raise an alarm
         if not launches or not torch.is_tensor(result):
             return
@@ -139,14 +141,19 @@ class _Call:
                 [i for i, each in enumerate(candidates) if _same_start(each, t)] for t in tensors
             ]
             found = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
-            if not launcher or any(len(at) != 1 for at in found):
-                return  # another temporary, or a tensor that was passed twice
-            learnt.append((launcher, itemgetter(*(at for (at,) in found))))
+            if not launcher or any(not at or (at[1:] and at[-1] >= len(values)) for at in found):
+                return  # another temporary, or a result that is a view of an argument
+            self.twins |= {(at[0], other) for at in found for other in at[1:]}
+            learnt.append((launcher, itemgetter(*(at[0] for at in found))))
         self.launches = learnt
         self._ringer = ringers[0][0] if ringers else None
         self._scratch = [len(cells) for cells in scratch]
         self._layout = tuple(result.shape), result.stride()
         self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
+
+    def has_its_twins(self, addresses: list[int]) -> bool:
+        """If not, the call is learnt again: this one cannot say which of them a kernel takes."""
+        return all(addresses[first] == addresses[second] for first, second in self.twins)
 
     def applies(self, addresses: list[int], capacities: list[int]) -> bool:
         """Not if a tensor lacks its memory or may overlap the one written, nor on another GPU."""

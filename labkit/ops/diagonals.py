@@ -103,9 +103,11 @@ def _choose(
 ) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n = given.BLOCK_M, given.BLOCK_N
-    block_m = block_m or min(32, power_of_two(rows), block_n or 32, 4096 // (block_n or 1))
-    wide = block_m < 32 or (columns >= 128 and count * rows * columns > _LARGE)
-    widest = 1024 if block_m == 1 else 128 if wide else 32
+    # In a tall, narrow matrix every diagonal is short, and large tiles mostly hang over its sides.
+    side = 16 if 4 * columns <= rows and columns < 128 else 32
+    block_m = block_m or min(side, power_of_two(rows), block_n or side, 4096 // (block_n or 1))
+    wide = block_m < side or (columns >= 128 and count * rows * columns > _LARGE)
+    widest = 1024 if block_m == 1 else 128 if wide else side
     block_n = block_n or max(min(power_of_two(columns), widest), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(

@@ -118,6 +118,18 @@ def test_a_tensor_passed_twice_is_not_mistaken_for_two(table, rows):
     assert torch.equal(dst[10:15], src[1:6])
 
 
+def test_calls_with_one_index_for_both_sides_repeat_and_so_do_others_after_them(
+    table, rows, checked
+):
+    for same, learns in [(True, True), (True, False), (False, True), (False, False), (True, False)]:
+        dst, src, sources = table(), table(), rows(*torch.randperm(64)[:5].tolist())
+        targets = sources if same else 63 - sources
+        expected = dst.index_copy(0, targets, src[sources])
+        checked.clear()
+        assert torch.equal(copy_rows(dst, targets, src, sources, check=False), expected)
+        assert bool(checked) == learns
+
+
 def test_a_call_with_a_descriptor_is_never_repeated(table, checked):
     for _ in range(2):
         assert torch.equal(transpose(x := table(), addressing="descriptor"), x.T)
