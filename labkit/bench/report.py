@@ -125,6 +125,10 @@ def summary(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
 
 
 def _origins(records: Iterable[Record], ratios: bool = True) -> str:
-    where = "; ".join(dict.fromkeys(record.origin for record in records))
+    days: dict[str, set[str]] = {}
+    for record in records:
+        place, _, day = record.origin.rpartition(", ")
+        days.setdefault(place, set()).add(day)
+    where = "; ".join(f"{place}, {' and '.join(sorted(each))}" for place, each in days.items())
     brackets = ", and in brackets the time over that of the copy" * ratios
     return f"Median times{brackets}. Measured on {where}."
