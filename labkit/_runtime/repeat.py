@@ -51,12 +51,13 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
 
             launches: list[tuple[Launcher | None, launch.Tensors]] = []
             scratch: list[torch.Tensor] = []
-            tokens = launch.launches_seen.set(launches), launch.scratch_seen.set(scratch)
+            launches_token = launch.launches_seen.set(launches)
+            scratch_token = launch.scratch_seen.set(scratch)
             try:
                 result = function(*args, **kwargs)
             finally:
-                launch.launches_seen.reset(tokens[0])
-                launch.scratch_seen.reset(tokens[1])
+                launch.launches_seen.reset(launches_token)
+                launch.scratch_seen.reset(scratch_token)
             written = [*parameters[: len(args)], *kwargs].index(writes) if writes else None
             learnt = _Call(values, written, result, launches, scratch)
             # An unusual call says nothing of the usual one. In a graph, a check takes temporaries.
@@ -141,8 +142,10 @@ class _Call:
                 [i for i, each in enumerate(candidates) if _same_start(each, t)] for t in tensors
             ]
             found = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
-            if not launcher or any(not at or (at[1:] and at[-1] >= len(values)) for at in found):
-                return  # another temporary, or a result that is a view of an argument
+            if not launcher or not all(found):
+                return  # another temporary
+            if any(len(at) > 1 and at[-1] >= len(values) for at in found):
+                return  # a result that is a view of an argument
             self.twins |= {(at[0], other) for at in found for other in at[1:]}
             learnt.append((launcher, itemgetter(*(at[0] for at in found))))
         self.launches = learnt

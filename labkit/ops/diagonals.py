@@ -18,6 +18,7 @@ from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
+_PER_WARP = 512  # elements of a tile, until it has four warps
 _ENOUGH_WARPS = 4096  # to fill a GPU
 _MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
 _SCRATCH_CELLS = 2**22
@@ -114,7 +115,7 @@ def _choose(
             f"config asks for tiles of {block_m} × {block_n}; BLOCK_M must be at most BLOCK_N, "
             f"and a tile can have at most {_LARGEST_TILE // itemsize:,} elements"
         )
-    return block_m, block_n, given.num_warps or min(warps_for(block_m * block_n, 512), 4)
+    return block_m, block_n, given.num_warps or min(warps_for(block_m * block_n, _PER_WARP), 4)
 
 
 @planned
@@ -165,7 +166,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         BLOCK_N=block_n,
         num_warps=warps,
         # Unless it is given a limit, the compiler may spill to fit such a tile in 32 registers.
-        maxnreg=64 if vector == 8 and block_m * block_n <= 512 * warps else None,
+        maxnreg=64 if vector == 8 and block_m * block_n <= _PER_WARP * warps else None,
     )
     return plan, shares if deterministic else 1
 
