@@ -32,6 +32,11 @@ class RowLayout(NamedTuple):
         return math.prod(self.sizes) * self.vector
 
 
+def widest_vector(itemsize: int, *lengths: int) -> int:
+    """The most elements that one load can take, if all these sizes and strides are whole loads."""
+    return math.gcd(_WIDEST_LOAD // itemsize, *lengths)
+
+
 def row_layout(
     shape: Sequence[int], dst_strides: Sequence[int], src_strides: Sequence[int], itemsize: int
 ) -> RowLayout:
@@ -47,7 +52,7 @@ def row_layout(
             axes.append((size, dst, src))
     *outer, (size, dst, src) = axes or [(1, 1, 1)]
     strides = [dst_strides[0], src_strides[0], *(s for axis in outer for s in axis[1:])]
-    vector = math.gcd(_WIDEST_LOAD // itemsize, size, *strides) if dst == src == 1 else 1
+    vector = widest_vector(itemsize, size, *strides) if dst == src == 1 else 1
     return RowLayout(
         vector,
         (*(axis[0] for axis in outer), size // vector),

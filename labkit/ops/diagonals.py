@@ -4,7 +4,6 @@ A tile that moves down and right by its own height keeps every lane on one diago
 sums many tiles in registers, with aligned loads, and needs atomics only once, at its end.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -143,7 +142,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
             break
         tiles *= 2
-    vector = math.gcd(16 // grad.itemsize, columns, *strides[:3]) if strides[3] == 1 else 1
+    vector = layout.widest_vector(grad.itemsize, columns, *strides[:3]) if strides[3] == 1 else 1
     # Left to itself, the compiler waits for each load of a tile that is not float32 in turn.
     staged = vector * grad.itemsize == 16 and depth > 1 and grad.itemsize != 4
     plan = Plan(
@@ -181,7 +180,7 @@ def _fold_plan(grad: Tensor) -> Plan | None:
     if loads_well or not (grad[0].is_contiguous() or grad[0].mT.is_contiguous()):
         return None
     size = grad[0].numel()
-    vector = math.gcd(16 // grad.itemsize, size, grad.stride(0))
+    vector = layout.widest_vector(grad.itemsize, size, grad.stride(0))
     warps = 1 if vector > 1 else 2  # a longer run wastes less of the sectors at its ends
     block = 32 * warps * max(16 // grad.itemsize, 4)
     shares = max(_FOLDERS // cdiv(size, block), 1)
