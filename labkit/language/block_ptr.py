@@ -12,6 +12,7 @@ import triton.language as tl
 from labkit._triton.language import pointer_aggregate
 
 _NONE = tl.constexpr("")  # Triton 3.6 cannot pass a bare string on as a default
+_moves_a_copy = triton.must_use_result("It gives a new block pointer, so assign it: p = ...")
 
 
 @pointer_aggregate
@@ -37,6 +38,7 @@ class BlockPointer:
         sides = [side.value for side in self.block_shape]
         return tl.pointer_type(tl.block_type(self.base.dtype.element_ty, sides))
 
+    @_moves_a_copy
     @triton.jit
     def advance(self, offsets: tl.tuple) -> "BlockPointer":
         steps = _int64(offsets)
@@ -70,6 +72,7 @@ class BlockPointer:
         cache_modifier: tl.constexpr = _NONE, eviction_policy: tl.constexpr = _NONE,
     ) -> None:  # fmt: skip
         tl.static_assert(mask is None, "a block pointer takes boundary_check, not mask")
+        _check_value(value.type if hasattr(value, "dtype") else value, self.dtype.element_ty)
         AXES: tl.constexpr = _checked_axes(boundary_check, len(self.shape))
         tl.store(
             _pointers(self), value, _inside(self, AXES) if AXES else None,
@@ -91,9 +94,11 @@ def make_block_ptr(
     return BlockPointer(base, shape, strides, offsets, _constants(block_shape, "block_shape"))  # type: ignore[no-any-return]
 
 
+@_moves_a_copy
 @triton.jit
 def advance(base: BlockPointer, offsets: tl.tuple) -> BlockPointer:
     """A new block pointer, `offsets` elements further along each axis. `base` does not move."""
+    tl.static_assert(isinstance(base, BlockPointer), "advance takes a block pointer; add to others")
     return base.advance(offsets)  # type: ignore[no-any-return]
 
 
@@ -232,6 +237,26 @@ def _padding(option: str | None, dtype: Any) -> float | None:
     if option == "nan":
         raise ValueError(f"padding_option='nan' needs floats, not {dtype}; use 'zero'")
     return 0
+
+
+@triton.constexpr_function
+def _check_value(value: Any, block: Any) -> None:
+    """`value` is the type of what is stored, or else a constant, which takes the block's type."""
+    if not isinstance(value, tl.dtype):
+        if isinstance(value, float) and block.scalar.is_int():
+            raise TypeError(f"the block pointer holds {block.scalar}, and the value is {value}")
+        return
+    if value.is_block() and (shape := _constants(value.shape, "shape")) != tuple(block.shape):
+        raise ValueError(
+            f"the block pointer has shape {tuple(block.shape)}, and the value {shape}; "
+            "they must be the same, or the value a scalar"
+        )
+    as_bytes = (block.scalar, value.scalar) == (tl.int1, tl.int8)  # as Triton 3.7 stores bools
+    if value.scalar != block.scalar and not as_bytes:
+        raise TypeError(
+            f"the block pointer holds {block.scalar}, and the value is {value.scalar}; "
+            "convert it with .to(pointer.dtype.element_ty)"
+        )
 
 
 @triton.constexpr_function

@@ -59,6 +59,7 @@ def columns(tile: tl.tensor) -> tl.tuple:
     return result
 
 
+@triton.must_use_result("It gives a new ring, so assign it: ring = ...")
 @triton.jit
 def ring_push(ring: tl.tuple, row: tl.tensor) -> tl.tuple:
     """The ring without its oldest row, and with `row`, in the ring's type, as its newest."""

@@ -159,6 +159,14 @@ def good(x_ptr, n):
         ("load(p", "load(p, padding_option='one'", "must be 'zero', 'nan' or ''"),
         ("load(p", "load(p, padding_option='nan'", "needs floats, not int32"),
         ("load(p", "load(x_ptr, boundary_check=(0,)", "need a block pointer"),
+        ("p = ll.advance", "ll.advance", "result of ll.advance.* so assign it"),
+        ("p = ll.advance(p, ", "p.advance(", "result of p.advance.* so assign it"),
+        ("advance(p", "advance(x_ptr", "advance takes a block pointer"),
+        ("ll.load(p)", "tl.arange(0, 4)", r"has shape \(2, 4\), and the value \(4,\)"),
+        ("ll.load(p)", "tl.arange(0, 2)[:, None]", r"and the value \(2, 1\)"),
+        ("ll.load(p)", "ll.load(p) * 0.5", "holds int32, and the value is fp32"),
+        ("ll.load(p)", "n.to(tl.int64)", "holds int32, and the value is int64"),
+        ("ll.load(p)", "0.5", "holds int32, and the value is 0.5"),
     ],
 )
 def test_a_mistake_is_named_by_the_compiler_and_by_the_simulator(old, new, words):

@@ -5,6 +5,7 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
+from labkit import ui
 from labkit.sim.simulation import run_on
 
 
@@ -65,3 +66,11 @@ def test_a_wrong_number_of_taps_is_a_compile_error():
     with pytest.raises(triton.CompilationError) as caught:
         labkit.compile(kernel, torch.zeros(1))
     assert "one tap for each row" in str(caught.value.__cause__)
+
+
+def test_a_push_whose_result_is_dropped_is_refused():
+    kernel, x = ui.edited(moving_range, "ring = ll.ring_push", "ll.ring_push"), torch.ones(2, 8)
+    with pytest.raises(triton.CompilationError, match="so assign it"):
+        labkit.compile(kernel, x, x, 2, 2)
+    with pytest.raises(labkit.KernelError, match="so assign it"), labkit.simulate():
+        kernel[(1,)](x, x, 2, 2)

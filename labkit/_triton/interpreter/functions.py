@@ -171,6 +171,13 @@ class _Rewriter(ast.NodeTransformer):
             node.value = _call("assigned", node.value)
         return node
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        name = ast.unparse(node.value.func) if isinstance(node.value, ast.Call) else ""
+        self.generic_visit(node)
+        if name and isinstance(call := node.value, ast.Call):
+            call.func = ast.copy_location(_call("unused", call.func, ast.Constant(name)), call.func)
+        return node
+
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         if not isinstance(node.iter, ast.Call):

@@ -75,6 +75,14 @@ def not_a_range(name: str) -> NoReturn:
     )
 
 
+def unused(function: Any, name: str) -> Any:
+    """The function of a call whose result is dropped, unless the compiler refuses that."""
+    if advice := getattr(function, "_must_use_result", False):
+        hint = "" if advice is True else f" {advice}"
+        raise interpreter_builder.machine.fault(f"does not use the result of {name}.{hint}")
+    return function
+
+
 def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def get_item(block: Any, index: Any) -> Any:
         for item in index if isinstance(index, tuple | tl.tuple) else (index,):
@@ -313,6 +321,7 @@ NAMES: dict[str, Any] = {
     "__truth__": truth,
     "__tuple__": tuple,
     "__unrolled__": unrolled,
+    "__unused__": unused,
     "__watch__": Watch,
     "max": _extreme(max, "maximum"),
     "min": _extreme(min, "minimum"),
