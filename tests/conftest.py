@@ -57,6 +57,35 @@ def in_child():
     return run
 
 
+@pytest.fixture
+def failing_step(in_child):
+    """Runs a decoding step on the GPU, then again after a mistake. Gives what it then printed."""
+
+    def run(call, mistake, how):
+        result = in_child(
+            f"""
+            import torch, labkit
+            x, ring, weight = (torch.ones(s).cuda() for s in [(2, 1, 4), (3, 2, 4), (4, 3)])
+            pos, slots = torch.tensor([0, 7]).cuda(), torch.tensor([2, 0]).cuda()
+            step = lambda: {call}
+            if "{how}" == "compiled":
+                step = torch.compile(step, fullgraph=True)
+            step()
+            if "{how}" == "graph":
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    step()
+                step = graph.replay
+            step(), torch.cuda.synchronize(), print("well so far", flush=True)
+            {mistake}
+            step(), torch.cuda.synchronize()
+            """
+        )
+        assert "well so far" in result.stdout and "device-side assert" in result.stderr, result
+        return result.stdout + result.stderr
+
+    return run
+
+
 class GpuMemory:
     """Bytes asked for. What the allocator hands out is more, by whatever earlier tests left it."""
 

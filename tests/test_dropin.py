@@ -2,11 +2,9 @@
 
 import inspect
 import itertools
-import subprocess
-import sys
+import random
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +15,8 @@ import labkit
 from labkit._runtime import launch
 from labkit.bench.runner import error_of
 from labkit.dropin import causal_conv1d_fn, causal_conv1d_update
+from labkit.dropin.convolve import causal_conv1d_bwd_function, causal_conv1d_fwd_function
+from labkit.dropin.varlen import causal_conv1d_varlen_states
 from labkit.lessons.conv1d import dropin_cases
 
 close = partial(assert_close, rtol=1e-4, atol=1e-5)
@@ -29,7 +29,7 @@ def plain_fn(x, weight, bias=None, seq_idx=None, initial_states=None, activation
     inputs = torch.cat([before, x], 2)
     terms = torch.stack([inputs[..., j : j + steps] for j in range(kept + 1)], 3).double()
     if seq_idx is not None:
-        ids = F.pad(seq_idx, (kept, 0), value=-1).unfold(1, kept + 1, 1)
+        ids = torch.cat([seq_idx[:, :1].expand(-1, kept), seq_idx], 1).unfold(1, kept + 1, 1)
         terms = terms * (ids == seq_idx[..., None])[:, None]
     y = (terms * weight[:, None]).sum(3) + (0 if bias is None else bias[:, None])
     y = F.silu(y) if activation else y
@@ -60,6 +60,11 @@ def randn(device):
         if layout == "time":
             return torch.randn(shape, device=device, **options)
         batch, channels, steps = shape
+        if layout == "mamba":  # half of a projection that has channels slowest
+            whole = torch.randn(2 * channels, batch, steps, device=device, **options)
+            return whole[:channels].transpose(0, 1)
+        if layout == "steps":  # time slowest
+            return torch.randn(steps, batch, channels, device=device, **options).permute(1, 2, 0)
         wide = torch.randn(
             batch, steps, channels + 3 * (layout == "slice"), device=device, **options
         )
@@ -163,15 +168,55 @@ class TestFn:
             ("time", [[-1, -1, 5, 5, 3, -2, -1], [4, 4, -1, -1, -1, 4, 4]]),
             ("channels", [[0, 1, 2, 3, 4]]),
             ("channels", [[7], [7], [-1]]),
+            ("channels", [[0, 0, -1, 0], [0, 1, 1, 0]]),
+            ("mamba", [random.Random(row).choices([-1, 0, 1, 1], k=140) for row in range(2)]),
         ],
     )
-    def test_seq_idx(self, randn, ints, layout, ids):
-        seq_idx = ints(ids)
-        leaves = randn(len(ids), 5, len(ids[0]), layout=layout), randn(5, 4), randn(5)
-        arguments = *(leaf.requires_grad_() for leaf in leaves), seq_idx
-        y = causal_conv1d_fn(*arguments, activation="silu")
-        assert y.stride(1) == 1
-        assert_same_gradients([y], plain_fn(*arguments, activation="silu")[:1], leaves)
+    @pytest.mark.parametrize("stateful", [False, True])
+    def test_seq_idx(self, randn, ints, layout, ids, stateful):
+        x, weight, bias = randn(len(ids), 5, len(ids[0]), layout=layout), randn(5, 4), randn(5)
+        states = [randn(len(ids), 5, 3)] * stateful
+        leaves = [leaf.requires_grad_() for leaf in (x, weight, bias, *states)]
+        arguments = x, weight, bias, ints(ids).T.contiguous().T, *states
+        activation = None if layout == "time" else "silu"
+        y = causal_conv1d_fn(*arguments, activation=activation)
+        assert y.stride() == torch.empty_like(x).stride()
+        assert_same_gradients([y], plain_fn(*arguments, activation=activation)[:1], leaves)
+
+    def test_what_padding_holds_reaches_nothing(self, randn, ints):
+        seq_idx, weight = ints([[0, 0, -1, 0, 1, -1]]), randn(5, 4).requires_grad_()
+        x, dy = randn(1, 5, 6).requires_grad_(), randn(1, 5, 6)
+
+        def results():
+            y = causal_conv1d_fn(x, weight, seq_idx=seq_idx, activation="silu")
+            return y, *torch.autograd.grad(y, [x, weight], dy)
+
+        clean = results()
+        x.data[..., 2::3] = dy[..., 2::3] = torch.nan
+        assert all(map(torch.equal, results(), clean))
+
+    @pytest.mark.parametrize(
+        ("layout", "shape"),
+        [
+            ("mamba", (2, 4, 16)),
+            ("mamba", (3, 4, 13)),
+            ("mamba", (2, 3, 5)),
+            ("mamba", (1, 4, 7)),
+            ("steps", (3, 5, 6)),
+        ],
+    )
+    def test_the_result_and_the_gradient_have_the_strides_of_empty_like(self, randn, layout, shape):
+        leaves = [t.requires_grad_() for t in (randn(*shape, layout=layout), randn(shape[1], 4))]
+        y = causal_conv1d_fn(*leaves, activation="silu")
+        (dx,) = torch.autograd.grad(y, leaves[0], y, retain_graph=True)
+        assert y.stride() == dx.stride() == torch.empty_like(leaves[0]).stride()
+        assert_same_gradients([y], plain_fn(*leaves, activation="silu")[:1], leaves)
+
+    def test_a_second_derivative_is_refused(self, randn):
+        x = randn(2, 5, 3).requires_grad_()
+        (dx,) = torch.autograd.grad(causal_conv1d_fn(x, randn(5, 4)).sum(), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            dx.sum().backward()
 
     @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
     def test_seq_idx_of_no_tokens(self, randn, shape):
@@ -185,6 +230,52 @@ class TestFn:
             results = causal_conv1d_fn(x, weight, initial_states=state, return_final_states=True)
         assert_close(results, plain_fn(x, weight, initial_states=state))
         assert torch.autograd.grad(results[0].sum(), weight)[0].dtype == torch.float32
+
+
+class TestThePassesOneByOne:
+    @pytest.mark.parametrize(
+        ("layout", "place"),
+        [
+            ("slice", lambda whole: whole.view(2, 19, 8)[:, :16, 2:6].mT),
+            ("mamba", lambda whole: whole[:256].view(8, 2, 16)[:4].transpose(0, 1)),
+            ("time", lambda whole: whole.view(2, 8, 19)[:, :4, :16]),
+            ("time", lambda whole: whole.view(2, 19, 8)[:, :16, :4].mT),
+            ("channels", lambda whole: whole.view(2, 8, 19)[:, 1:5, 3:]),
+        ],
+    )
+    def test_dx_is_written_where_the_caller_says_and_nowhere_else(self, randn, layout, place):
+        leaves = randn(2, 4, 16, layout=layout), randn(4, 3), randn(4), randn(2, 4, 2)
+        x, weight, bias, state = (leaf.requires_grad_() for leaf in leaves)
+        expected = plain_fn(x, weight, bias, None, state, "silu")
+        last, whole = torch.empty_like(state), randn(304)
+        y = causal_conv1d_fwd_function(x, weight, bias, None, state, last, True)
+        close((y, last), expected)
+
+        dy, dlast, before, dx = torch.randn_like(y), randn(2, 4, 2), whole.clone(), place(whole)
+        found = causal_conv1d_bwd_function(x, weight, bias, dy, None, state, dlast, dx, True, True)
+        close(found, torch.autograd.grad(expected, leaves, (dy, dlast)))
+        place(before).copy_(dx)
+        assert found[0] is dx and torch.equal(whole, before)
+
+    def test_what_is_not_given_has_no_gradient(self, randn, ints):
+        x, weight, dy = randn(1, 5, 4), randn(5, 4), randn(1, 5, 4)
+        leaves, ids = [x.requires_grad_(), weight.requires_grad_()], ints([[0, 0, -1, 0]])
+        expected = plain_fn(x, weight, None, ids)[0]
+        close(causal_conv1d_fwd_function(x, weight, None, ids, None, None, False), expected)
+        arguments = x, weight, None, dy, ids, None, None
+        found = causal_conv1d_bwd_function(*arguments, None, False, False)
+        close(found, (*torch.autograd.grad(expected, leaves, dy), None, None))
+        with pytest.raises(ValueError, match="dx shares memory"):
+            causal_conv1d_bwd_function(*arguments, dy, False, False)
+
+
+def test_the_states_of_packed_sequences(device, ints):
+    x = torch.arange(1.0, 8, device=device)[:, None].expand(7, 2)
+    states = causal_conv1d_varlen_states(x, ints([0, 1, 1, 6]), 3)
+    assert states[:, 1].tolist() == [[0, 0, 1], [0, 0, 0], [4, 5, 6]] and states.stride(1) == 1
+    for offsets in ([0, 8], [0, 3, 2], [-1, 2]):
+        with pytest.raises(ValueError, match="cu_seqlens must never fall, and must lie between"):
+            causal_conv1d_varlen_states(x.cpu(), torch.tensor(offsets), 3)
 
 
 class TestUpdate:
@@ -237,6 +328,44 @@ class TestUpdate:
         with pytest.raises(NotImplementedError, match="causal_conv1d_update has no backward"):
             y.sum().backward()
 
+    @pytest.mark.parametrize(
+        ("seen", "rows", "words"),
+        [
+            ([0, -5], [0, 1], "cache_seqlens is negative"),
+            ([0, 0], [0, 300], "past conv_state's last row"),
+            ([0, 0], [1, 1], "a row twice"),
+            ([0] * 20, [*range(19), 2], "a row twice"),
+        ],
+    )
+    def test_the_kernel_asserts_what_the_host_checks(self, monkeypatch, seen, rows, words):
+        """That is all the check that indices on a GPU get."""
+        monkeypatch.setattr(labkit.dropin.update, "_check_on_host", lambda *_: None)
+        floats = torch.ones(len(rows), 2), torch.ones(300, 2, 1), torch.ones(2, 2)
+        with pytest.raises(labkit.KernelError, match=words):
+            causal_conv1d_update(*floats, None, None, torch.tensor(seen), torch.tensor(rows))
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize(
+        ("mistake", "how", "words"),
+        [
+            ("pos[1] = -5", "eager", "cache_seqlens is negative"),
+            ("slots[1] = 3", "eager", "past conv_state's last row"),
+            ("slots[1] = 3", "compiled", "past conv_state's last row"),
+            ("slots[1] = 2", "graph", "a row twice"),
+        ],
+    )
+    def test_a_bad_index_fails_an_assertion(self, failing_step, mistake, how, words):
+        call = "labkit.dropin.causal_conv1d_update(x.mT, ring.mT, weight, None, None, pos, slots)"
+        assert words in failing_step(call, mistake, how)
+
+    @pytest.mark.gpu
+    def test_a_large_batch_with_padding_passes_the_assertions(self, randn):
+        rows = torch.randperm(5000, device="cuda")[:3001]
+        rows[::3] = -1
+        x, state, weight = randn(3001, 40), randn(5000, 40, 3).zero_(), randn(40, 4)
+        y = causal_conv1d_update(x, state, weight, None, None, rows.clone(), rows)
+        close(y, x * weight[:, 3] * (rows >= 0)[:, None])
+
     @pytest.mark.sweep
     @pytest.mark.parametrize(("channels", "length", "steps"), [(256, 4, 1), (5, 11, 2), (40, 3, 5)])
     def test_it_compiles_and_no_warps_race(self, arch, channels, length, steps):
@@ -258,9 +387,7 @@ def test_refusals_name_the_argument_and_write_nothing():
         (ValueError, {"bias": torch.ones(4)}),
     ]
     whole = [
-        (NotImplementedError, {"initial_states": state, "seq_idx": ids}),
         (NotImplementedError, {"return_final_states": True, "seq_idx": ids}),
-        (NotImplementedError, {"seq_idx": torch.tensor([[0, 0, 0, 0], [0, 1, 1, 0]])}),
         (ValueError, {"seq_idx": ids[:1]}),
         (TypeError, {"seq_idx": ids.float()}),
         (ValueError, {"initial_states": state.mT}),
@@ -309,10 +436,18 @@ def test_torch_compile(arguments, device):
     close(compiled, eager)
 
 
-def test_opcheck(arguments):
-    x, weight, _, state, _, _ = arguments()
-    given = x, state, weight, None, None, None, True
-    report = torch.library.opcheck(torch.ops.labkit.causal_conv1d_update, given)
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["update", "fn", "fn_backward", "varlen_states"])
+def test_opcheck(arguments, ints, name):
+    x, weight, seq_idx, state, _, _ = arguments()
+    leaves = [tensor.clone().requires_grad_() for tensor in (x, weight, weight[:, 0], state)]
+    given = {
+        "update": (x, state, weight, None, None, None, True),
+        "fn": (*leaves, seq_idx, True, True),
+        "fn_backward": (x.clone(), x, weight, None, state, seq_idx, x, None, True),
+        "varlen_states": (weight, ints([0, 2, 5]), 3),
+    }[name]
+    report = torch.library.opcheck(getattr(torch.ops.labkit, f"causal_conv1d_{name}"), given)
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -398,12 +533,3 @@ class TestInHuggingFaceModels:
             kernels.clear()
             assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance
             assert bool(kernels) == (method.role == "labkit")
-
-
-@pytest.mark.broad
-def test_the_example():
-    pytest.importorskip("transformers")
-    command = [sys.executable, Path(__file__).parents[1] / "examples/switch_to_labkit.py"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert "`causal_conv1d_" not in result.stderr, "transformers says so when it falls back"

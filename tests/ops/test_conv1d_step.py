@@ -85,6 +85,16 @@ def test_padding_is_never_used_as_a_slot(device, skipped, check):
     assert y[:, 0, 0].tolist() == [2, 0, 2] and ring.sum((1, 2)).tolist() == [4, 0, 4]
 
 
+def test_the_kernel_asserts_that_a_position_is_not_negative(monkeypatch):
+    """That is all the check that positions on a GPU get. Padding may have any position."""
+    monkeypatch.setattr(labkit.ops.conv1d.step, "check_positions", lambda *_: None)
+    arguments = torch.ones(2, 1, 4), torch.zeros(2, 2, 4), [0, -5], torch.ones(3)
+    for options in ({"slots": [1, -1]}, {"check": False}):
+        assert causal_conv1d_step(*arguments, **options)[:, 0, 0].tolist() == [1, 0]
+    with pytest.raises(labkit.KernelError, match="pos or cache_seqlens is negative"):
+        causal_conv1d_step(*arguments)
+
+
 def test_offsets_past_32_bits(device):
     storage = torch.empty(2**31 + 8, dtype=torch.half, device=device)
     for strides in [(2**30, 1, 3), (1, 2**30, 3)]:
@@ -190,10 +200,23 @@ class TestOnTheGpu:
 
     def test_without_slots_it_never_synchronises(self):
         x, ring = torch.ones(2, 1, 4, device="cuda"), torch.zeros(2, 2, 4, device="cuda")
-        pos = torch.tensor([0, -1], device="cuda")
+        pos = torch.tensor([0, 3], device="cuda")
         torch.cuda.set_sync_debug_mode("error")
         try:
             y = causal_conv1d_step(x, ring, pos, x[0, 0, :3])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert y[:, 0, 0].tolist() == [1, 0] and not ring[1].any()
+        assert y[:, 0, 0].tolist() == [1, 1]
+
+    @pytest.mark.parametrize(
+        ("mistake", "how", "words"),
+        [
+            ("pos[1] = -5", "eager", "pos or cache_seqlens is negative"),
+            ("pos[1] = -5", "graph", "pos or cache_seqlens is negative"),
+            ("pos[1] = -5", "compiled", "pos or cache_seqlens is negative"),
+            ("slots[1] = 3", "graph", "a slot is out of range"),
+        ],
+    )
+    def test_a_bad_index_fails_an_assertion(self, failing_step, mistake, how, words):
+        call = "labkit.causal_conv1d_step(x, ring, pos, weight, slots=slots)"
+        assert words in failing_step(call, mistake, how)

@@ -6,10 +6,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import labkit
 from labkit import causal_conv1d, reference
 from labkit._runtime.launch import Plan
+from labkit.ops.conv1d import backward
 
 layouts = pytest.mark.parametrize("by_time", [False, True], ids=["channels", "time"])
 
@@ -159,6 +161,40 @@ def test_a_nan_stays_out_of_the_channels_that_share_its_vector(device):
     clean = even_channels()
     x[..., 1::2] = dy[..., 1::2] = torch.nan
     torch.testing.assert_close(even_channels(), clean, rtol=0, atol=0)
+
+
+@layouts
+@pytest.mark.parametrize("seed", range(6))
+def test_infinities_and_nans_reach_only_what_they_reach_in_pytorch(device, by_time, seed):
+    """Each channel has one, in another place of x, of the state or of the result's gradient."""
+    steps, width = [(5, 4), (16, 3), (0, 3), (13, 4), (1, 4), (7, 2)][seed]
+    places = 2 * steps + width - 1
+    rows = data(places, 2 * places, device=device)
+    rows[:, :places].fill_diagonal_(torch.inf)
+    rows[:, places:].fill_diagonal_(torch.nan)
+    state, x, dy = (
+        part.T.contiguous().T if by_time else part for part in rows.split([width - 1, steps, steps])
+    )
+    tensors = {"x": x, "weight": data(2 * places, width, device=device), "state": state}
+    tensors["bias"], seeds = data(2 * places, device=device), [dy, torch.randn_like(state)]
+    options = {"activation": "silu" if seed >= 2 else None}
+    found, wanted = (
+        everything(function, tensors, seeds, **options)
+        for function in (causal_conv1d, reference.causal_conv1d)
+    )
+    torch.testing.assert_close(found, wanted, equal_nan=True, rtol=1e-4, atol=1e-5)
+
+
+@layouts
+@pytest.mark.parametrize("width", [4, 16, 31, 64])
+@pytest.mark.parametrize("shape", [(64, 2**14, 8192), (66, 10**5, 512), (1, 2**28, 2)])
+def test_no_float32_sum_of_the_backward_is_long_enough_to_drift(by_time, width, shape):
+    with FakeTensorMode():
+        x = data(*shape, by_time=by_time, dtype=torch.bfloat16)
+        tensors = x, x.new_empty(shape[2], width), None, None, None, x, None
+        plan = backward._plan.__wrapped__(*tensors, x.stride(), False, True)[0].arguments
+    terms = -(-plan["blocks"] // plan["shares"]) * (plan.get("RUN") or plan["block_t"])
+    assert terms * 2**-24 < 1e-4
 
 
 def compiles(shapes, by_time):
@@ -412,6 +448,25 @@ class TestOnTheGpu:
         dx, dw = torch.autograd.grad(y, [x, weight], x)
         assert (y[-2:] == 2).all() and dx[-2:, -1].tolist() == [2, 1]
         assert dw.unique(dim=0).tolist() == [[2**19 + 7, 2**19 + 8]]
+
+    @pytest.mark.parametrize(
+        ("shape", "taps", "dtype"),
+        [
+            ((32, 4096, 8192), (8192, 4), torch.half),
+            ((1, 2**25, 8), (8, 4), torch.float32),
+            ((66, 2**15, 256), (17,), torch.float32),
+        ],
+    )
+    def test_the_sums_of_a_long_input_do_not_drift(self, by_time, shape, taps, dtype):
+        batch, steps, channels = shape
+        x = torch.full(shape, 0.1, dtype=dtype, device="cuda")
+        x = x.view(batch, channels, steps).mT if by_time else x
+        leaves = [data(*size, device="cuda").requires_grad_() for size in (taps, taps[:-1])]
+        dw, dbias = torch.autograd.grad(causal_conv1d(x, *leaves), leaves, x)
+        value, rows = x[0, 0, 0].item(), batch * (channels if len(taps) == 1 else 1)
+        products = rows * (steps - torch.arange(taps[-1], device="cuda").flip(0).double())
+        assert (dw / (products * value**2) - 1).abs().max() < 1e-4
+        assert (dbias / (rows * steps * value) - 1).abs().max() < 1e-4
 
     def test_a_graph_replays_with_new_offsets(self, by_time):
         tensors = {"x": data(50, 8, by_time=by_time, device="cuda"), "weight": data(8, 3).cuda()}

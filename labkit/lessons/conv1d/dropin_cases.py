@@ -17,6 +17,7 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Clock, Method, Result, halving
+from labkit.lessons.conv1d import peers
 
 CHAPTER = "conv1d"
 
@@ -146,9 +147,7 @@ def _case(
         methods=[
             method("labkit", lambda: labkit.dropin),
             method("PyTorch path", family.pytorch_path),
-            method(
-                "causal-conv1d", partial(importlib.import_module, "causal_conv1d"), "causal-conv1d"
-            ),
+            method("causal-conv1d", peers.cuda_package, "causal-conv1d"),
         ],
         tolerance=2**-4,
         clock=clock,

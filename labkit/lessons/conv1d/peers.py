@@ -1,12 +1,15 @@
 """Other packages' conv1d, each behind labkit's arguments. Conversions happen before the timing."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 
+from labkit import dropin
 from labkit.bench.cases import Call
 
 Tensor = torch.Tensor
@@ -50,8 +53,16 @@ def fla(x: Tensor, w: Tensor, bias: Tensor, offsets: Tensor | None = None) -> Ca
     return lambda: causal_conv1d(x[None], w, bias, activation="silu", cu_seqlens=offsets)[0][0]
 
 
+def cuda_package() -> ModuleType:
+    """The real causal-conv1d. Under its name, labkit must not be timed as its own peer."""
+    package = importlib.import_module("causal_conv1d")
+    if package.causal_conv1d_fn is dropin.causal_conv1d_fn:
+        raise ImportError("labkit.dropin has taken the place of causal-conv1d in this process")
+    return package
+
+
 def cuda(x: Tensor, w: Tensor, bias: Tensor, offsets: Tensor | None = None) -> Call:
-    from causal_conv1d import causal_conv1d_fn
+    causal_conv1d_fn = cuda_package().causal_conv1d_fn
 
     if offsets is None:
         return lambda: causal_conv1d_fn(x.mT, w, bias, activation="silu").mT
@@ -68,8 +79,7 @@ def _oldest_first(ring: Tensor, pos: Tensor) -> Tensor:
 def cuda_step(
     circular: bool, x: Tensor, ring: Tensor, pos: Tensor, w: Tensor, bias: Tensor
 ) -> Call:
-    from causal_conv1d import causal_conv1d_update
-
+    causal_conv1d_update = cuda_package().causal_conv1d_update
     state = (ring.clone() if circular else _oldest_first(ring, pos)).mT
     seen, row = pos if circular else None, x[:, 0]
     return lambda: causal_conv1d_update(row, state, w, bias, "silu", seen)[:, None]

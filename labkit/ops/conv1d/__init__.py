@@ -29,7 +29,7 @@ _ENOUGH_PROGRAMS = 4096  # to fill a large GPU a few times over
 @triton.jit(do_not_specialize=["T", "BLOCK_T"])
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    state_ptr: tl.tensor, blocks_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    state_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,  # (sequence, time, channel)
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.tensor, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
@@ -57,9 +57,14 @@ def conv1d_kernel(
     for t in range(0, steps, UNROLL):
         # All of a trip's loads are issued before any is needed, which keeps the memory busy.
         rows = ll.load_rows(x_ptrs, x_strides[1], t, steps, UNROLL, live)
+        if ids_ptr is not None:
+            ids = parts.load_ids(ids_ptr + sequence * T, start + t - (K - 1), T, K - 1 + UNROLL)
         for u in tl.static_range(UNROLL):
             ring = ll.ring_push(ring, rows[u])
-            y = parts.activate(ll.ring_dot(ring, taps, bias), SILU)
+            seen = ring if ids_ptr is None else parts.with_id(ring, ids[u : u + K], K - 1)
+            y = parts.activate(ll.ring_dot(seen, taps, bias), SILU)
+            if ids_ptr is not None:
+                y = tl.where(ids[u + K - 1] >= 0, y, 0)
             tl.store(y_ptrs, y, mask=live & (t + u < steps))
             y_ptrs += y_strides[1]
 
@@ -95,24 +100,27 @@ def _choose(x: Tensor, weight: Tensor, given: Config) -> dict[str, Any]:
 
 
 @planned
-def _plan(
+def plan_forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     state: Tensor | None,
     cu_seqlens: Tensor | None,
+    y_strides: parts.Strides,
+    has_ids: bool,
     silu: bool,
     config: Config,
 ) -> Plan:
+    """With ids, which are a contiguous `(B, T)`, a token sees only those that have its own.
+
+    A negative id marks padding, which gives zeros.
+    """
     sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
     packed = cu_seqlens is not None
     x_strides = parts.strides_of(x)
-    y_strides = (0 if packed else steps * channels, *parts.strides_like(x.shape, x_strides)[-2:])
-    by_time = parts.time_is_contiguous(x_strides)
+    by_time = not has_ids and all(map(parts.time_is_contiguous, (x_strides, y_strides)))
     if by_time:
-        sizes = time_major.choose(
-            (steps, channels), x.itemsize, weight.shape[-1], [x_strides], packed, config
-        )
+        sizes = time_major.choose(x, weight.shape[-1], y_strides, [x_strides], packed, config)
     else:
         sizes = _choose(x, weight, config)
     reach = time_major.reach(steps, sizes) if by_time else steps
@@ -228,11 +236,13 @@ def _forward(
     config: Config,
 ) -> tuple[Tensor, Tensor]:
     y, new_state = _outputs(x, weight, bias, state, cu_seqlens, return_state)
-    plan = _plan(x, weight, bias, state, cu_seqlens, silu, config)
+    plan = plan_forward(
+        x, weight, bias, state, cu_seqlens, parts.strides_of(y), False, silu, config
+    )
     table = finish = None
     if cu_seqlens is not None:
         table, finish = packing.blocks(cu_seqlens, x, plan.arguments["BLOCK_T"], check)
-    plan(x, weight, bias, y, state, table)
+    plan(x, weight, bias, y, state, table, None)
     if return_state:
         write_state(new_state, x, state, cu_seqlens)
     if finish:

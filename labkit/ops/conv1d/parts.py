@@ -51,12 +51,15 @@ def before_activation(
 
 
 @triton.jit
-def add_products(sums: tl.tuple, ring: tl.tuple, grad: tl.tensor) -> tl.tuple:
-    """Add one step's share to the gradients of the taps, and last to that of the bias."""
+def add_products(sums: tl.tuple, ring: tl.tuple, grad: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """Add one step's share to the gradients of the taps, and last to that of the bias.
+
+    A step that does not count is left out. Its gradient may be 0, but 0 times infinity is NaN.
+    """
     updated: tl.tuple = ()
     for j in tl.static_range(len(ring)):
-        updated += (tl.fma(ring[j], grad, sums[j]),)
-    return updated + (sums[len(ring)] + grad,)
+        updated += (tl.where(counts, tl.fma(ring[j], grad, sums[j]), sums[j]),)
+    return updated + (tl.where(counts, sums[len(ring)] + grad, sums[len(ring)]),)
 
 
 @triton.jit
@@ -118,6 +121,25 @@ def load_history(
             for j in tl.static_range(K - 1):
                 ring += (halo[j] + older[j],)  # one of the two is zeros
     return ring
+
+
+@triton.jit
+def load_ids(row_ptr: tl.tensor, first: tl.tensor, T: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The ids of `COUNT` tokens. The state has the first token's, and past the end is padding."""
+    ids: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        t = tl.maximum(first + i, 0)
+        ids += (tl.load(row_ptr + t, mask=t < T, other=-1),)
+    return ids
+
+
+@triton.jit
+def with_id(ring: tl.tuple, ids: tl.tuple, OWN: tl.constexpr) -> tl.tuple:
+    """The ring, with zeros in place of the rows whose id is not that of row `OWN`."""
+    kept: tl.tuple = ()
+    for j in tl.static_range(len(ring)):
+        kept += (ring[j] if j == OWN else tl.where(ids[j] == ids[OWN], ring[j], 0),)
+    return kept
 
 
 @triton.jit
@@ -197,12 +219,8 @@ def time_is_contiguous(strides: Sequence[int]) -> bool:
     return strides[-2] == 1 and strides[-1] > 1
 
 
-def strides_like(shape: Sequence[int], strides: Sequence[int]) -> Strides:
-    """Contiguous, unless time is the contiguous dimension of the input: then it stays so."""
-    steps, channels = shape[-2:]
-    inner = (1, steps) if time_is_contiguous(strides) else (channels, 1)
-    return (steps * channels, *inner)[-len(shape) :]
-
-
 def empty_like(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty_strided(x.shape, strides_like(x.shape, x.stride()))
+    """Contiguous, unless time is the contiguous dimension of `x`: then it stays so."""
+    steps, channels = x.shape[-2:]
+    inner = (1, steps) if time_is_contiguous(x.stride()) else (channels, 1)
+    return x.new_empty_strided(x.shape, (steps * channels, *inner)[-x.ndim :])

@@ -39,7 +39,7 @@ def state_kernel(
 @planned
 def _plan(new: Tensor, x: Tensor, state: Tensor | None, cu_seqlens: Tensor | None) -> Plan:
     sequences, kept, channels = (1, *new.shape)[-3:]
-    block_n = min(power_of_two(channels), 2048 // power_of_two(kept))
+    block_n = min(power_of_two(channels), max(2048 // power_of_two(kept), 1))
     return Plan(
         state_kernel,
         sequences * cdiv(channels, block_n) if kept else 0,

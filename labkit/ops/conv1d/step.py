@@ -16,6 +16,8 @@ from labkit._runtime.repeat import repeatable
 from labkit.ops.conv1d import check_filter, parts
 from labkit.ops.conv1d.parts import state_dtype
 
+_COMPARED = tl.constexpr(8)  # the sequences whose slots one program compares with the others
+
 
 @triton.jit
 def _shift(
@@ -32,22 +34,43 @@ def _shift(
 
 
 @triton.jit
+def _assert_distinct(
+    slots_ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, B: tl.tensor
+) -> None:
+    """Compare the slots of a few sequences, from `first` on, with those of all before them."""
+    b = first + tl.arange(0, _COMPARED)[:, None]
+    own = tl.load(slots_ptr + b * stride, mask=b < B, other=-1)
+    repeated = tl.zeros([_COMPARED, 256], tl.int1)
+    for start in range(0, first + _COMPARED, 256):
+        earlier = start + tl.arange(0, 256)[None, :].to(tl.int64)
+        others = tl.load(slots_ptr + earlier * stride, mask=earlier < B, other=-1)
+        repeated |= (others == own) & (earlier < b)
+    tl.device_assert(~repeated | (own < 0), "labkit: conv_state_indices holds a row twice")
+
+
+@triton.jit(do_not_specialize=["B"])
 def step_kernel(
     x_ptr: tl.tensor, ring_ptr: tl.tensor, pos_ptr: tl.tensor, slots_ptr: tl.tensor,
     w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
-    T: tl.tensor, N: tl.tensor, S: tl.tensor,
+    B: tl.tensor, T: tl.tensor, N: tl.tensor, S: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, ring_strides: tl.tuple, index_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor,
     K: tl.constexpr, L: tl.constexpr, SILU: tl.constexpr, FROM_ZEROS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    ASSERT_POS: tl.constexpr, ASSERT_SLOTS: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With no positions, the ring is kept oldest first, and its rows move up to make room.
 
-    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds.
+    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds. With
+    `ASSERT_SLOTS`, the grid ends with a few more programs, which look for a repeated slot.
     """
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
     n_blocks = (N - 1) // BLOCK_N + 1
     b = (tl.program_id(0) // n_blocks).to(tl.int64)
+    if ASSERT_SLOTS:  # noqa: SIM102 (one is settled at compile time, and one is not)
+        if b >= B:
+            first = (tl.program_id(0) - B * n_blocks).to(tl.int64) * _COMPARED
+            _assert_distinct(slots_ptr, index_strides[1], first, B)
+            return
     n = (tl.program_id(0) % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     pos = tl.full((), L, tl.int32) if pos_ptr is None else tl.load(pos_ptr + b * index_strides[0])
     slot = b if slots_ptr is None else tl.load(slots_ptr + b * index_strides[1]).to(tl.int64)
@@ -55,9 +78,10 @@ def step_kernel(
     x = tl.load(x_ptrs, mask=live)
     bias = None if bias_ptr is None else tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
     taps = parts.load_taps(w_ptr, n, live, W_STRIDES, K, ACC)
-    active = (slot >= 0) & (slot < S) & (pos >= 0)
+    wanted = (slot >= 0) & (slot < S)
     if flag_ptr is not None:  # some slot is bad, so nothing may be written
-        active &= tl.load(flag_ptr) == 0
+        wanted &= tl.load(flag_ptr) == 0
+    active = wanted & (pos >= 0)
 
     # Input t lives in row t % L. Triton's % is C's, so it must never see a negative t.
     ring_ptrs = parts.pointers(ring_ptr, ring_strides, slot, 0, n)
@@ -83,6 +107,12 @@ def step_kernel(
         y_ptrs += y_strides[1]
         x = tl.load(x_ptrs, mask=live & (t + 1 < T))
 
+    # These come last, so that no load waits for them. A bad row has not touched the ring.
+    if ASSERT_POS:
+        tl.device_assert(active == wanted, "labkit: pos or cache_seqlens is negative")
+    if ASSERT_SLOTS:
+        tl.device_assert(slot < S, "labkit: conv_state_indices is past conv_state's last row")
+
 
 class Config(NamedTuple):
     BLOCK_N: int | None = None
@@ -103,16 +133,21 @@ def plan_step(
     bias: Tensor | None,
     silu: bool,
     from_zeros: bool,
+    assert_pos: bool,
+    assert_slots: bool,
     config: Config,
 ) -> Plan:
+    """The kernel's own assertions need no wait and no second launch, which would slow a step."""
     batch, steps, channels = x.shape
     per_thread = 1
     if batch * channels >= 2**17:
         per_thread = min(8, max(32 // power_of_two(weight.shape[-1]), 1))
     block_n = config.BLOCK_N or min(128 * per_thread, power_of_two(channels))
+    comparing = cdiv(batch, _COMPARED.value) if assert_slots else 0
     return Plan(
         step_kernel,
-        batch * cdiv(channels, block_n) if steps else 0,
+        batch * cdiv(channels, block_n) + comparing if steps and channels else 0,
+        B=batch if assert_slots else None,
         T=steps,
         N=channels,
         S=ring.shape[0],
@@ -123,8 +158,12 @@ def plan_step(
         **parts.filter_arguments(weight, bias, silu),
         L=ring.shape[1],
         FROM_ZEROS=from_zeros,
+        ASSERT_POS=assert_pos,
+        ASSERT_SLOTS=assert_slots,
         BLOCK_N=block_n,
         num_warps=config.num_warps or warps_for(block_n, 32 * per_thread),
+        debug=True,  # or Triton would leave the assertions out
+        sanitize_overflow=False,  # or it would add one to each 32-bit sum and product
     )
 
 
@@ -199,10 +238,11 @@ def _step(
     positions = indices.flat_on(x.device, pos)
     rows = None if slots is None else indices.flat_on(x.device, slots)
     y = x.new_empty(x.shape)
-    plan = plan_step(x, y, ring, positions, rows, weight, bias, silu, True, config)
+    checked = check != "none"
+    plan = plan_step(x, y, ring, positions, rows, weight, bias, silu, True, checked, False, config)
 
     flag, finish = None, alarms.nothing
-    if check != "none" and pos.is_cpu:
+    if checked and pos.is_cpu:
         check_positions(pos, slots)
     if slots is not None and rows is not None:
         on_host, on_gpu = partial(check_slots, slots, ring.shape[0]), slots.is_cuda and rows.is_cuda
@@ -239,7 +279,8 @@ def causal_conv1d_step(
         slots: `(B,)`: each sequence's place in `ring`, `0..B-1` by default. A slot of -1 skips its
             row and gives zeros.
         check: Raise for a slot that is out of range or repeated, and leave `ring` untouched. That
-            costs one synchronisation if `slots` is on the GPU.
+            costs one synchronisation if `slots` is on the GPU. A negative position raises too, or
+            if `pos` is on the GPU, fails an assertion there, which needs no synchronisation.
         config: Any of `BLOCK_N` and `num_warps`.
     """
     positions, rows = check_arguments(x, ring, pos, weight, bias, activation, slots)

@@ -3,7 +3,7 @@
 A thread loads a run of `RUN` time steps in vectors, and the steps beside it too, which its
 neighbours have just brought into the cache. Taken apart, those are the rows of a ring.
 
-A vector must be aligned, and if the length is `ODD`, a channel's row starts part-way through one.
+A vector must be aligned, and if the layout is `ODD`, a channel's row starts part-way through one.
 So its runs start that much early, and what they take in from the row before is replaced by zeros.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 import labkit.language as ll
 from labkit._runtime.launch import power_of_two, warps_for
@@ -26,7 +27,7 @@ _FAR = tl.constexpr(256)  # steps: beyond any window
 @triton.jit(do_not_specialize=["T", "blocks"])
 def time_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    state_ptr: tl.tensor, blocks_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
+    state_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: None, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ODD: tl.constexpr,
@@ -60,7 +61,7 @@ def time_kernel(
 @triton.jit(do_not_specialize=["T", "blocks", "shares"])
 def time_backward_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, state_ptr: tl.tensor,
-    dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor,
+    dy_ptr: tl.tensor, dnew_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: None,
     dx_ptr: tl.tensor, dstate_ptr: tl.tensor, sums_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor, blocks: tl.tensor, shares: tl.tensor,
     x_strides: tl.tuple, state_strides: tl.tuple, dy_strides: tl.tuple, dnew_strides: tl.tuple,
@@ -97,9 +98,12 @@ def time_backward_kernel(
             grads += (
                 parts.before_activation(dys[u], xs[u * SILU : u * SILU + K], taps, bias, SILU),
             )
+        if SILU:  # its slope may be NaN at a step that does not exist
+            grads = _within(grads, 0, low if ODD else None, high)
         dxs: tl.tuple = ()
         for u in tl.static_range(RUN):
-            sums = parts.add_products(sums, xs[u : u + K], grads[u])
+            exists = (u >= low) & (u < high) if ODD else u < high
+            sums = parts.add_products(sums, xs[u : u + K], grads[u], exists)
             dx = ll.ring_dot(grads[u : u + K], turned)
             dxs += (
                 parts.add_state_gradient(
@@ -186,7 +190,7 @@ def _within(steps: tl.tuple, FIRST: tl.constexpr, low: tl.tensor, high: tl.tenso
     """The steps from `FIRST` on, with zeros for those that belong to another row."""
     kept: tl.tuple = ()
     for j in tl.static_range(FIRST, FIRST + len(steps)):
-        exists = j >= low if high is None else (j >= low) & (j < high)
+        exists = j >= low if high is None else j < high if low is None else (j >= low) & (j < high)
         kept += (tl.where(exists, steps[j - FIRST], 0),)
     return kept
 
@@ -224,12 +228,11 @@ def _store(
 
 
 def choose(
-    shape: tuple[int, int], itemsize: int, width: int, inputs: Sequence[Strides], packed: bool,
-    given: Config,
-) -> dict[str, Any]:  # fmt: skip
-    """The block sizes, for `(steps, channels)`. Most lengths share them, and so a compilation."""
-    steps, channels = shape
-    vector = 16 // itemsize
+    x: Tensor, width: int, output: Strides, inputs: Sequence[Strides], packed: bool, given: Config
+) -> dict[str, Any]:
+    """The block sizes. Most lengths share them, and so a compilation."""
+    batch, steps, channels = (1, *x.shape)[-3:]
+    vector = 16 // x.itemsize
     # A longer run shares its taps and its halo among more steps.
     run = vector * (1 if width <= 8 else 4 if 16 < width <= 32 else 2)
     long = steps % 16 == 0 and steps >= 96 * vector and width <= 4 and not packed
@@ -241,18 +244,28 @@ def choose(
     block_n = given.BLOCK_N or min(power_of_two(channels), max(tile // block_t, 1))
     block_n = min(block_n, _LARGEST_TILE // block_t)
 
+    def drift(strides: Strides) -> tuple[int, int]:
+        """How far into a vector the next sequence starts, and the next channel."""
+        return strides[0] % vector if batch > 1 else 0, strides[2] % vector
+
     def lines_up(strides: Strides) -> bool:
         """Whether the output's vectors are whole vectors of this input too."""
         sequence, step, channel = strides
-        whole_rows = steps % vector == channel % vector == 0
-        dense = channel == steps and steps * channels % vector == 0
-        return step == 1 and sequence % vector == 0 and (whole_rows or dense)
+        dense = steps  # the elements that follow each other with no gap
+        if channel == steps:
+            dense *= channels
+        elif (sequence, channel) == (steps, batch * steps):
+            dense *= batch * channels
+        starts = drift(strides)
+        aligned = not any(starts) or (channel == steps and not starts[0]) or dense == x.numel()
+        return step == 1 and dense % vector == 0 and aligned and starts == drift(output)
 
     return {
         "BLOCK_T": block_t,
         "BLOCK_N": block_n,
         "RUN": run,
-        "ODD": steps % 16 > 0 and not packed,  # Triton compiles apart for multiples of 16 anyway
+        # Triton compiles apart for multiples of 16 anyway.
+        "ODD": (steps % 16 > 0 or any(drift(output))) and not packed,
         "VECTORS": tuple(
             vector if wide and not packed else 1 for wide in (True, *map(lines_up, inputs))
         ),
