@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-# The supported Tritons, other than the one that requirements.txt pins.
-OTHER_TRITONS ?= 3.6.0 3.8.0 3.9.0
-# Which tests `test-broad` looks through, and which run on those other Tritons.
+# The supported versions, other than those that requirements.txt pins.
+OTHER_VERSIONS ?= oldest newest triton-3.8.0
+# Which tests `test-broad` looks through, and which run on those other versions.
 BROAD_TESTS ?= tests
 OTHER_TESTS ?= -m "not (sweep and broad)"
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Tests that need a browser or a new environment, or that read only lab books.
 PINNED_ONLY := test_browser.py test_labbook_browser.py test_install.py bench/test_book.py
+OVERLAY = $(BIN)/python -m pip install --no-compile --upgrade --target $(@D)
 # Each notebook's cells must stay in one process, and in order.
 NBVAL := $(BIN)/pytest --nbval notebooks -n 2 --dist loadfile
 
@@ -27,22 +28,18 @@ test: $(READY)
 	$(PYTEST) -m "not broad"
 	$(NBVAL)
 
-test-all: test test-broad $(OTHER_TRITONS:%=test-triton-%)
+test-all: test test-broad $(OTHER_VERSIONS:%=test-with-%)
 
 test-broad: $(READY)
 	$(PYTEST) -m broad $(BROAD_TESTS)
 
-# The tests and notebooks with another Triton first on the path: every architecture, but one case
-# of each sweep. What never touches Triton is left out.
-test-triton-%: export PYTHONPATH = $(CURDIR)/.venv/triton-$*$(ALSO_FIRST)
-test-triton-%: .venv/triton-%/.installed
-	$(BIN)/python -c 'import triton; assert triton.__version__ == "$*"'
+# The tests and notebooks with other versions first on the path: every architecture, but one case
+# of each sweep. What touches neither PyTorch nor Triton is left out.
+test-with-%: export PYTHONPATH = $(CURDIR)/.venv/$*
+test-with-%: .venv/%/.installed
+	$(BIN)/python -c 'import torch, triton; print(torch.__version__, triton.__version__); assert "/$*/" in triton.__file__'
 	$(PYTEST) $(OTHER_TESTS) $(PINNED_ONLY:%=--ignore tests/%) -k "not HuggingFace and not test_the_example"
 	$(NBVAL)
-
-# Triton 3.6.0 is Colab's, so that run has Colab's other packages too, but for its PyTorch.
-test-triton-3.6.0: ALSO_FIRST = :$(CURDIR)/.venv/colab
-test-triton-3.6.0: .venv/colab/.installed
 
 # Run the notebooks on the CPU and save their outputs.
 notebooks: $(READY)
@@ -64,11 +61,16 @@ $(READY): requirements.txt pyproject.toml
 	touch $@
 
 .venv/triton-%/.installed: | $(READY)
-	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) triton==$*
+	$(OVERLAY) --no-deps triton==$*
 	touch $@
 
-.venv/colab/.installed: tests/colab.txt | $(READY)
+.venv/newest/.installed: requirements-newest.txt | $(READY)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --no-deps --target $(@D) $$(grep -Ev '^(#|torch=|triton=)' $<)
-	PYTHONPATH=$(@D) $(BIN)/python -c 'import ipywidgets; assert "/colab/" in ipywidgets.__file__'
+	$(OVERLAY) --requirement $<
+	touch $@
+
+.venv/oldest/.installed: tests/colab.txt | $(READY)
+	rm -rf $(@D)
+	$(OVERLAY) $$(grep -E '^(torch|triton)=' $<)
+	$(OVERLAY) --no-deps $$(grep -Ev '^(#|torch=|triton=)' $<)
 	touch $@

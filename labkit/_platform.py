@@ -1,15 +1,22 @@
-"""Says, before anything else is imported, if this system or this Triton is not supported."""
+"""Says, before anything else is imported, if this system, PyTorch or Triton is not supported."""
 
 import importlib.util
 import sys
 import warnings
 
-OLDEST, NEWEST = (3, 6), (3, 9)
-TRITONS = "Triton {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+# The oldest and the newest release of each that the tests run on.
+TESTED = {"PyTorch": ((2, 11), (2, 16)), "Triton": ((3, 6), (3, 9))}
 
 
-def supported(version: str) -> bool:
-    return OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST
+def tested(package: str) -> str:
+    """Such as "Triton 3.6 to 3.9"."""
+    oldest, newest = TESTED[package]
+    return "{} {}.{} to {}.{}".format(package, *oldest, *newest)
+
+
+def supported(package: str, version: str) -> bool:
+    oldest, newest = TESTED[package]
+    return oldest <= tuple(map(int, version.split(".")[:2])) <= newest
 
 
 if sys.platform != "linux" and importlib.util.find_spec("triton") is None:
@@ -22,12 +29,13 @@ if sys.platform != "linux" and importlib.util.find_spec("triton") is None:
 import torch  # noqa: E402
 import triton  # noqa: E402
 
-if not supported(triton.__version__):
-    warnings.warn(
-        f"labkit is tested with {TRITONS}, and this is {triton.__version__}. Its kernels and its "
-        "simulator may fail. Install a PyTorch that comes with one of those (2.11 to 2.16).",
-        stacklevel=2,
-    )
+for _package, _version in ("PyTorch", torch.__version__), ("Triton", triton.__version__):
+    if not supported(_package, _version):
+        warnings.warn(
+            f"labkit is tested with {tested(_package)}, and this is {_version}. Its kernels and "
+            f"its simulator may fail. Install {tested('PyTorch')}, which brings its own Triton.",
+            stacklevel=2,
+        )
 
 
 def refuse_amd() -> None:

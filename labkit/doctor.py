@@ -53,7 +53,7 @@ def examine() -> Checkup:
     checks = [
         Check("labkit", labkit.__version__),
         Check("Python", f"{platform.python_version()} on {platform.system()}"),
-        Check("PyTorch", torch.__version__),
+        _version("PyTorch", torch.__version__),
         _triton(),
         _notebooks(),
         _gpu(),
@@ -82,9 +82,13 @@ def _triton() -> Check:
     if _interpreting():
         fix = "Unset TRITON_INTERPRET, and run this again: labkit simulates without it."
         return Check("Triton", f"{version}, with TRITON_INTERPRET set", fix)
-    if not _platform.supported(version):
-        return Check("Triton", version, f"labkit needs {_platform.TRITONS}. {_REINSTALL}")
-    return Check("Triton", version)
+    return _version("Triton", version)
+
+
+def _version(package: str, version: str) -> Check:
+    if _platform.supported(package, version):
+        return Check(package, version)
+    return Check(package, version, f"labkit needs {_platform.tested(package)}. {_REINSTALL}")
 
 
 def _notebooks() -> Check:

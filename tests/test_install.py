@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from labkit import cli, copies, lab
+from labkit import _platform, cli, copies, lab
 
 ROOT = Path(__file__).parents[1]
 NAMES = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
@@ -113,7 +113,18 @@ def test_on_colab_pip_has_nothing_to_replace_and_only_greenlet_to_add():
         ]
         assert {need.name for need in needs} - colab.keys() == {"greenlet", *more}
         assert all(colab[need.name] in need.specifier for need in needs if need.name in colab)
-    assert f"test-triton-{colab['triton']}: .venv/colab" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize(("package", "name"), [("PyTorch", "torch"), ("Triton", "triton")])
+def test_the_versions_that_pip_admits_are_those_that_ci_tests(package, name):
+    def pinned(path):
+        found = re.search(rf"^{name}==(\d+)\.(\d+)", (ROOT / path).read_text(), re.M)
+        return int(found[1]), int(found[2])
+
+    oldest, newest = _platform.TESTED[package]
+    assert (oldest, newest) == (pinned("tests/colab.txt"), pinned("requirements-newest.txt"))
+    admitted = "{}>={}.{},<{}.{}".format(name, *oldest, newest[0], newest[1] + 1)
+    assert f'"{admitted}' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_the_image_is_built_for_the_user_that_we_check_it_with():
@@ -130,9 +141,18 @@ def test_other_systems_are_told_what_works(in_child, platform):
     assert last.startswith("ImportError") and all(w in last for w in ("Binder", "container", "WSL"))
 
 
-@pytest.mark.parametrize(("version", "count"), [("3.5.1", 1), ("3.10.0+git1", 1), ("3.9.0", 0)])
+@pytest.mark.parametrize(
+    ("module", "version", "tested"),
+    [
+        ("torch", "2.17.0+cpu", "PyTorch 2.11 to 2.16"),
+        ("triton", "3.5.1", "Triton 3.6 to 3.9"),
+        ("triton", "3.10.0+git1", "Triton 3.6 to 3.9"),
+        ("triton", "3.9.0", None),
+    ],
+)
 @pytest.mark.sweep
-def test_a_triton_outside_the_range_gets_one_warning(in_child, version, count):
-    result = in_child(f"import triton; triton.__version__ = {version!r}; import labkit, labkit.cli")
-    assert result.stderr.count(f"tested with Triton 3.6 to 3.9, and this is {version}") == count
-    assert result.stderr.count("Warning") == count
+def test_a_version_outside_the_range_gets_one_warning(in_child, module, version, tested):
+    code = f"import {module}; {module}.__version__ = {version!r}; import labkit, labkit.cli"
+    warned = in_child(code).stderr
+    assert warned.count(f"tested with {tested}, and this is {version}") == bool(tested)
+    assert warned.count("Warning") == bool(tested)

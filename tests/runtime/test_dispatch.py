@@ -16,6 +16,8 @@ import labkit.language as ll
 from labkit import doctor
 from labkit._runtime import indices
 
+HAS_JIT_TRACE = hasattr(torch.jit, "trace")  # PyTorch 2.16 has removed it
+
 
 def leaves(call):
     tensors = dict(zip(call.tensors, call.fresh(), strict=True))
@@ -136,8 +138,8 @@ def test_transforms_are_refused_by_name(call):
         (lambda: torch.func.grad(function)(x), "torch.func|no backward"),
         (lambda: torch.func.jvp(function, (x,), (x.clone(),)), "torch.func"),
         (lambda: torch.func.functionalize(function)(x), "torch.func"),
-        (lambda: torch.jit.trace(function, x), "torch.jit.trace"),
         (forward_mode, "forward-mode"),
+        *([(lambda: torch.jit.trace(function, x), "torch.jit.trace")] if HAS_JIT_TRACE else []),
     ]:
         with pytest.raises(
             (NotImplementedError, ValueError), match=f"labkit.{call.name} .*({words})"
