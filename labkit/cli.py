@@ -124,13 +124,12 @@ def _lab(arguments: argparse.Namespace) -> bool:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from labkit.sim.checker.report import Run
-    from labkit.sim.checker.script import run_script
+    from labkit.sim.report import Report
+    from labkit.sim.script import run_script
 
-    limits = {name: getattr(arguments, name) for name in ("max_steps", "max_lanes")}
-    given = {name: limit for name, limit in limits.items() if limit is not None}
-    run = Run(arguments.arch, profiled=arguments.profile, seed=arguments.seed, **given)
-    return run_script(run, arguments.script, arguments.passed_on, arguments.strict)
+    findings = Report(arguments.arch, profiles={} if arguments.profile else None)
+    options = {name: getattr(arguments, name) for name in ("seed", "max_steps", "max_lanes")}
+    return run_script(findings, arguments.script, arguments.passed_on, arguments.strict, **options)
 
 
 def _grade(arguments: argparse.Namespace) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from labkit.cli import main
-from labkit.sim.checker import report
+from labkit.sim import report
 
 KERNEL = """
 import sys, threading, torch, triton, triton.language as tl
@@ -70,7 +70,7 @@ def test_a_warning_is_shown_once_and_fails_only_on_request(check):
 def test_an_error_fails_even_if_the_script_hides_it(check, monkeypatch, code):
     monkeypatch.setattr("threading.excepthook", id)
     status, out, _ = check(code)
-    assert status == 1 and out.count("my script.py:7: error [OutOfBoundsError]") == 1
+    assert status == 1 and out.count("my script.py:7: error [out-of-bounds]") == 1
 
 
 def test_a_launch_too_large_never_counts_as_clean(check):

@@ -1,6 +1,7 @@
 """Promises about the repository as a whole."""
 
 import ast
+import graphlib
 import json
 import re
 import tomllib
@@ -15,16 +16,15 @@ from tools import update_tables
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(ROOT.glob("labkit/**/*.py"))
 # What each part of labkit may import, besides itself.
-BASE = {"_platform", "_triton", "_runtime"}
+BASE = {"_platform", "_runtime"}
 MAY_IMPORT = {
-    "_triton": set(),
     "_runtime": BASE,
     "language": BASE,
     "ops": BASE | {"language"},
     "reference": BASE | {"ops"},
     "dropin": BASE | {"ops"},
-    "sim": BASE | {"language"},
-    "bench": BASE,
+    "sim": set(),
+    "bench": BASE | {"sim"},
     "ui": BASE | {"bench", "sim"},
 }
 HANDS_OVER = ROOT / "labkit/_runtime/simulated.py"
@@ -52,12 +52,24 @@ def test_imports_point_one_way():
 def test_tritons_private_names_stay_in_one_place():
     inside = re.compile(r"\b(tl|triton)\.(core|runtime|compiler|knobs|_\w+(?<!__))\b|\.handle\b")
     users = {
-        path.relative_to(ROOT).parts[1]
+        re.sub(r"(?<=^sim/internals/).*", "", str(path.relative_to(ROOT / "labkit")))
         for path in SOURCES
         if any(name.startswith(PRIVATE) for name in imports(path))
         or inside.search(path.read_text())
     }
-    assert users == {"_triton"}
+    assert users == {"sim/internals/", "_runtime/driver.py", "language/_internals.py"}
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    def module(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    modules = set(map(module, SOURCES))
+    needs = {
+        module(path): {n if n in modules else n.rpartition(".")[0] for n in imports(path)} & modules
+        for path in SOURCES
+    }
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_the_simulator_loads_on_first_use(in_child):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import triton
 
-from labkit._triton.driver import programs_per_sm
+from labkit._runtime.driver import programs_per_sm
 from labkit.sim import Compiled
 from tools.counter_cases import CASES
 

@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from labkit._runtime import simulated
-from labkit._triton import driver
+from labkit._runtime import driver, simulated
 
 
 class Alarm:

@@ -10,8 +10,7 @@ import torch
 
 from labkit import _platform
 from labkit._runtime import simulated
-from labkit._triton.driver import Launcher, direct_launcher
-from labkit._triton.warmup import WarmedUp
+from labkit._runtime.driver import Launcher, direct_launcher
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -87,7 +86,7 @@ class Plan:
             return launcher
         with on_device(device):
             compiled = self._through_triton(tensors)
-        if not self.takes_addresses or isinstance(compiled, WarmedUp):  # a stand-in GPU ran it
+        if not self.takes_addresses:
             return None
         tail = [self.arguments[name] for name in self._kernel.arg_names[len(tensors) :]]
         launcher = direct_launcher(compiled, self.programs, device, tail)
@@ -124,8 +123,7 @@ def check_size(launches: Sequence[tuple[Plan, Tensors]]) -> None:
 
     every_tensor = [tensor for _, tensors in launches for tensor in tensors]
     if every_tensor[0] is not None and simulated.takes(every_tensor[0]):
-        with torch._C.DisableTorchFunction():  # a stand-in GPU must not see the rehearsal
-            simulated.check_size(start, sum(plan.programs for plan, _ in launches), every_tensor)
+        simulated.check_size(start, sum(plan.programs for plan, _ in launches), every_tensor)
 
 
 class Cache(dict[tuple[Any, ...], R]):
@@ -135,6 +133,8 @@ class Cache(dict[tuple[Any, ...], R]):
         _caches.append(self)
 
     def remember(self, key: tuple[Any, ...], value: R) -> R:
+        if simulated.fakes_a_gpu():
+            return value
         if len(self) >= REMEMBERED:
             self.clear()
         self[key] = value
@@ -178,7 +178,6 @@ def on_device(device: int) -> Iterator[None]:
         yield
 
 
-@functools.cache
 def processors(device: torch.device) -> int:
     """The SMs of a GPU."""
     if device.type == "cpu":

@@ -12,11 +12,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from labkit._runtime import alarms, launch
+from labkit._runtime import alarms, launch, simulated
 from labkit._runtime.dispatch import PLAIN_TYPES, is_watched
+from labkit._runtime.driver import Launcher
 from labkit._runtime.layout import extent
-from labkit._triton.driver import Launcher
-from labkit._triton.launches import interceptor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +36,7 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or is_watched() or interceptor():
+            if torch.compiler.is_compiling() or is_watched() or simulated.session():
                 return function(*args, **kwargs)
             values = (*args, *kwargs.values())
             key, addresses, capacities = _inspect(values, kwargs)

@@ -1,14 +1,13 @@
 """The one place that hands a launch to the simulator, which is loaded only then."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from labkit._triton.launches import interceptor
-
 if TYPE_CHECKING:
-    from labkit.sim.machine import Settings
+    from labkit.sim import Options, Session
 
 H100_SMS = 132  # the simulator stands for that card
 
@@ -24,19 +23,30 @@ class TooLarge(Exception):
         self.times = times
 
 
+def session() -> "Session | None":
+    """The simulation that this thread is in. There is none while the simulator is not loaded."""
+    current = getattr(sys.modules.get("labkit.sim"), "current", None)
+    return current() if current else None
+
+
 def takes(tensor: torch.Tensor) -> bool:
-    """Whether a launch on `tensor` is the simulator's. Inside `labkit.simulate`, all are."""
-    return tensor.is_cpu or interceptor() is not None
+    """Whether a launch on `tensor` is the simulator's. Inside a simulation, all are."""
+    return tensor.is_cpu or session() is not None
 
 
-def settings() -> "Settings":
-    from labkit.sim.simulation import Settings, current_settings
+def fakes_a_gpu() -> bool:
+    """Whether `torch.cuda` answers for a fake GPU, of which nothing should be remembered."""
+    open_session = session()
+    return open_session is not None and open_session.options.fake_gpu
 
-    return current_settings() or Settings()
+
+def resident_programs() -> int:
+    open_session = session()
+    return open_session.resident if open_session else H100_SMS
 
 
 def check_elements(count: int) -> None:
-    if (times := count / settings().max_lanes) > 1:
+    if (times := count / _limits().max_lanes) > 1:
         raise TooLarge(times)
 
 
@@ -44,22 +54,40 @@ def check_size(
     start: Callable[[], object], programs: int, tensors: Sequence[torch.Tensor | None]
 ) -> None:
     """Raise `TooLarge` if the launches of `start()` are. Nothing is written."""
-    from labkit.sim.rehearsal import share_of_limits
+    from labkit.sim import share_of_limits
 
-    limits = settings()
+    limits = _limits()
     largest = max(tensor.numel() for tensor in tensors if tensor is not None)
     if programs <= _FEW_PROGRAMS and largest * _MOST_STEPS_PER_ELEMENT <= limits.max_steps:
-        return  # a rehearsal would take about as long as the launch
+        return  # foreseeing the cost would take about as long as the launch
     if (times := share_of_limits(start, limits)) > 1:
         raise TooLarge(times)
 
 
 def run(start: Callable[[], object], headroom: int = _HEADROOM) -> None:
-    """Call `start()` inside the caller's simulation, or else inside one of its own."""
-    if interceptor():
+    """Call `start()` inside the caller's simulation, or else inside one of its own.
+
+    Like PyTorch's operations, that one lets a result overflow in silence.
+    """
+    if session():
         start()
         return
-    from labkit.sim.simulation import for_own_kernels
+    from labkit.sim import Options, Session
 
-    with for_own_kernels(headroom):
+    options = Options(
+        max_steps=headroom * Options.max_steps,
+        max_lanes=headroom * Options.max_lanes,
+        max_record=None,
+        fake_gpu=False,
+        tracks_taint=False,
+        warns=True,
+    )
+    with Session(options):
         start()
+
+
+def _limits() -> "Options":
+    from labkit.sim import Options
+
+    open_session = session()
+    return open_session.options if open_session else Options()

@@ -7,7 +7,7 @@ They meet in `anyone`, and only its result may steer a loop that has a barrier i
 import triton
 import triton.language as tl
 
-from labkit._triton.language import launch_option, needs_nvidia
+from labkit.language._internals import launch_option, needs_nvidia
 
 TIMEOUT = tl.constexpr(20.0)  # seconds
 

@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from labkit._triton.language import aggregate, launch_option, needs_nvidia, to_tensor
+from labkit.language._internals import aggregate, launch_option, needs_nvidia, to_tensor
 
 BUDGET = 32 * 1024  # bytes in one set of bins
 _BUDGET = tl.constexpr(BUDGET)

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from labkit._triton.language import pointer_aggregate
+from labkit.language._internals import pointer_aggregate
 
 _NONE = tl.constexpr("")  # Triton 3.6 cannot pass a bare string on as a default
 _moves_a_copy = triton.must_use_result("It gives a new block pointer, so assign it: p = ...")

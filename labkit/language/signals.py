@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from labkit._triton.language import to_tensor
 from labkit.language import _spin
+from labkit.language._internals import to_tensor
 from labkit.language._spin import TIMEOUT
 
 _GPU = tl.constexpr("gpu")  # Triton 3.6 cannot pass a bare string on as a default

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 
 from labkit._runtime import checks, simulated
+from labkit._runtime.driver import programs_per_sm
 from labkit._runtime.launch import on_device, processors
-from labkit._triton.driver import programs_per_sm
-from labkit._triton.launches import jit_function
-from labkit._triton.warmup import WarmedUp
 
 _COUNTER = "barrier_ptr"
 
@@ -23,11 +22,9 @@ def resident_programs(kernel: Any, /, *args: Any, **meta: Any) -> int:
     """
     first, meta = _complete(kernel, args, meta)
     if simulated.takes(first):
-        return simulated.settings().resident
+        return simulated.resident_programs()
     with on_device(first.get_device()):
         compiled = kernel.warmup(*args, grid=(1,), **meta)
-        if isinstance(compiled, WarmedUp):  # a stand-in GPU, in another thread's simulation
-            return simulated.settings().resident
         return processors(first.device) * programs_per_sm(compiled)
 
 
@@ -61,10 +58,10 @@ def _complete(
     kernel: Any, args: Sequence[Any], meta: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """The tensor that decides the device, and the keywords of the launch."""
-    if jit_function(kernel) is not kernel:
+    if not isinstance(kernel, triton.JITFunction):
         raise TypeError(
-            "kernel must be a plain @triton.jit function: with @triton.autotune or "
-            "@triton.heuristics, what fits would depend on the choice. Pass kernel.fn and a config"
+            f"kernel={kernel!r} must be a plain @triton.jit function. With @triton.autotune or "
+            "@triton.heuristics, what fits would depend on the choice: pass kernel.fn and a config"
         )
     tensors = [value for value in (*args, *meta.values()) if isinstance(value, torch.Tensor)]
     if not tensors:

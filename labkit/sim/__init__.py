@@ -1,10 +1,22 @@
-"""Run and compile Triton kernels on a machine that has no GPU."""
+"""Run and compile Triton kernels on a machine that has no GPU.
 
-from labkit.sim.checker import check
+`run` is the way in: it calls a function with some `Options`, and gives a `Trace` of its launches
+and of each `Finding`. `simulate` and `check` are presets of it that raise and warn.
+"""
+
+from labkit.sim.access import Access
+from labkit.sim.comparison import absolute_errors, relative_error
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
-from labkit.sim.simulation import simulate
-from labkit.sim.trace import Access, Finding, Launch, Trace
+from labkit.sim.findings import Finding
+from labkit.sim.internals.compiler import always_compiling
+from labkit.sim.internals.launches import jit_function, recorded
+from labkit.sim.internals.no_gpu import explain_missing_gpu
+from labkit.sim.options import Options
+from labkit.sim.presets import check, run_on, simulate
+from labkit.sim.sampling import share_of_limits
+from labkit.sim.session import Session, current, run
+from labkit.sim.trace import Launch, Trace
 
 __all__ = [
     "Access",
@@ -14,10 +26,22 @@ __all__ = [
     "KernelError",
     "KernelWarning",
     "Launch",
+    "Options",
     "OutOfBoundsError",
     "RaceError",
+    "Session",
     "Trace",
+    "absolute_errors",
+    "always_compiling",
     "check",
     "compile",
+    "current",
+    "explain_missing_gpu",
+    "jit_function",
+    "recorded",
+    "relative_error",
+    "run",
+    "run_on",
+    "share_of_limits",
     "simulate",
 ]

@@ -7,8 +7,9 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from labkit._triton.compiler import ARCHITECTURES, compile_offline, cuobjdump
-from labkit._triton.threads.assembly import load_width
+from labkit.sim.cards import arch_number
+from labkit.sim.internals.compiler import compile_offline, cuobjdump
+from labkit.sim.internals.ir.assembly import load_width
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*\b0x([0-9a-f]+)")
@@ -18,18 +19,18 @@ class Compiled:
     """A kernel as one GPU would run it."""
 
     def __init__(self, kernel: Any, arch: str) -> None:
-        self._kernel = kernel
+        self.kernel = kernel  # as Triton compiled it
         self.arch = arch
 
     @property
     def ttgir(self) -> str:
         """Triton's own GPU code, which shows how each block is spread over threads."""
-        return str(self._kernel.asm["ttgir"])
+        return str(self.kernel.asm["ttgir"])
 
     @property
     def ptx(self) -> str:
         """NVIDIA's portable assembly language."""
-        return str(self._kernel.asm["ptx"])
+        return str(self.kernel.asm["ptx"])
 
     @property
     def sass(self) -> str:
@@ -52,7 +53,7 @@ class Compiled:
     def shared(self) -> int:
         """Bytes of shared memory per program: Triton's own, plus any that inline PTX declares."""
         declared = re.findall(r"\.shared\s[^;\[]*\.[busf](\d+)\s+\w+\[(\d+)\]", self.ptx)
-        return int(self._kernel.metadata.shared) + sum(int(b) // 8 * int(n) for b, n in declared)
+        return int(self.kernel.metadata.shared) + sum(int(b) // 8 * int(n) for b, n in declared)
 
     @property
     def load_width(self) -> int:
@@ -72,7 +73,7 @@ class Compiled:
 
     def _dump(self, part: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self._kernel.asm["cubin"])
+            file.write(self.kernel.asm["cubin"])
             file.flush()
             command = [cuobjdump(), part, file.name]
             return subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -89,7 +90,7 @@ class Compiled:
 
     def __repr__(self) -> str:
         return (
-            f"<{self._kernel.name} for {self.arch}: {self.registers} registers, "
+            f"<{self.kernel.name} for {self.arch}: {self.registers} registers, "
             f"{self.spills} bytes spilled, {self.shared} bytes shared>"
         )
 
@@ -98,14 +99,6 @@ def _opcode(instruction: str) -> str:
     name = next(word for word in instruction.split() if not word.startswith("@"))
     # The assembler spells about half of its moves as a multiply-add by zero, to use idle units.
     return "MOV" if name.startswith("IMAD.MOV") else name.split(".")[0]
-
-
-def arch_number(arch: str) -> int:
-    number = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
-    if not number or int(number[1]) not in ARCHITECTURES:
-        known = ", ".join(f"sm_{n}" for n in ARCHITECTURES)
-        raise ValueError(f"arch={arch!r} must be one of {known}")
-    return int(number[1])
 
 
 _by_hash: dict[str, Compiled] = {}

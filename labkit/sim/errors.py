@@ -1,13 +1,13 @@
-"""What the simulator raises."""
+"""The exceptions and the warning in which a finding reaches a program."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from labkit._triton.interpreter.contract import Site as Site
+import triton
 
-Index = tuple[int, ...]
-
-TOO_LARGE = "too large to check"
-UNSUPPORTED = "that the simulator cannot run"
+from labkit.sim.findings import Finding
+from labkit.sim.memory import Index
+from labkit.sim.source import Site
 
 
 class KernelError(Exception):
@@ -18,9 +18,8 @@ class KernelError(Exception):
         index: The element of that argument, in the tensor's own shape.
         programs: The programs involved, numbered with grid axis 0 running fastest.
         site: The source line.
+        finding: All that is known of it, if it comes from a launch.
     """
-
-    _unchecked = ""  # if it is the simulator that fell short, how: such as "too large to check"
 
     def __init__(
         self,
@@ -30,12 +29,20 @@ class KernelError(Exception):
         index: Index | None = None,
         programs: Iterable[int] = (),
         site: Site | None = None,
+        finding: Finding | None = None,
     ) -> None:
-        super().__init__(message)
+        Exception.__init__(self, message)  # some subclasses are Triton's too, with other arguments
         self.argument = argument
         self.index = index
         self.programs = tuple(programs)
         self.site = site
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> Any:
+        return Exception.__reduce__(self)
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback: the message already has the line."""
@@ -54,6 +61,14 @@ class DeadlockError(KernelError):
     """Every running program waits for something that can no longer happen."""
 
 
+class CompilerError(KernelError, triton.CompilationError):
+    """The compiler refuses the kernel."""
+
+
+class ResourceError(KernelError, triton.OutOfResources):
+    """The launch needs more than the card has."""
+
+
 class KernelWarning(UserWarning):
     """Probably a mistake, or something that could not be checked. The launch goes on.
 
@@ -69,12 +84,22 @@ class KernelWarning(UserWarning):
         self.site = site
 
 
-def unchecked(error: KernelError, why: str) -> KernelError:
-    """Mark an error as one that finds no fault with the kernel."""
-    error._unchecked = why
-    return error
+_BY_KIND = {
+    "out-of-bounds": OutOfBoundsError,
+    "race": RaceError,
+    "colliding-store": RaceError,
+    "deadlock": DeadlockError,
+    "compile": CompilerError,
+    "resources": ResourceError,
+}
 
 
-def element(argument: str, index: Index) -> str:
-    """Spell an element as a reader would index it: ``x_ptr[2, 5]``."""
-    return f"{argument}[{', '.join(map(str, index or (0,)))}]"
+def error_for(finding: Finding) -> KernelError:
+    return _BY_KIND.get(finding.kind, KernelError)(
+        finding.message,
+        argument=finding.argument,
+        index=finding.index,
+        programs=finding.programs,
+        site=finding.site,
+        finding=finding,
+    )

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from labkit._runtime import checks
-from labkit._triton.interpreter.contract import Ints as Ints
-from labkit._triton.interpreter.contract import Mask as Mask
-from labkit.sim.errors import Index
+from labkit.sim.internals.interpreter.contract import Ints as Ints
+from labkit.sim.internals.interpreter.contract import Mask as Mask
+
+Index = tuple[int, ...]
 
 TAG_SHIFT = 51
 _MIDDLE = 1 << (TAG_SHIFT - 1)  # leaves room for wild offsets of either sign below the tag
@@ -26,6 +26,11 @@ _MAX_BUFFERS = (1 << (63 - TAG_SHIFT)) - 1
 
 # Finds the tensor that holds an address, and a name for it, among those that are no argument.
 Lookup = Callable[[int], tuple[str, torch.Tensor] | None]
+
+
+def element(argument: str, index: Index) -> str:
+    """Spell an element as a reader would index it: ``x_ptr[2, 5]``."""
+    return f"{argument}[{', '.join(map(str, index or (0,)))}]"
 
 
 class Buffer:
@@ -126,11 +131,20 @@ class AddressSpace:
                 f"{name} is on {tensor.device}, but the simulator runs CPU tensors. "
                 "Pass tensor.cpu(), or launch outside `with labkit.simulate()` to use the GPU."
             )
-        checks.in_memory(name, tensor)
         if len(self.buffers) == _MAX_BUFFERS:
             raise ValueError(f"a simulated launch can reach at most {_MAX_BUFFERS} tensors")
-        self.buffers.append(Buffer(name, tensor, len(self.buffers) + 1))
-        return self.buffers[-1]
+        try:
+            buffer, storage = Buffer(name, tensor, len(self.buffers) + 1), tensor.untyped_storage()
+            room = storage.data_ptr() and storage.data_ptr() + storage.nbytes() - buffer.address
+        except RuntimeError:  # it is a lazy zero, or only wraps another tensor
+            room = -1
+        if room < 0 or room < buffer.nbytes:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but no memory that holds all its "
+                "elements. Was its storage freed or resized, as FSDP does between uses?"
+            )
+        self.buffers.append(buffer)
+        return buffer
 
     def owner(self, pointer: int) -> Buffer | None:
         tag = pointer >> TAG_SHIFT

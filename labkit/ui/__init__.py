@@ -1,6 +1,6 @@
 """Figures, tables and widgets for notebooks. Needs the `lab` extra, and knows no chapter."""
 
-from labkit._triton.driver import explain_missing_gpu
+from labkit.sim import explain_missing_gpu
 from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
 from labkit.ui.book_view import LabBookView
 from labkit.ui.contention import contention

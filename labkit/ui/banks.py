@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from labkit.sim import Launch
 from labkit.sim.memory import Ints
+from labkit.sim.placement import OFF, Placement, explained
 from labkit.sim.profile.requests import BANKS, banks_of
-from labkit.sim.threads.placement import OFF, Placement, explained
 from labkit.ui.picture import ORANGE, PALE, SKY
 
 _TICKS = [0, 8, 16, 24, 31]
@@ -18,7 +18,7 @@ _TICKS = [0, 8, 16, 24, 31]
 
 def shared_adds(launch: Launch) -> list[Ints]:
     """For each add to shared bins, in order: its banks, indexed by warp, thread and request."""
-    adds = [access for access in launch.select(kind="atomic") if access._buffer.on_chip]
+    adds = [access for access in launch.select(kind="atomic") if access.buffer.on_chip]
     if not adds:
         return []
     with explained(launch):

@@ -35,9 +35,9 @@ def warp_queues(launch: Launch) -> Ints:
 def _busiest_bin(launch: Launch, argument: str) -> int:
     """The longest queue that plain global atomics would make: the scale for every method."""
     bins = [
-        access.indices[1 if access._buffer.on_chip else -1]
+        access.indices[1 if access.buffer.on_chip else -1]
         for access in launch.select(kind="atomic")
-        if access._buffer.on_chip or access.argument == argument
+        if access.buffer.on_chip or access.argument == argument
     ]
     return int(np.bincount(np.concatenate([[0], *bins])).max())
 

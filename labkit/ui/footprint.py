@@ -14,8 +14,9 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Launch, Trace
+from labkit.sim.cards import WARP
 from labkit.sim.memory import Buffer, Ints
-from labkit.sim.threads.placement import WARP, Placement, explained
+from labkit.sim.placement import Placement, explained
 from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WIDTH, Picture, Sheet
 
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
@@ -101,11 +102,11 @@ class Layout:
 
 def _masked_places(access: Access, layout: Layout) -> Ints:
     """Where the masked lanes would have been. Those past the end of a row stay beside it."""
-    buffer = access._buffer
-    if access._block is None or access._on is None or not buffer.nbytes:
+    buffer = access.buffer
+    if access.block is None or access.mask is None or not buffer.nbytes:
         return np.zeros((2, 0), np.int64)
-    offsets = np.atleast_2d(access._block // buffer.itemsize)
-    on = access._on.reshape(offsets.shape)
+    offsets = np.atleast_2d(access.block // buffer.itemsize)
+    on = access.mask.reshape(offsets.shape)
     along = (buffer.strides or (1,))[-1] or 1
     # In a block that is stored turned over, another axis than the last runs along the rows.
     axes = [a for a in range(on.ndim) if on.shape[a] > 1]
@@ -139,7 +140,7 @@ class Footprint:
     ) -> None:
         """To go by warp or thread, it needs the `threads` of each access's lanes."""
         self.colours = _COLOURS[by]
-        self.layout = layout = Layout(accesses[0]._buffer.shape)
+        self.layout = layout = Layout(accesses[0].buffer.shape)
         places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
         owners = [a.program if by == "program" else i for i, a in enumerate(accesses)]
         programs = np.repeat(owners, [a.offsets.size for a in accesses])
@@ -226,7 +227,7 @@ def touched(
     if by not in _OWNERS:
         raise ValueError(f"by={by!r} must be 'program' or 'access', or 'warp' or 'thread'")
     launch = last_launch(run)
-    names = arguments or tuple(buffer.name for buffer in launch._buffers)
+    names = arguments or tuple(buffer.name for buffer in launch.buffers)
     by_thread = _first_threads(launch, names, arch) if by in ("warp", "thread") else None
     panels = [
         (

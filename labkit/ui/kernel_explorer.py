@@ -14,8 +14,8 @@ from labkit.bench import Record
 from labkit.bench.cases import Result
 from labkit.bench.sweep import Setting, Sweep, size_of
 from labkit.sim import KernelError
+from labkit.sim.cards import CARDS
 from labkit.sim.profile import Profile
-from labkit.sim.profile.occupancy import CARDS
 from labkit.ui import reason, stopwatch
 from labkit.ui.explorer import WORKING, Explorer, as_text, menu, slider, small_print
 from labkit.ui.footprint import touched
@@ -118,7 +118,7 @@ def footprints(*tensors: str, title: Callable[[Trial], str] | None = None) -> di
 
     def draw(by: Any, trial: Trial, _: Mapping[str, Any]) -> Picture:
         heading = title(trial) if title else None
-        used = dict.fromkeys(a.argument for a in trial.launch.accesses if not a._buffer.on_chip)
+        used = dict.fromkeys(a.argument for a in trial.launch.accesses if not a.buffer.on_chip)
         return touched(trial.launch, *(tensors or used), by=by, title=heading, width=NARROW)
 
     return {f"by {by}": partial(draw, by) for by in ("program", "warp", "thread")}
@@ -273,7 +273,7 @@ def _with_reason(view: _View, trial: Trial) -> _View:
     try:
         profile = trial.profile
     except KernelError as error:
-        trial.launch.compile(trial.launch._arch)  # if that is the cause, it has the real error
+        trial.launch.compile(trial.launch.arch)  # if that is the cause, it has the real error
         return view._replace(summary=f"No counts: {error}", remarks=warnings)
     summary = reason.summary(profile)
     if len(trial.launches) > 1:

@@ -7,7 +7,7 @@ import torch
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
-from labkit.sim.errors import Index
+from labkit.sim.memory import Index
 from labkit.ui.footprint import Layout
 from labkit.ui.picture import INK, PALE, RED, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
 from labkit.ui.text import counted

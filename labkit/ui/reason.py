@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from labkit.sim.cards import SECTOR
 from labkit.sim.profile import Profile
 from labkit.sim.profile.requests import Line
-from labkit.sim.trace import SECTOR
 from labkit.ui.text import counted
 
 _MOST_ROWS = 4

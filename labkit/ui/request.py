@@ -6,11 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
-from labkit._triton.threads.outline import Instruction
 from labkit.sim import Access, Launch, Trace
+from labkit.sim.access import AccessKind
+from labkit.sim.cards import SECTOR, WARP
+from labkit.sim.internals.ir.outline import Instruction
 from labkit.sim.memory import Ints
-from labkit.sim.threads.placement import OFF, WARP, Placement, addresses, explained
-from labkit.sim.trace import SECTOR, Kind
+from labkit.sim.placement import OFF, Placement, addresses, explained
 from labkit.ui.footprint import last_launch
 from labkit.ui.picture import INK, ORANGE, PALE, SKY, WIDTH, Picture, Sheet
 
@@ -28,7 +29,7 @@ class Request(NamedTuple):
 
     @classmethod
     def all_of(cls, access: Access, instruction: Instruction, warp: int) -> list["Request"]:
-        buffer = access._buffer
+        buffer = access.buffer
         start = buffer.address - buffer.tensor.untyped_storage().data_ptr() % SECTOR
         origin, requests = start // SECTOR * SECTOR, []
         for by_lane in addresses([access], instruction)[warp]:
@@ -54,7 +55,7 @@ class Request(NamedTuple):
 def request(
     run: Launch | Trace,
     argument: str,
-    kind: Kind | None = None,
+    kind: AccessKind | None = None,
     *,
     program: int = 0,
     warp: int = 0,
@@ -71,7 +72,7 @@ def request(
         made = [
             each
             for access in launch.select(argument, kind)
-            if access.program == program and not access._buffer.on_chip
+            if access.program == program and not access.buffer.on_chip
             for instruction in placement.instructions(access, hoisted=False)
             if instruction.path != "tma"
             for each in Request.all_of(access, instruction, warp)

@@ -7,7 +7,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from labkit.sim import Access
-from labkit.sim.trace import SECTOR
+from labkit.sim.cards import SECTOR
 from labkit.ui.picture import BLUE, ORANGE, PALE, WIDTH, Picture, Sheet
 
 _ACROSS = 16  # sectors in a line of the picture
@@ -43,7 +43,7 @@ def sectors(accesses: Mapping[str, Access], title: str) -> Picture:
 def _strip(access: Access) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
     """One value per byte: 0 if untouched, 1 if only its sector is, 2 if it is asked for."""
     line = _ACROSS * SECTOR
-    at = access._offsets + access._buffer.address
+    at = access.byte_offsets + access.buffer.address
     at = at - (at.min() // SECTOR * SECTOR if at.size else 0)
     lines = min(int(at.max(initial=0)) // line + 1, _MOST_LINES)
     at = at[at < lines * line]

@@ -11,9 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Finding, Launch, Trace
-from labkit.sim.errors import element
-from labkit.sim.ordering import _addresses
-from labkit.sim.threads.placement import OFF, Placement, addresses
+from labkit.sim.memory import element
+from labkit.sim.placement import OFF, Placement, addresses
 from labkit.ui.footprint import last_launch
 from labkit.ui.picture import (
     BLUE,
@@ -52,8 +51,8 @@ def _only_looks(access: Access) -> bool:
     """Whether it reads a flag, and leaves it as it was."""
     if access.order is None or access.kind == "store":
         return False
-    polls = access._swapped is not None or access.order.sem == "acquire"
-    return access.kind == "load" or (polls and access._idle)
+    polls = access.swapped is not None or access.order.sem == "acquire"
+    return access.kind == "load" or (polls and access.changed_nothing)
 
 
 def _retries(launch: Launch) -> dict[Access, Access]:
@@ -69,7 +68,7 @@ def _retries(launch: Launch) -> dict[Access, Access]:
 
 def _acquired(launch: Launch) -> dict[Access, set[int]]:
     """Each acquire, with the addresses at which it found what it was waiting for."""
-    retries, parked = _retries(launch), dict(launch._waits)
+    retries, parked = _retries(launch), dict(launch.waits)
     last = {access.program: access for access in launch.accesses}
     stuck = {last[program] for program, step in parked.items() if last[program].step < step}
     found = {}
@@ -77,9 +76,9 @@ def _acquired(launch: Launch) -> dict[Access, set[int]]:
         if access.order and access.order.acquires and access not in stuck:
             again = retries.get(access)
             if again is None:
-                found[access] = _addresses(access)
+                found[access] = access.cells()
             elif again.argument == access.argument:  # of a block of flags, some may have come
-                found[access] = _addresses(access) - _addresses(again)
+                found[access] = access.cells() - again.cells()
     return {access: flags for access, flags in found.items() if flags}
 
 
@@ -88,12 +87,12 @@ def _locks(launch: Launch) -> list[Pair]:
     taken: dict[int, Access] = {}
     locks = []
     for access in launch.accesses:
-        if access.kind != "load" and not access._idle and access._offsets.size == 1:
-            (address,) = _addresses(access)
+        if access.kind != "load" and not access.changed_nothing and access.byte_offsets.size == 1:
+            (address,) = access.cells()
             lock = taken.pop(address, None)
             if lock and lock.program == access.program and lock.site != access.site:
                 locks.append((lock, access))
-            elif access._swapped is not None or (access.order and access.order.sem == "acquire"):
+            elif access.swapped is not None or (access.order and access.order.sem == "acquire"):
                 taken[address] = access
     return locks
 
@@ -117,12 +116,12 @@ def _hand_overs(launch: Launch) -> list[Pair]:
         implied = {earlier for each in news for earlier in follows[each]}
         pairs += [(each, access) for each in sorted(news - implied, key=lambda a: a.step)]
         mine |= news | implied
-        for flag in _addresses(access, written=True) if access.kind == "store" else ():
+        for flag in access.cells(written=True) if access.kind == "store" else ():
             released[flag].clear()
         if access.order and access.order.releases and not _only_looks(access):
             follows[access] = set(mine)
             mine.add(access)
-            for flag in _addresses(access, written=True):
+            for flag in access.cells(written=True):
                 released[flag].add(access)
     return pairs
 
@@ -148,7 +147,7 @@ def _kinds(launch: Launch, hand_overs: list[Pair], locks: list[Pair]) -> dict[Ac
 def _waits(launch: Launch) -> list[tuple[int, int, int]]:
     """(program, from, to): between two tries on one line, and after a try that nothing follows."""
     spans = [(look.program, look.step, again.step) for look, again in _retries(launch).items()]
-    for program, parked in launch._waits:
+    for program, parked in launch.waits:
         mine = [access.step for access in launch.accesses if access.program == program]
         then = next((step for step in mine if step >= parked), len(launch.accesses))
         spans.append((program, max(step for step in mine if step < parked), then))
@@ -180,7 +179,7 @@ def _draw_warps(
     axes: Axes, launch: Launch, race: Finding, placement: Placement, kinds: dict[Access, str]
 ) -> list[Artist]:
     """One program's accesses around a race between two of its warps, with a row for each warp."""
-    mine = [a for a in launch.accesses if a.program == race.programs[0] and not a._buffer.on_chip]
+    mine = [a for a in launch.accesses if a.program == race.programs[0] and not a.buffer.on_chip]
     ends = [mine.index(access) for access in race.accesses]
     shown = sorted({i for end in ends for i in range(max(end - 3, 0), min(end + 4, len(mine)))})
     passed, entries = None, []
@@ -299,6 +298,7 @@ def timeline(
         FuncFormatter(lambda y, _: launch.program_id(int(y)) if 0 <= y < programs else "")
     )
     if inside and placement:
+        assert inside.argument and inside.index is not None
         heading = (
             f"Inside program {launch.program_id(inside.programs[0])}: warps {inside.warps[0]} and "
             f"{inside.warps[1]} race on {element(inside.argument, inside.index)}"

@@ -8,9 +8,8 @@ import torch
 
 from labkit.bench.runner import error_of
 from labkit.bench.sweep import Setting, Sweep
-from labkit.sim import DeadlockError, KernelWarning, Launch
+from labkit.sim import DeadlockError, Finding, Launch, Options, Session
 from labkit.sim.profile import Profile
-from labkit.sim.simulation import Settings, Simulation
 from labkit.ui.text import describe
 
 MOST_ELEMENTS = 2**22  # in all the inputs; more would keep the reader waiting for minutes
@@ -22,7 +21,7 @@ class Trial:
     arguments: tuple[Any, ...] = ()
     result: Any = None
     launches: list[Launch] = field(default_factory=list)  # none, if there is nothing to draw
-    warnings: list[KernelWarning] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     fault: str | None = None  # why this setting must get no time
     skipped: str | None = None  # why it was not simulated
 
@@ -34,19 +33,6 @@ class Trial:
     @cached_property
     def profile(self) -> Profile:
         return self.launch.profile()
-
-
-class _Quiet(Simulation):
-    """It raises for no race and issues no warning, as the explorer shows them itself.
-
-    Python's warning filters would not do: all threads share them, and two may be simulating.
-    """
-
-    def __init__(self, seed: int = 0, arch: str = "sm_90", **settings: Any) -> None:
-        super().__init__(seed, False, arch, (), Settings(**settings))
-
-    def _issue_all(self, launch: Launch) -> None:
-        """They stay in the trace."""
 
 
 def attempt(sweep: Sweep, setting: Setting, **options: Any) -> Trial:
@@ -72,7 +58,7 @@ def attempt(sweep: Sweep, setting: Setting, **options: Any) -> Trial:
 
 def _simulate(sweep: Sweep, trial: Trial, options: dict[str, Any]) -> None:
     expected = sweep.reference(*trial.arguments) if sweep.reference else None
-    with _Quiet(**options) as trace:
+    with Session(Options(fake_gpu=False, stops_at_race=False, max_record=None, **options)) as trace:
         try:
             trial.result = sweep.launcher(*trial.arguments, **sweep.options(trial.setting))
         except DeadlockError as error:  # its picture is worth seeing, as is a race's

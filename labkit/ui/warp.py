@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.patches import Patch, Rectangle
 
 from labkit.sim import Launch
+from labkit.sim.cards import SECTOR, WARP
+from labkit.sim.placement import OFF, Placement, explained
 from labkit.sim.profile.requests import turns_at
-from labkit.sim.threads.placement import OFF, WARP, Placement, explained
-from labkit.sim.trace import SECTOR
 from labkit.ui.banks import draw_banks, shared_adds
 from labkit.ui.picture import INK, ORANGE, PALE, SKY, Picture, Sheet
 from labkit.ui.request import Request, draw_request

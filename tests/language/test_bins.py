@@ -7,7 +7,7 @@ from triton.compiler.errors import CompilationError
 import labkit
 import labkit.language as ll
 from labkit import ui
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 BINS = tl.constexpr(24)
 

@@ -10,7 +10,7 @@ import labkit
 import labkit.language as ll
 from labkit import ui
 from labkit.lessons.tiles import native, steps
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*make_block_ptr is deprecated")
 needs_native = pytest.mark.skipif(not native.AVAILABLE, reason="this Triton has no block pointers")

@@ -6,7 +6,7 @@ import triton.language as tl
 import labkit
 import labkit.language as ll
 from labkit import ui
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 
 @triton.jit

@@ -11,7 +11,8 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.basics import exercises, explorer, figures, steps
-from labkit.sim.profile.occupancy import CARDS, Occupancy
+from labkit.sim.cards import CARDS
+from labkit.sim.profile.occupancy import Occupancy
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools.cells import defined
 

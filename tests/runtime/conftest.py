@@ -106,7 +106,7 @@ def launches(device, monkeypatch):
     monkeypatch.setattr(launch, "direct_launcher", direct_launcher)
     if device.type == "cpu":
         monkeypatch.setattr(indices, "in_range", in_range)
-        monkeypatch.setattr(simulated, "takes", lambda _: simulated.interceptor() is not None)
+        monkeypatch.setattr(simulated, "takes", lambda _: simulated.session() is not None)
         monkeypatch.setattr(launch, "current_device", lambda: -1)
         monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     launch.forget()

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.sim.machine import Settings
-from labkit.sim.rehearsal import share_of_limits
+from labkit.sim import Options, share_of_limits
 
 
 def ones(*shape):
@@ -56,14 +55,14 @@ def test_a_simulations_own_limits_hold(call):
     assert not trace.launches
 
 
-def test_a_rehearsal_foresees_the_lanes_and_leaves_the_schedule_alone():
+def test_a_dry_run_foresees_the_lanes_and_leaves_the_schedule_alone():
     x, weight, orders = torch.randn(256, 64), torch.randn(4), []
-    for max_steps in (10**9, 10**4):  # only under the lower limit is it worth rehearsing
+    for max_steps in (10**9, 10**4):  # only under the lower limit is it worth a dry run
         with labkit.simulate(3, max_steps=max_steps) as trace:
             labkit.causal_conv1d(x, weight, config={"BLOCK_T": 64, "UNROLL": 8})
         (launch,) = trace.launches
         orders.append([access.program for access in launch.accesses])
     assert orders[0] == orders[1]
     lanes = sum(access.offsets.size + access.masked for access in launch.accesses)
-    settings = Settings(max_steps=10**9, max_lanes=lanes)
-    assert share_of_limits(lambda: launch.kernel[launch.grid](**launch.arguments), settings) == 1
+    options = Options(max_steps=10**9, max_lanes=lanes)
+    assert share_of_limits(lambda: launch.kernel[launch.grid](**launch.arguments), options) == 1

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.libdevice import tanh
 
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 exp = tl.exp
 

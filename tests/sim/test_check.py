@@ -315,7 +315,7 @@ def test_accesses_of_one_shape_share_their_record():
     assert [(a.offsets[0], a.offsets.size, a.masked) for a in loads] == [
         (0, 2048, 0), (2048, 2048, 0), (4096, 904, 1144),
     ]  # fmt: skip
-    assert loads[0]._offsets_from_low.ctypes.data == loads[1]._offsets_from_low.ctypes.data
+    assert loads[0]._offsets_from_start.ctypes.data == loads[1]._offsets_from_start.ctypes.data
 
 
 def test_an_in_place_call_whose_key_was_tuned_before_is_run_once():

@@ -48,9 +48,11 @@ def between(y_ptr, count_ptr, n, K: tl.constexpr):
 
 def test_a_chain_of_comparisons_holds_lane_by_lane_and_takes_each_operand_once():
     y, count = torch.zeros(10, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
-    with labkit.simulate():
-        between[(1,)](y, count, 5, K=0)
-    assert y.tolist() == [0, 0, 1, 1, 1, 0, 0, 0, 1, 0] and count.item() == 1
+    trace = labkit.sim.run(lambda: between[(1,)](y, count, 5, K=0), fake_gpu=False)
+    if triton.__version__.startswith(("3.6", "3.7", "3.8")):  # their compilers refuse it
+        assert [finding.kind for finding in trace.all_findings] == ["compile"]
+    else:
+        assert y.tolist() == [0, 0, 1, 1, 1, 0, 0, 0, 1, 0] and count.item() == 1
 
 
 def test_a_warmed_up_kernel_can_be_inspected_and_launched():

@@ -15,9 +15,9 @@ from triton.runtime.autotuner import Autotuner
 
 import labkit
 import labkit.language as ll
-from labkit._triton import launches
-from labkit._triton.compiler import always_compiling
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
+from labkit.sim.internals import launches
+from labkit.sim.internals.compiler import always_compiling
 
 x = torch.ones(4)
 
@@ -191,7 +191,7 @@ def test_an_interrupt_at_any_line_of_catching_launches_leaves_triton_as_it_was(m
     # A tracer, unlike a signal, can stop a `with` just before it unlocks.
     monkeypatch.setattr(launches, "language_lock", threading.RLock())
     before = triton.JITFunction.run, Autotuner.run, ASTSource.make_ir
-    watched = {launches.intercept.__code__, launches._release.__code__}
+    watched = {launches.intercepting.__wrapped__.__code__, launches._release.__code__}
 
     def interrupt_at(stop):
         lines = 0

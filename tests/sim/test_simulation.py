@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit._triton.interpreter.builder import Builder
+from labkit.sim.internals.interpreter.builder import Builder
 
 
 @triton.jit

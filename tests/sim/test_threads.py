@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 import labkit.language as ll
-from labkit._triton.threads import reader
+from labkit.sim.internals.ir import reader
 from tools import race_rates
 
 N = tl.constexpr(1024)
@@ -72,7 +72,7 @@ def test_lanes_of_one_warp_get_one_warning():
         for _ in range(2):
             race_rates.run(race_rates.stored_block, 2, "cpu", False, warps=1)
     (warning,) = trace.warnings
-    assert [each.message for each in issued] == [warning] and not trace.findings
+    assert [each.message.site for each in issued] == [warning.site] and not trace.findings
     assert warning.kind == "lane-race" and "N - 1 - i" in warning.site.text
     assert "thread 0 and thread 31" in warning.message == str(warning)
 
@@ -394,7 +394,7 @@ def test_it_compiles_only_for_a_possible_hazard_and_only_once(compiles):
 def refused(x, y):
     tl.store(x, tl.load(x) + 1)
     for _ in range(2):
-        break
+        x += tl.arange(0, 2)  # a variable may not change its shape in a loop
 
 
 @triton.jit(noinline=True)

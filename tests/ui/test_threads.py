@@ -5,7 +5,7 @@ import torch
 import labkit
 from labkit import ui
 from labkit.lessons.basics.explorer import tally
-from labkit.sim.threads.placement import Placement
+from labkit.sim.placement import Placement
 from labkit.ui.contention import warp_queues
 from labkit.ui.footprint import Footprint
 from labkit.ui.threads import owners

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from labkit._triton.launches import jit_function
 from labkit.lessons.atomics import inline
 from labkit.lessons.exercise import Task, Verdict
-from labkit.sim import Compiled
+from labkit.sim import Compiled, jit_function
 from labkit.ui.text import Markdown, describe, source, source_text
 
 _BLOCK = 128  # an element for each thread

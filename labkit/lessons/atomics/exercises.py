@@ -190,7 +190,7 @@ def _runs_trials(dice: Dice) -> Iterator[Trial]:
 
 
 def _two_per_run(launch: Launch, trial: Trial) -> str | None:
-    if any(access._buffer.on_chip for access in launch.accesses):
+    if any(access.buffer.on_chip for access in launch.accesses):
         return "the kernel uses shared bins, and here there may be too many bins for them."
     blocks = trial.arguments[1].split(trial.arguments[4])
     most, made = 2 * sum(len(block.unique()) for block in blocks), launch.counts().atomics

@@ -12,9 +12,9 @@ from matplotlib.patches import Patch
 import labkit
 import labkit.language as ll
 from labkit.sim import Launch
+from labkit.sim.cards import WARP
 from labkit.sim.memory import Ints
 from labkit.sim.profile.requests import BANKS, turns_at
-from labkit.sim.threads.placement import WARP
 from labkit.ui.banks import draw_banks, draw_words, shared_adds
 from labkit.ui.picture import INK, ORANGE, PART_COLOURS, PROGRAM_COLOURS, SKY, Picture, Sheet
 from labkit.ui.text import counted

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit._triton.compiler import specialise
-from labkit._triton.launches import language_lock
-from labkit._triton.threads import ttgir
-from labkit._triton.threads.lowering import LAID_OUT, Lowered, lower
 from labkit.sim import Compiled
+from labkit.sim.internals.compiler import specialise
+from labkit.sim.internals.ir import ttgir
+from labkit.sim.internals.ir.lowering import LAID_OUT, Lowered, lower
+from labkit.sim.internals.launches import language_lock
 from labkit.sim.memory import Ints
 from labkit.ui.text import Markdown
 

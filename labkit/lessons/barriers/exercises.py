@@ -186,12 +186,12 @@ def _own_barriers(position: int) -> Rule:
                 earlier, where = acquired.get(access.program), "after this acquire"
                 touched[access.program], site = access, (earlier or access).site
             elif access.order:
-                if access.order.releases and not access._idle:
+                if access.order.releases and not access.changed_nothing:
                     earlier, where = touched.get(access.program), "before this release"
                 if access.order.acquires:
                     acquired[access.program] = access
                 site = access.site
-            if earlier and earlier._barriers == access._barriers:
+            if earlier and earlier.barriers == access.barriers:
                 return (
                     f"only thanks to how it was compiled. Write tl.debug_barrier() {where}, so "
                     f"that it covers all the threads that touch {name}.\n{site}"
@@ -412,7 +412,10 @@ def _stored_once(launch: Launch, _: Trial) -> str | None:
     writer: dict[int, int] = {}
     for access in accesses:
         for cell in access.offsets.tolist() if access.kind == "atomic" else ():
-            if not access._idle and writer.setdefault(cell, access.program) != access.program:
+            if (
+                not access.changed_nothing
+                and writer.setdefault(cell, access.program) != access.program
+            ):
                 return (
                     f"several programs add to {parts}[{cell}], in an order that varies, so the "
                     f"last bits would too.\n{access.site}"
@@ -520,7 +523,7 @@ def _one_launch_of_small_tiles(launches: list[Launch], trial: Trial) -> str | No
         return f"it takes {len(launches)} launches, and one is allowed."
     loaded: Counter[int] = Counter()
     for access in launches[0].select(kind="load"):
-        if access._buffer.address == trial.arguments[0].data_ptr():
+        if access.buffer.address == trial.arguments[0].data_ptr():
             loaded[access.program] += access.offsets.size
     for program, count in loaded.items():
         if count > 1024:

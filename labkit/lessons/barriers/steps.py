@@ -10,7 +10,7 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 
 @triton.jit

@@ -15,8 +15,8 @@ from labkit.bench import report
 from labkit.lessons.basics import figures, steps
 from labkit.lessons.sweeps import BLOCKS
 from labkit.sim import Launch
+from labkit.sim.cards import WARP
 from labkit.sim.profile.occupancy import occupancy
-from labkit.sim.threads.placement import WARP
 from labkit.ui.explorer import menu, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.picture import Picture

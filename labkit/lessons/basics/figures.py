@@ -9,8 +9,9 @@ from labkit import bench, ui
 from labkit.bench import Record, report
 from labkit.lessons.basics.benchmarks import CHAPTER, FUSED
 from labkit.sim import Launch
-from labkit.sim.profile.occupancy import CARDS, Occupancy
-from labkit.sim.threads.placement import WARP, Placement, explained
+from labkit.sim.cards import CARDS, WARP
+from labkit.sim.placement import Placement, explained
+from labkit.sim.profile.occupancy import Occupancy
 from labkit.ui.picture import GREY, INK, ORANGE, PALE, PROGRAM_COLOURS, SKY, WIDTH, Picture, Sheet
 from labkit.ui.text import Markdown, counted
 

@@ -14,7 +14,7 @@ import labkit
 from labkit.lessons.exercise.scorecard import Scorecard
 from labkit.lessons.exercise.task import Cause, Verdict
 from labkit.lessons.exercise.trials import Dice, Trial
-from labkit.sim import Access, Launch, Trace
+from labkit.sim import Access, Finding, Launch, Trace
 from labkit.ui import marks
 from labkit.ui.text import describe
 from labkit.ui.timeline import timeline
@@ -120,10 +120,10 @@ def _from_error(error: labkit.KernelError, trace: Trace) -> Verdict:
     return Verdict(cause, "".join([describe(error), *undefined[:1]]), picture)
 
 
-def _may_explain(warning: labkit.KernelWarning, error: labkit.KernelError) -> bool:
+def _may_explain(warning: Finding, error: labkit.KernelError) -> bool:
     """Undefined lanes can steer a store out of bounds, but not by being the values that it has."""
-    where = "on that line" if warning.site == error.site else f"here:\n{error.site}"
-    return warning.kind == "masked-lanes" and f"the value stored {where}" not in warning.message
+    only_stored = warning.reaches == "value" and warning.reaches_at == error.site
+    return warning.kind == "masked-lanes" and not only_stored
 
 
 def addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -138,7 +138,7 @@ def writes(launches: Sequence[Launch]) -> list[Access]:
 
 
 def written(tensor: torch.Tensor, trace: Trace) -> torch.Tensor:
-    targets = [access._offsets + access._buffer.address for access in writes(trace.launches)]
+    targets = [access.byte_offsets + access.buffer.address for access in writes(trace.launches)]
     return torch.as_tensor(np.isin(addresses(tensor), np.concatenate([np.zeros(0, int), *targets])))
 
 
@@ -162,7 +162,7 @@ def compare(
         (launch, access)
         for launch in reversed(trace.launches)
         for access in reversed(writes([launch]))
-        if address in access._offsets + access._buffer.address
+        if address in access.byte_offsets + access.buffer.address
     )
     message = (
         f"{element} is {actual[index].item():.7g}, and {right}. Program "
@@ -180,12 +180,12 @@ def _why_unwritten(address: int, trace: Trace) -> str:
     if not stores:
         return " On this input the kernel makes no tl.store at all."
     for finding in trace.findings:
-        who = trace.launches[-1]._name_programs(finding.programs)
+        who = trace.launches[-1].name_programs(finding.programs)
         return (
-            f" But {who} both write {finding.argument}{list(finding.index)}, so their blocks "
+            f" But {who} both write {finding.argument}{list(finding.index or ())}, so their blocks "
             f"overlap. Does each start a whole block after the last?\n{finding.accesses[-1].site}"
         )
     for access in stores:
-        if access._block is not None and address in access._block + access._buffer.address:
+        if access.block is not None and address in access.block + access.buffer.address:
             return f" A lane points there, but the mask switches it off:\n{access.site}"
     return f" The last write was here:\n{stores[-1].site}"

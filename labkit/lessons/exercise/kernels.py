@@ -14,14 +14,13 @@ import torch
 import triton
 
 import labkit
-from labkit._triton.launches import jit_function
 from labkit.bench import timing
 from labkit.lessons.exercise import judging, slips
 from labkit.lessons.exercise.rules import Rule
 from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
 from labkit.lessons.exercise.task import Task, Verdict, listing
 from labkit.lessons.exercise.trials import Dice, Trial, describe_input
-from labkit.sim import Compiled, Launch
+from labkit.sim import Compiled, Launch, jit_function
 from labkit.ui.text import Markdown, describe
 
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only
@@ -94,7 +93,9 @@ class Exercise(Task):
 
     def _score(self, kernel: Any, runs: list[tuple[Trial, Launch]]) -> Verdict:
         trial, launch = next((run for run in runs if run[0].scored), runs[-1])
-        unchecked = [(each, w) for _, each in runs for w in each.warnings if "unknown" in w.kind]
+        unchecked = [
+            (each, w) for _, each in runs for w in each.all_findings if w.kind == "threads-unknown"
+        ]
         # Sizes of 1 compile to a kernel of their own.
         if (refused := refusal([runs[0][1], *(each for each, _ in unchecked[:1])])) is not None:
             return refused

@@ -99,7 +99,7 @@ def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | No
         got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (result, expected))
         return Verdict("wrong", f"The result is {got}, and should be {wanted}.")
     tensors = _tensors(names, trial)
-    changed = {_memory(a._buffer.tensor) for a in judging.writes(trace.launches) if a.offsets.size}
+    changed = {_memory(a.buffer.tensor) for a in judging.writes(trace.launches) if a.offsets.size}
     for name, tensor in tensors:
         if _memory(tensor) in changed:
             return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
@@ -109,7 +109,7 @@ def _judge(names: Sequence[str], trial: Trial, run: judging.Run) -> Verdict | No
     result[~judging.written(result, trace)] = torch.nan  # `torch.empty` can be right by accident
     if (failure := judging.compare("result", result, expected, trace)) is not None:
         return failure
-    read = {a._buffer.address for launch in trace.launches for a in launch.select(kind="load")}
+    read = {a.buffer.address for launch in trace.launches for a in launch.select(kind="load")}
     for name, tensor in tensors:
         if result.numel() and tensor.numel() and tensor.data_ptr() not in read:
             problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."

@@ -68,7 +68,7 @@ def loaded_through(position: int, *ways: str) -> Rule:
     def rule(launch: Launch, _: Trial) -> str | None:
         name, accesses = accesses_to(launch, position)
         for access in accesses:
-            if (way := launch._ways[access._place]) not in ways:
+            if (way := launch.pointer_kinds[access.place]) not in ways:
                 return f"{name} is read through a {way}, and not a {ways[0]}.\n{access.site}"
         return None
 
@@ -79,6 +79,6 @@ def atomics_by_program(launch: Launch) -> dict[int, Counter[int]]:
     """How many global atomics each program makes on each address."""
     made: dict[int, Counter[int]] = defaultdict(Counter)
     for access in launch.select(kind="atomic"):
-        if not access._buffer.on_chip:
-            made[access.program].update(np.add(access._offsets, access._buffer.address).tolist())
+        if not access.buffer.on_chip:
+            made[access.program].update(np.add(access.byte_offsets, access.buffer.address).tolist())
     return made

@@ -54,7 +54,7 @@ def figures(launches: Sequence[Launch], ignored: Sequence[str] = ()) -> Figures:
     lines = [line for each in profiles for line in (*each.lines, *each.atomics)]
     lines = [line for line in lines if line.argument not in ignored]
     accesses = [access for launch in launches for access in launch.accesses]
-    accesses = [a for a in accesses if a.argument not in ignored and not a._buffer.on_chip]
+    accesses = [a for a in accesses if a.argument not in ignored and not a.buffer.on_chip]
     atomics = [access for access in accesses if access.kind == "atomic"]
     work: Counter[int] = Counter()
     for access in accesses:

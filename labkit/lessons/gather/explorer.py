@@ -1,7 +1,7 @@
 """Chapter 2's explorer: the finished gather, for any tile, row width and pattern of indices."""
 
 from labkit.lessons.sweeps import ROWS
-from labkit.sim.trace import SECTOR
+from labkit.sim.cards import SECTOR
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.trial import Trial
 

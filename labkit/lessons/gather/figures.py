@@ -8,8 +8,8 @@ from matplotlib.patches import Patch, Rectangle
 from labkit import bench
 from labkit.bench import report
 from labkit.sim import Launch
-from labkit.sim.threads.placement import Placement, explained
-from labkit.sim.trace import SECTOR
+from labkit.sim.cards import SECTOR
+from labkit.sim.placement import Placement, explained
 from labkit.ui.picture import (
     BLUE,
     GREY,

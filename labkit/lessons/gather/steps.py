@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 
 @triton.jit

@@ -213,7 +213,7 @@ def _port_matvec_trials(dice: Dice) -> Iterator[Trial]:
 
 def _plain_pointers_only(launch: Launch, _: Trial) -> str | None:
     for access in launch.accesses:
-        if (way := launch._ways[access._place]) != "plain pointer":
+        if (way := launch.pointer_kinds[access.place]) != "plain pointer":
             return f"{access.argument} is still reached through a {way}.\n{access.site}"
     return None
 

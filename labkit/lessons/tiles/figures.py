@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.patches import Rectangle
 
 from labkit.sim import Compiled, Launch
-from labkit.sim.threads.placement import WARP
+from labkit.sim.cards import WARP
 from labkit.ui.picture import BLUE, INK, PALE, PROGRAM_COLOURS, RED, WIDTH, Picture, Sheet
 from labkit.ui.text import Markdown, table
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit._triton.compiler import always_compiling
+from labkit.sim import always_compiling
 
 # Triton 3.9 keeps the name `make_block_ptr`, only to raise an error.
 AVAILABLE = "boundary_check" in inspect.signature(tl.load).parameters

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.sim.simulation import run_on
+from labkit.sim import run_on
 
 
 @triton.jit

@@ -1,32 +1,17 @@
 """Which calls of a launcher would make `@triton.autotune` tune, found without running a kernel."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
 
 import torch
 
-from labkit._triton import launches
-from labkit._triton.tuning import TunedCall
+from labkit.sim import recorded
 
 Shape = tuple[int, int]
 
 
 class NotTunedError(ValueError):
     """The launcher leaves the autotuner nothing to choose."""
-
-
-class _Listener:
-    """Takes the place of the GPU, and notes the key of each launch that has a choice to make."""
-
-    def __init__(self) -> None:
-        self.keys: list[object] = []
-
-    def __call__(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
-        """A kernel that is not autotuned has no key."""
-
-    def tune(self, call: TunedCall) -> None:
-        if call.is_timed:
-            self.keys.append(call.key)
 
 
 def tuned_at(launcher: Callable[[torch.Tensor], object], shapes: Iterable[Shape]) -> list[int]:
@@ -37,9 +22,8 @@ def tuned_at(launcher: Callable[[torch.Tensor], object], shapes: Iterable[Shape]
     """
     keys = []
     for shape in shapes:
-        with launches.intercepting(listener := _Listener()):
-            launcher(torch.empty(shape, dtype=torch.float16, device="meta"))
-        if not listener.keys:
+        calls = recorded(partial(launcher, torch.empty(shape, dtype=torch.half, device="meta")))
+        keys.append([call.key for call in calls.tuned if call.is_timed])
+        if not keys[-1]:
             raise NotTunedError("no kernel is autotuned over two configurations or more")
-        keys.append(listener.keys)
     return [keys.index(key) for key in keys]

@@ -4,17 +4,18 @@ from collections import defaultdict
 
 import numpy as np
 
-from labkit._triton.threads.outline import Instruction
+from labkit.sim.access import Access
+from labkit.sim.internals.ir.outline import Instruction
 from labkit.sim.memory import Ints
-from labkit.sim.threads.placement import OFF, Placement, addresses
-from labkit.sim.trace import Access, Launch
+from labkit.sim.placement import OFF, Placement, addresses
+from labkit.sim.record import LaunchRecord
 
 
 class Assembler:
-    def __init__(self, launch: Launch, placement: Placement) -> None:
+    def __init__(self, launch: LaunchRecord, placement: Placement) -> None:
         self._placement = placement
         self._last_of: dict[object, Access] = {
-            (access.program, access._place): access for access in launch.accesses
+            (access.program, access.place): access for access in launch.accesses
         }
         self._loaded: dict[int, set[bytes]] = defaultdict(set)  # each thread's element, by program
         self._merging = any(
@@ -31,10 +32,10 @@ class Assembler:
 
     def is_exact(self, instruction: Instruction, access: Access) -> bool:
         """An unrolled loop's invariant load is made again for the trips that are left over."""
-        issues = self._placement.walk(access.program).issues
-        copies = [issue.instruction.layout for issue in issues.get((access._place, ()), [])]
-        last = self._last_of[access.program, access._place]
-        hoisted = (last._place, last._trips) not in issues
+        issues = self._placement.path(access.program).issues
+        copies = [issue.instruction.layout for issue in issues.get((access.place, ()), [])]
+        last = self._last_of[access.program, access.place]
+        hoisted = (last.place, last.trips) not in issues
         twice = hoisted and instruction.path == "direct" and len(set(copies)) < len(copies)
         return not (twice or (self._merged(instruction) and instruction.assembled))
 

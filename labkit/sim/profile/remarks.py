@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from labkit._triton.threads.outline import LOADED, Instruction
-from labkit.sim.errors import Site
+from labkit.sim.access import Access
+from labkit.sim.internals.ir.outline import LOADED, Instruction
 from labkit.sim.memory import Ints
+from labkit.sim.placement import OFF, block_size, lanes_of
 from labkit.sim.profile.occupancy import Occupancy
 from labkit.sim.profile.requests import Line
-from labkit.sim.threads.placement import OFF, block_size, lanes_of
-from labkit.sim.trace import Access, Launch
+from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
 
 _WIDEST = 16  # bytes that a thread can move at once
 _WASTEFUL = 0.75  # a share of wanted bytes
@@ -29,7 +30,7 @@ class Remark(NamedTuple):
         return f"Line {self.site.line}: {self.text}" if self.site else self.text
 
 
-def on_lines(launch: Launch, lines: Sequence[Line]) -> Iterator[Remark]:
+def on_lines(launch: LaunchRecord, lines: Sequence[Line]) -> Iterator[Remark]:
     total = sum(line.sectors for line in lines)
     for line in lines:
         if not line.exact:
@@ -55,12 +56,12 @@ def on_lines(launch: Launch, lines: Sequence[Line]) -> Iterator[Remark]:
             )
 
 
-def _on_access(launch: Launch, line: Line) -> Iterator[Remark]:
-    access, instruction = line._samples[line.vector_bytes]
-    if access._offsets.size < 2:
+def _on_access(launch: LaunchRecord, line: Line) -> Iterator[Remark]:
+    access, instruction = line.samples[line.vector_bytes]
+    if access.byte_offsets.size < 2:
         return
     block = np.full(block_size(access), OFF)
-    block[lanes_of(access)] = access._offsets
+    block[lanes_of(access)] = access.byte_offsets
     step, axis = _smallest_step(block)
     what = f"The {line.kind} of {line.argument}"
     used = f"uses {line.wanted:.0%} of the bytes that it moves"
@@ -79,7 +80,7 @@ def _on_access(launch: Launch, line: Line) -> Iterator[Remark]:
             "run along the axis whose stride is 1, as a 2-D tile if need be."
         )
         yield Remark("strided", line.site, text)
-    elif line.wanted < _WASTEFUL and np.unique(access._offsets).size > 1:
+    elif line.wanted < _WASTEFUL and np.unique(access.byte_offsets).size > 1:
         text = f"{what} is scattered, and {used}. Sort the indices, or move longer rows."
         yield Remark("scattered", line.site, text)
 
@@ -109,7 +110,7 @@ def _run_bytes(block: Ints, axis: int, width: int) -> int:
     return run * width
 
 
-def _why_narrow(launch: Launch, access: Access, instruction: Instruction, axis: int) -> str:
+def _why_narrow(launch: LaunchRecord, access: Access, instruction: Instruction, axis: int) -> str:
     """Why a contiguous access is not made in the widest vectors. Empty if nothing can be done."""
     per_thread = instruction.elements.shape[1]
     if axis < 0:
@@ -121,7 +122,7 @@ def _why_narrow(launch: Launch, access: Access, instruction: Instruction, axis: 
             f"Each of its {len(instruction.threads)} threads holds only {per_thread} of the "
             "block's elements. Use a larger block, or fewer warps."
         )
-    if access._buffer.address % _WIDEST:
+    if access.buffer.address % _WIDEST:
         return f"The tensor does not start on a multiple of {_WIDEST} bytes. Pass one that does."
     for part, inputs in (
         ("address", instruction.address_inputs),
@@ -144,7 +145,7 @@ def _why_narrow(launch: Launch, access: Access, instruction: Instruction, axis: 
     )
 
 
-def _uneven_arguments(launch: Launch, names: frozenset[str]) -> str:
+def _uneven_arguments(launch: LaunchRecord, names: frozenset[str]) -> str:
     values = {name: launch.arguments.get(name) for name in sorted(names)}
     return " and ".join(
         f"{name}={value}"

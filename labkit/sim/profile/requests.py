@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from labkit._runtime.layout import SECTOR
-from labkit._triton.threads.outline import WARP, Instruction
-from labkit.sim.errors import Site
+from labkit.sim.access import Access
+from labkit.sim.cards import SECTOR, WARP
+from labkit.sim.internals.ir.outline import Instruction
 from labkit.sim.memory import Ints
+from labkit.sim.placement import OFF, Placement, addresses, lanes_of
 from labkit.sim.profile.assembler import Assembler
-from labkit.sim.threads.placement import OFF, Placement, addresses, lanes_of
-from labkit.sim.trace import Access, Launch
+from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
 
 BANKS, _BANK_BYTES = 32, 4
 _KINDS = {"ld": "load", "cp": "load", "st": "store", "atom": "atomic", "red": "atomic"}
@@ -33,8 +34,8 @@ class Line:
     longest_queue: int = 0  # the most of those on one address
     bank_conflicts: int = 0  # the turns that its requests take, beyond one each
     exact: bool = True  # not if the compiler has merged its loads with others, or copied them
-    _widths: Counter[int] = field(default_factory=Counter, repr=False, compare=False)
-    _samples: dict[int, tuple[Access, Instruction]] = field(
+    widths: Counter[int] = field(default_factory=Counter, repr=False, compare=False)
+    samples: dict[int, tuple[Access, Instruction]] = field(
         default_factory=dict, repr=False, compare=False
     )  # for each width, the access that had the most live lanes
 
@@ -60,14 +61,14 @@ class Line:
         return self.sectors * (self.kind == "store")
 
 
-def count(launch: Launch, placement: Placement) -> list[Line]:
+def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
     lines: dict[tuple[Site, str, str], Line] = {}
     targets: dict[object, list[Ints]] = defaultdict(list)  # of each line's atomics
     assembler = Assembler(launch, placement)
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
-        if access._buffer.on_chip and access.kind == "load":
+        if access.buffer.on_chip and access.kind == "load":
             continue
         for instruction in placement.instructions(access, hoisted=False):
             key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
@@ -75,7 +76,7 @@ def count(launch: Launch, placement: Placement) -> list[Line]:
             if instruction.path == "tma":
                 line.bytes += access.bytes
                 continue
-            if access._buffer.on_chip:
+            if access.buffer.on_chip:
                 _count_bank_conflicts(line, access, instruction)
             else:
                 starts, widths = assembler.remake(
@@ -83,25 +84,25 @@ def count(launch: Launch, placement: Placement) -> list[Line]:
                 )
                 _count_sectors(line, starts, widths)
                 line.exact &= assembler.is_exact(instruction, access)
-            line._widths[instruction.width] += access.bytes
-            sample = line._samples.setdefault(instruction.width, (access, instruction))
-            if access._offsets.size > sample[0]._offsets.size:
-                line._samples[instruction.width] = access, instruction
+            line.widths[instruction.width] += access.bytes
+            sample = line.samples.setdefault(instruction.width, (access, instruction))
+            if access.byte_offsets.size > sample[0].byte_offsets.size:
+                line.samples[instruction.width] = access, instruction
             if line.kind in ("atomic", "shared add"):
-                targets[key] += [a._offsets + a._buffer.address for a in parts]
+                targets[key] += [a.addresses for a in parts]
     for key, line in lines.items():
-        line.vector_bytes = max(line._widths, key=line._widths.__getitem__, default=0)
+        line.vector_bytes = max(line.widths, key=line.widths.__getitem__, default=0)
         if key in targets:
             hits = np.unique(np.concatenate(targets[key]), return_counts=True)[1]
             line.atomics, line.longest_queue = int(hits.sum()), int(hits.max(initial=0))
-    first_use = {a.site: a._place.calls for a in reversed(launch.accesses)}
+    first_use = {a.site: a.place.calls for a in reversed(launch.accesses)}
     return sorted(lines.values(), key=lambda line: first_use[line.site])
 
 
 def _kind(access: Access, instruction: Instruction) -> str:
     if instruction.path == "tma":
         return f"TMA {access.kind}"
-    return "shared add" if access._buffer.on_chip else _KINDS[instruction.opcode]
+    return "shared add" if access.buffer.on_chip else _KINDS[instruction.opcode]
 
 
 def _count_sectors(line: Line, starts: Ints, widths: list[int]) -> None:
@@ -119,7 +120,7 @@ def _distinct(rows: Ints) -> Ints:
 
 def banks_of(access: Access, instruction: Instruction) -> Ints:
     """The bank of each add to shared bins, or `OFF`: indexed by warp, thread and request."""
-    bins = access._buffer
+    bins = access.buffer
     copies = (*bins.shape, 1)[2]
     block = np.full(instruction.size, OFF)
     block[lanes_of(access)] = access.indices[1]
@@ -139,7 +140,7 @@ def turns_at(banks: Ints) -> Ints:
 
 
 def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
-    bins, banks = access._buffer, banks_of(access, instruction)
+    bins, banks = access.buffer, banks_of(access, instruction)
     turns = turns_at(banks)
     live = (banks != OFF).sum(axis=1)
     fewest = -(-live * bins.itemsize // (BANKS * _BANK_BYTES))  # 64-bit bins need two anyway

@@ -2,12 +2,10 @@
 
 import html
 import textwrap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from labkit.sim.profile.requests import Line
-
-if TYPE_CHECKING:
-    from labkit.sim.profile import Profile
+from labkit.sim.profile.totals import Totals
 
 _WORDS = 3  # how many of a table's first columns hold words, not numbers
 _WIDTH = 100
@@ -18,7 +16,7 @@ class _Table(NamedTuple):
     rows: list[list[str]]  # the first is the header
 
 
-def _tables(profile: "Profile") -> list[_Table]:
+def _tables(profile: Totals) -> list[_Table]:
     several = len({line.site.function for line in _every_line(profile)}) > 1
 
     def table(title: str, header: list[str], rows: list[tuple[Line, list[object]]]) -> _Table:
@@ -56,7 +54,7 @@ def _tables(profile: "Profile") -> list[_Table]:
     return [each for each in tables if len(each.rows) > 1]
 
 
-def _every_line(profile: "Profile") -> list[Line]:
+def _every_line(profile: Totals) -> list[Line]:
     return [*profile.lines, *profile.atomics, *profile.bins, *profile.apart]
 
 
@@ -64,7 +62,7 @@ def _counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
-def _heading(profile: "Profile") -> str:
+def _heading(profile: Totals) -> str:
     programs, warps = (
         _counted(profile.programs, "program"),
         _counted(profile.occupancy.warps, "warp"),
@@ -72,7 +70,7 @@ def _heading(profile: "Profile") -> str:
     return f"{profile.kernel} on {profile.arch}: {programs} of {warps}"
 
 
-def _resources(profile: "Profile") -> str:
+def _resources(profile: Totals) -> str:
     fit = profile.occupancy
     limit = (
         "the most that it can hold"
@@ -86,7 +84,7 @@ def _resources(profile: "Profile") -> str:
     )
 
 
-def as_text(profile: "Profile") -> str:
+def as_text(profile: Totals) -> str:
     parts = [_heading(profile)]
     for title, rows in _tables(profile):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -104,7 +102,7 @@ def as_text(profile: "Profile") -> str:
     return "\n\n".join(parts)
 
 
-def as_html(profile: "Profile") -> str:
+def as_html(profile: Totals) -> str:
     def row(cells: list[str], tag: str) -> str:
         sides = ["left"] * _WORDS + ["right"] * (len(cells) - _WORDS)
         pairs = zip(cells, sides, strict=True)

@@ -1,0 +1,186 @@
+"""Runs every configuration of an autotuned kernel, as a GPU does on the first call."""
+
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from labkit.sim import comparison
+from labkit.sim.errors import KernelError
+from labkit.sim.findings import Finding
+from labkit.sim.internals import fake_gpu
+from labkit.sim.internals.autotuner import TunedCall, describe
+from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
+
+_ROUNDING = 0.05  # of the largest value: results that differ by less may both be right
+
+
+@dataclass
+class ConfigurationRun:
+    """The autotune configuration that a thread is running."""
+
+    configuration: str
+    seed: int
+    may_skip: bool  # whether the autotuner goes on to the next if the card refuses this one
+    launch: LaunchRecord | None = None
+
+    def start(self, launch: LaunchRecord) -> random.Random:
+        """Note the launch, and give it the same schedule each time that it is run."""
+        self.launch = launch
+        return random.Random(self.seed)
+
+
+class _Outcome(NamedTuple):
+    configuration: str
+    written: dict[str, torch.Tensor]  # copies, by argument
+    sites: dict[str, Site]  # of each argument's last write, or else its last load
+    covered: dict[str, int]  # how many of each argument's elements were accessed
+
+
+class Autotuner:
+    """Any configuration may be the one that a GPU keeps, so each new shape tries them all."""
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+        self._chosen: dict[object, Any] = {}  # by kernel, shapes and integer arguments
+        self._timed: set[object] = set()  # the keys for which Triton would have timed by now
+
+    @property
+    def trial(self) -> ConfigurationRun | None:
+        return getattr(self._thread, "trial", None)
+
+    def tune(self, call: TunedCall, seed: int, report: Callable[[Iterable[Finding]], None]) -> Any:
+        """Run the call with each configuration, and for its results, with the first that fits."""
+        __tracebackhide__ = True
+        tensors = dict(_tensors_among(call.arguments))
+        shapes = [(t.shape, t.stride(), t.dtype) for t in tensors.values()]
+        numbers = [(k, v) for k, v in call.arguments.items() if isinstance(v, int | str)]
+        if (key := (call.tuner, *shapes, *numbers)) in self._chosen:
+            with self._running(self._chosen[key], seed):
+                return call.run(self._chosen[key])
+
+        chosen, outcomes, before = call.configs[0], [], _Snapshot(tensors)
+        for config in call.configs:
+            try:
+                with self._running(config, seed, may_skip=True) as trial, call.trial(config):
+                    outcomes += [_outcome(trial.configuration, trial.launch)]
+            except KernelError as error:
+                if not (error.finding and error.finding.skippable):
+                    raise
+            else:
+                if len(outcomes) == 1:
+                    chosen, after_first = config, _Snapshot(tensors)
+            before.restore()
+        report(_uneven_coverage(call.name, outcomes))
+        # The trials leave their mark on the tensors only where Triton would have timed them.
+        if timed := bool(outcomes) and call.key not in self._timed:
+            after_first.restore()
+            call.reset(chosen)
+        with self._running(chosen, seed):
+            result = call.run(chosen)
+        if timed:
+            report(_changed_by_rerun(call.name, outcomes[0], tensors))
+        self._chosen[key] = chosen
+        self._timed.add(call.key)
+        return result
+
+    @contextmanager
+    def _running(
+        self, config: Any, seed: int, may_skip: bool = False
+    ) -> Iterator[ConfigurationRun]:
+        __tracebackhide__ = True
+        self._thread.trial = trial = ConfigurationRun(describe(config), seed, may_skip)
+        try:
+            yield trial
+        finally:
+            self._thread.trial = None
+
+
+def _tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in arguments.items():
+        if isinstance(value, tuple):
+            yield from _tensors_among({f"{name}[{i}]": item for i, item in enumerate(value)})
+        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+            yield name, tensor  # a descriptor has its tensor as `base`
+
+
+class _Snapshot:
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        with fake_gpu.unseen():
+            storages = {id(each): each for each in (t.untyped_storage() for t in tensors.values())}
+            self._copies = [(storage, storage.clone()) for storage in storages.values()]
+
+    def restore(self) -> None:
+        with fake_gpu.unseen():
+            for storage, copy in self._copies:
+                storage.copy_(copy)
+
+
+def _outcome(configuration: str, launch: LaunchRecord | None) -> _Outcome:
+    assert launch
+    outcome = _Outcome(configuration, {}, {}, {})
+    for buffer in launch.buffers:
+        if buffer.on_chip or not (accesses := launch.select(buffer.name)):
+            continue
+        writes = [access for access in accesses if access.kind != "load"]
+        outcome.sites[buffer.name] = (writes or accesses)[-1].site
+        touched = np.zeros(buffer.nbytes // buffer.itemsize, bool)
+        for access in accesses:
+            touched[access.offsets] = True
+        outcome.covered[buffer.name] = int(touched.sum())
+        if writes:
+            with fake_gpu.unseen():
+                outcome.written[buffer.name] = buffer.tensor.detach().clone()
+    return outcome
+
+
+def _differ(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0) -> bool:
+    with fake_gpu.unseen():
+        return comparison.relative_error(actual, expected) > tolerance
+
+
+def _changed_by_rerun(
+    kernel: str, first: _Outcome, tensors: Mapping[str, torch.Tensor]
+) -> Iterator[Finding]:
+    """The same launch has now run twice, on the same schedule, and must have done the same."""
+    for name, once in first.written.items():
+        if name in tensors and _differ(tensors[name], once):
+            text = (
+                f"{kernel} updates {name} in place, and @triton.autotune runs it many times to "
+                f"time it, so the first call's result is wrong.\n{first.sites[name]}\nGive the "
+                f"decorator restore_value=[{name!r}], or if {name} starts as zeros, "
+                f"reset_to_zero=[{name!r}]."
+            )
+            yield Finding("autotune-in-place", text, first.sites[name], name, kernel=kernel)
+
+
+def _uneven_coverage(kernel: str, outcomes: list[_Outcome]) -> Iterator[Finding]:
+    """Finds a configuration that covers less of the input than another, and gives other results.
+
+    Either sign alone can be right: partial sums depend on the block size, as does what is skipped.
+    """
+    for first in outcomes[:1]:
+        for name in (first.covered.keys() - first.written.keys()) or first.written:
+            fullest = max(outcomes, key=lambda outcome: outcome.covered.get(name, 0))
+            for outcome in outcomes:
+                some, most = outcome.covered.get(name, 0), fullest.covered[name]
+                results = outcome.written.keys() & fullest.written.keys()
+                if some < most and any(
+                    _differ(outcome.written[out], fullest.written[out], _ROUNDING)
+                    for out in results
+                ):
+                    site = fullest.sites[name]
+                    text = (
+                        f"{kernel} gives other results with {outcome.configuration} than with "
+                        f"{fullest.configuration}, and reaches only {some:,} elements of {name} "
+                        f"instead of {most:,}.\n{site}\nA GPU may choose either. Make the grid and "
+                        "the loops cover the input for every one."
+                    )
+                    yield Finding("configurations-differ", text, site, name, kernel=kernel)
+                    return

@@ -1,0 +1,63 @@
+"""One call of a `@triton.autotune` kernel, taken apart so that each step can be run alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class TunedCall:
+    def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tuner, self.name = tuner, str(tuner.base_fn.__name__)
+        self._args, self._kwargs = args, kwargs
+        positional = dict(zip(tuner.arg_names, args, strict=False))
+        self.arguments = positional | kwargs
+        self.is_timed = len(tuner.configs) > 1 and not kwargs.get("warmup")  # as Triton decides
+        tuner.nargs = positional
+        try:
+            self.configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+        finally:
+            tuner.nargs = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Triton times the configurations only once for each key."""
+        named = {k: self.arguments[k] for k in self.tuner.arg_names if k in self.arguments}
+        dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+        return self.tuner, *(named[name] for name in self.tuner.keys if name in named), *dtypes
+
+    def run(self, config: Any) -> Any:
+        """The launch whose results the caller gets."""
+        __tracebackhide__ = True
+        self.tuner.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook(self.arguments | config.all_kwargs())
+        return self._launch(config)
+
+    @contextmanager
+    def trial(self, config: Any) -> Iterator[None]:
+        """A launch that Triton would time. Inside the block, `restore_value` has not acted yet."""
+        __tracebackhide__ = True
+        named = self.arguments | config.all_kwargs()
+        if config.pre_hook is not None:
+            config.pre_hook(named)
+        self.tuner.pre_hook(named)
+        try:
+            self._launch(config)
+        except Exception as error:
+            self.tuner.post_hook(named, exception=error)
+            raise
+        yield
+        self.tuner.post_hook(named, exception=None)
+
+    def reset(self, config: Any) -> None:
+        """What Triton does between its last trial and `run`."""
+        self.tuner.pre_hook(self.arguments | config.all_kwargs(), reset_only=True)
+
+    def _launch(self, config: Any) -> Any:
+        __tracebackhide__ = True
+        return self.tuner.fn.run(*self._args, **self._kwargs, **config.all_kwargs())
+
+
+def describe(config: Any) -> str:
+    options = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={value}" for name, value in options.items())

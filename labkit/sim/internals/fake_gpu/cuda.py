@@ -1,0 +1,198 @@
+"""What takes the place of `torch.cuda`, `torch.accelerator` and their like.
+
+A module that is imported under the fake GPU may keep what it finds there. So each replacement
+hands over to the original once no fake GPU is open.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from labkit.sim.internals.fake_gpu import devices, placement, streams
+from labkit.sim.internals.fake_gpu.state import (
+    DEVICES,
+    Replacements,
+    answer,
+    as_device,
+    gpu_index,
+    gpus,
+    index_or_current,
+    selected,
+)
+from labkit.sim.internals.patching import changed
+
+_CUDA_VERSION = "12.8"  # claimed by a build of torch that has none
+
+
+class Generator(torch.Generator):
+    """The CPU's generator, so its numbers are not those that a GPU draws from the same seed."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if gpu_index(device) is None:
+            return torch._C.Generator(device)
+        return super().__new__(cls)
+
+    def __init__(self, device: Any = "cpu") -> None:
+        self._device = as_device(device)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device
+
+
+def _allocated(device: Any = None) -> int:
+    return placement.allocated[index_or_current(device)]
+
+
+def _peak(device: Any = None) -> int:
+    return placement.peak[index_or_current(device)]
+
+
+def _reset_peak(device: Any = None) -> None:
+    placement.peak[index_or_current(device)] = _allocated(device)
+
+
+def _memory_stats(device: Any = None) -> dict[str, int]:
+    stats = defaultdict[str, int](int)
+    for kind in ("allocated", "reserved", "active", "requested"):
+        stats[f"{kind}_bytes.all.current"] = _allocated(device)
+        stats[f"{kind}_bytes.all.peak"] = _peak(device)
+    return stats
+
+
+def _free_and_total(device: Any = None) -> tuple[int, int]:
+    total = devices.properties(device).total_memory
+    return total - _allocated(device), total
+
+
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(int(seed))
+
+
+def _device_module(device: Any = None) -> Any:
+    return torch.cuda if device is None else getattr(torch, torch.device(device).type)
+
+
+def _uncompiled(model: Any = None, **options: object) -> Any:
+    """Inductor would compile for a GPU and launch past the simulator."""
+    return _uncompiled if model is None else model
+
+
+_DOING_NOTHING = (
+    *("init", "synchronize", "empty_cache", "ipc_collect", "seed", "seed_all", "_sleep"),
+    *("reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_sync_debug_mode"),
+)
+_CUDA: dict[str, Any] = {
+    **dict.fromkeys(_DOING_NOTHING, answer(None)),
+    **dict.fromkeys(("is_available", "is_initialized", "can_device_access_peer"), answer(True)),
+    "device_count": answer(DEVICES),
+    "current_device": lambda: selected.device,
+    "set_device": devices.set_device,
+    "device": devices.Device,
+    "device_of": devices.DeviceOf,
+    "get_device_properties": devices.properties,
+    "get_device_name": lambda device=None: devices.properties(device).name,
+    "get_device_capability": lambda device=None: divmod(gpus[-1].arch, 10),
+    "get_arch_list": lambda: [f"sm_{gpus[-1].arch}"],
+    "is_bf16_supported": lambda including_emulation=True: (
+        including_emulation or gpus[-1].arch >= 80
+    ),
+    "is_tf32_supported": lambda: gpus[-1].arch >= 80,
+    "Stream": streams.Stream,
+    "Event": streams.Event,
+    "stream": streams.StreamContext,
+    "StreamContext": streams.StreamContext,
+    "current_stream": streams.current_stream,
+    "default_stream": streams.default_stream,
+    "set_stream": streams.set_stream,
+    "CUDAGraph": streams.Graph,
+    "graph": streams.Capture,
+    "graph_pool_handle": streams.pool_handle,
+    "is_current_stream_capturing": lambda: selected.capturing,
+    "make_graphed_callables": lambda callables, *args, **options: callables,
+    **dict.fromkeys(("memory_allocated", "memory_reserved"), _allocated),
+    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _peak),
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), _reset_peak),
+    **dict.fromkeys(("mem_get_info", "get_memory_info"), _free_and_total),
+    "memory_stats": _memory_stats,
+    "memory_summary": answer("A fake GPU has no allocator to summarise."),
+    **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
+    "initial_seed": torch.initial_seed,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+    "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(DEVICES)],
+    "set_rng_state_all": lambda new_states: torch.set_rng_state(next(iter(new_states))),
+}
+_ACCELERATOR: dict[str, Any] = {
+    **{name: value for name, value in _CUDA.items() if name != "get_device_capability"},
+    "current_accelerator": lambda check_available=False: torch.device("cuda"),
+    **dict.fromkeys(("current_device_index", "current_device_idx"), _CUDA["current_device"]),
+    **dict.fromkeys(("set_device_index", "set_device_idx"), devices.set_device),
+    "device_index": devices.Device,
+}
+_MARKERS = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answer(0))
+_BY_MODULE: dict[Any, dict[str, Any]] = {
+    torch: {
+        "Generator": Generator,
+        "Event": streams.Event,
+        "Stream": streams.Stream,
+        "compile": _uncompiled,
+        "get_device_module": _device_module,
+    },
+    **dict.fromkeys((torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs), _CUDA),
+    **dict.fromkeys((torch.accelerator, torch.accelerator.memory), _ACCELERATOR),
+    torch.cuda.streams: {"Event": streams.Event, "Stream": streams.Stream},
+    torch.cuda.nvtx: _MARKERS,
+    torch.cuda.profiler: dict.fromkeys(("start", "stop"), answer(None)),
+}
+
+
+def _function_while_open(ours: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (ours if gpus else original)(*args, **kwargs)
+
+    return call
+
+
+def _class_while_open(ours: type, original: type) -> type:
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is replacement:
+            return (ours if gpus else original)(*args, **kwargs)
+        return type.__call__(cls, *args, **kwargs)
+
+    def is_instance(cls: type, value: object) -> bool:
+        if cls is replacement:
+            return isinstance(value, (ours, original))
+        return type.__instancecheck__(cls, value)
+
+    methods = {"__call__": construct, "__instancecheck__": is_instance}
+    replacement = type("FakeGpu", (type(ours),), methods)(original.__name__, (ours,), {})
+    return replacement  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _while_open(ours: Any, original: Any) -> Any:
+    both_classes = isinstance(ours, type) and isinstance(original, type)
+    return (_class_while_open if both_classes else _function_while_open)(ours, original)
+
+
+def replacements() -> Replacements:
+    """Each must be in `torch.cuda`, and is also replaced in the modules that repeat its name."""
+    if missing := [
+        n for n in _CUDA if not (hasattr(torch.cuda, n) or hasattr(torch.accelerator, n))
+    ]:
+        raise changed(f"torch.cuda has no {missing[0]}")
+    found: Replacements = {
+        (module, name): _while_open(ours, vars(module)[name])
+        for module, table in _BY_MODULE.items()
+        for name, ours in table.items()
+        if callable(vars(module).get(name))
+    }
+    return found | {
+        (torch.cuda, "default_generators"): (torch.default_generator,) * DEVICES,
+        (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
+    }

@@ -1,0 +1,84 @@
+"""Puts the fake GPU in place, and takes all of it away again."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils import _device
+from torch.utils import _triton as torch_on_triton
+
+from labkit.sim.cards import arch_number
+from labkit.sim.internals.fake_gpu import cuda, mode, operators, placement, self_test, triton_driver
+from labkit.sim.internals.fake_gpu.state import FakeGpu, Observer, gpus, selected, timed
+from labkit.sim.internals.patching import Patch, despite_interrupt
+
+_lock = threading.RLock()
+_patches: list[Patch] = []  # the one that is in place, while any fake GPU is open
+
+
+@contextmanager
+def opened(arch: str, observer: Observer) -> Iterator[None]:
+    """Inside the `with` block, PyTorch and Triton answer as if there were GPUs of this `arch`.
+
+    Where several are open, the innermost answers, and only its observer is told.
+    """
+    if not gpus:
+        self_test.run_once(_opened)
+    with _opened(arch, observer):
+        yield
+
+
+@contextmanager
+def _opened(arch: str, observer: Observer) -> Iterator[None]:
+    gpu, restore_thread = FakeGpu(arch_number(arch), observer), _remember_thread()
+    try:
+        with _lock:
+            gpus.append(gpu)
+            if not _patches:
+                found = cuda.replacements() | mode.replacements() | placement.replacements()
+                _patches.append(Patch(found | triton_driver.replacements(timed)))
+                _patches[0].apply()
+            _forget_the_card()
+        mode.watch()
+        yield
+    finally:
+        despite_interrupt(partial(_close, gpu, restore_thread))
+
+
+def _close(gpu: FakeGpu, restore_thread: Callable[[], None]) -> None:
+    restore_thread()
+    with _lock:
+        if gpu in gpus:
+            gpus.remove(gpu)
+        if not gpus:
+            for patch in _patches:
+                patch.restore()
+            _patches.clear()
+            operators.forget()
+            placement.forget()
+        _forget_the_card()
+
+
+def _remember_thread() -> Callable[[], None]:
+    """Gives a function that brings back this thread's modes, default device and selections."""
+    default_device = Patch(
+        {(torch._GLOBAL_DEVICE_CONTEXT, "device_context"): None, (_device, "CURRENT_DEVICE"): None},
+        adds=["device_context"],
+    )
+    modes, selections = mode.stack(), dict(vars(selected))
+
+    def restore() -> None:
+        mode.set_stack(modes)
+        default_device.restore()
+        vars(selected).update(selections)
+
+    return restore
+
+
+def _forget_the_card() -> None:
+    """What PyTorch has cached about Triton was true of the card before."""
+    for cached in vars(torch_on_triton).values():
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()

@@ -1,0 +1,137 @@
+"""Triton's side of the fake GPU: a driver that asks `torch.cuda`, and timers that give NaN."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton.testing
+from triton import knobs, runtime
+from triton._C.libtriton import nvidia
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import ty_to_cpp
+
+
+class _Utils:
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        card: Any = torch.cuda.get_device_properties(device)
+        return {
+            "max_shared_mem": card.shared_memory_per_block_optin,
+            "max_num_regs": card.regs_per_multiprocessor,
+            "multiprocessor_count": card.multi_processor_count,
+            "warpSize": card.warp_size,
+            "sm_clock_rate": card.clock_rate,
+            "mem_clock_rate": card.memory_clock_rate,
+            "mem_bus_width": card.memory_bus_width,
+        }
+
+    def set_printf_fifo_size(self, size: int) -> None:
+        """The simulator prints at once."""
+
+
+class _Cublas:
+    """Triton's binding of cuBLAS, which its tutorials compare with. `b` comes transposed."""
+
+    def __init__(self, workspace: torch.Tensor) -> None:
+        pass
+
+    def matmul(self, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> None:
+        c.copy_(a.float() @ b.float().T)
+
+
+class _Driver:
+    utils = _Utils()
+
+    def __init__(self, timed: Callable[[str], None]) -> None:
+        self._timed = timed
+
+    def is_active(self) -> bool:
+        return True
+
+    def get_current_target(self) -> Any:
+        major, minor = self.get_device_capability()
+        return GPUTarget("cuda", 10 * major + minor, 32)
+
+    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(device)
+
+    def get_current_device(self) -> int:
+        return torch.cuda.current_device()
+
+    def set_current_device(self, device: int) -> None:
+        torch.cuda.set_device(device)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", self.get_current_device())
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        # A real launch asks this first. If it went on, its kernel would remember our target.
+        if sys._getframe(1).f_globals["__name__"] == "triton.runtime.jit":
+            raise RuntimeError("a fake GPU can launch a kernel only inside a simulation")
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def map_python_to_cpp_type(self, ty: str) -> str:
+        return str(ty_to_cpp(ty))
+
+    def get_benchmarker(self) -> Any:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.int32, device="cuda")
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        """There is no cache to clear."""
+
+    def run_once(
+        self,
+        name: str,
+        work: Callable[[], object],
+        grad_to_none: Sequence[torch.Tensor] | None,
+        quantiles: Sequence[float] | None,
+        return_mode: str,
+    ) -> float | list[float]:
+        """NaN, in the shape that the timer would have given its times."""
+        __tracebackhide__ = True
+        for tensor in () if grad_to_none is None else grad_to_none:
+            tensor.grad = None
+        self._timed(name)
+        work()
+        if quantiles is not None:
+            return math.nan if len(quantiles) == 1 else [math.nan] * len(quantiles)
+        return [math.nan] if return_mode == "all" else math.nan
+
+
+# Programs import the timers by name, so it is their code that is replaced. It then runs with the
+# defaults and the globals of `triton.testing`, which has `runtime` too.
+def _do_bench(
+    fn: Any, warmup: int, rep: int, grad_to_none: Any, quantiles: Any, return_mode: str
+) -> Any:
+    return runtime.driver.active.run_once("do_bench", fn, grad_to_none, quantiles, return_mode)
+
+
+def _do_bench_cudagraph(
+    fn: Any, rep: int, grad_to_none: Any, quantiles: Any, return_mode: str
+) -> Any:
+    driver = runtime.driver.active
+    return driver.run_once("do_bench_cudagraph", fn, grad_to_none, quantiles, return_mode)
+
+
+def replacements(timed: Callable[[str], None]) -> dict[tuple[Any, str], Any]:
+    """What to put in place, by owner and attribute. `timed` is told the name of each timer used."""
+    driver = _Driver(timed)
+    never = property(lambda _: False, lambda _, value: None, lambda _: None)
+    found = {
+        (runtime.driver, "_active"): driver,
+        (runtime.driver, "_default"): driver,
+        (type(knobs.runtime), "interpret"): never,
+        (nvidia.cublas, "CublasLt"): _Cublas,
+    }
+    for ours in (_do_bench, _do_bench_cudagraph):
+        for name in (ours.__name__[1:], ours.__name__[1:] + "_proton"):
+            if timer := getattr(triton.testing, name, None):
+                found[timer, "__code__"] = ours.__code__
+    return found

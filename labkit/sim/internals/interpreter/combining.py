@@ -1,0 +1,97 @@
+"""How marks pass through reductions, scans and `tl.flip`, which the builder never sees."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
+
+from labkit.sim.internals.interpreter.contract import Array
+from labkit.sim.internals.interpreter.taint import derive, marks_of, put_marks
+
+_EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in this module
+
+
+def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce_(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
+        interpreter_builder.machine.combined()
+        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
+        if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and lane by lane is slow
+            run = partial(_xor, axis=_plain(axis), keep_dims=bool(keep_dims))
+        return _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
+
+    return reduce_
+
+
+def scanning(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
+        def along(marks: Array) -> Array:
+            turned = (_plain(axis),) if reverse else ()
+            return np.flip(np.maximum.accumulate(np.flip(marks, turned), _plain(axis)), turned)
+
+        interpreter_builder.machine.combined()
+        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), reverse=reverse)
+        return _combine(run, input, combine_fn, along)
+
+    return scan
+
+
+def flip(x: Any, dim: Any = None) -> Any:
+    """Triton's own swaps lanes by sums of bits, which would mix all their marks."""
+    axis = -1 if _plain(dim) is None else _plain(dim)
+    flipped = TensorHandle(np.flip(x.handle.data, axis).copy(), x.handle.dtype)
+    return tl.tensor(put_marks(flipped, np.flip(marks_of(x.handle), axis)), x.type)
+
+
+def _rewritten(combine_fn: Any) -> Any:
+    """Triton would call its bare Python, in which an `if` does not look at its condition."""
+    is_tritons = combine_fn.fn.__module__ == _EVERY_LANE_COUNTS
+    return combine_fn if is_tritons else SimpleNamespace(fn=combine_fn)
+
+
+def _xor(blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
+    data = np.bitwise_xor.reduce(blocks[0].handle.data, axis, keepdims=keep_dims)
+    return (ReduceOps(axis, None, keep_dims).to_tensor(data, blocks[0].dtype),)
+
+
+def _plain(value: Any) -> Any:
+    return tl.core._unwrap_if_constexpr(value)
+
+
+def _combine(
+    run: Callable[[Any], Any], blocks: Any, combine_fn: Any, along: Callable[[Array], Array]
+) -> Any:
+    several = isinstance(blocks, tuple | tl.tuple)
+    blocks = tuple(blocks) if several else (blocks,)
+    results = run(blocks)
+    if interpreter_builder.machine.tracks_taint:
+        operands = [block.handle for block in blocks]
+        for result in results:
+            shape = result.handle.data.shape
+
+            def spread(arrays: Sequence[Array], shape: Any = shape) -> Array:
+                return np.reshape(along(reduce(np.maximum, arrays)), shape)
+
+            derive(result.handle, operands, spread)
+        marked = any(result.handle.marks is not None for result in results)
+        if marked and combine_fn.fn.__module__ != _EVERY_LANE_COUNTS:
+            _clear_unaffected(results, run(tuple(map(_disturbed, blocks))))
+    return results if several else results[0]
+
+
+def _disturbed(block: Any) -> Any:
+    """The block with other values in its marked lanes."""
+    data = block.handle.data
+    other = np.where(data == 0, 101, 0).astype(data.dtype)
+    changed = np.where(marks_of(block.handle) > 0, other, data)
+    return tl.tensor(TensorHandle(changed, block.handle.dtype), block.type)
+
+
+def _clear_unaffected(results: Sequence[Any], disturbed: Sequence[Any]) -> None:
+    """A kernel's own combining function may pass over some lanes, as by a flag or a weight."""
+    for result, other in zip(results, disturbed, strict=True):
+        affected = result.handle.data != other.handle.data
+        put_marks(result.handle, marks_of(result.handle) * affected)

@@ -1,0 +1,297 @@
+"""Turns a `@triton.jit` function into Python that behaves as the compiled code would.
+
+Triton's interpreter runs a kernel's source nearly as it stands, so `and`, `not`, `range` and
+`assert` keep their Python meanings. Here they are rewritten to calls, which `syntax.py`
+implements, and each `while` loop reports its trips. The kernel's own globals are never written.
+"""
+
+import ast
+import builtins
+import copy
+import sys
+import textwrap
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from labkit.sim.internals.interpreter.contract import Place, Route
+from labkit.sim.source import Site
+
+_SOURCE = "__labkit_source__"
+# Errors are shown at the line that called these.
+_LIBRARIES = ("triton.", "labkit.language", "labkit.sim")
+_FOR_DEBUGGERS = {"__builtins__": builtins, "__name__": "kernel"}
+
+
+class Source:
+    """One function's rewritten code."""
+
+    def __init__(self, function: Any) -> None:
+        self.raw_lines = function.raw_src
+        module = function.fn.__module__ or ""
+        self.is_library = module.startswith(_LIBRARIES)
+        self.is_substitute = module.startswith("labkit.sim")  # the compiler never sees it
+        self.is_block_pointers = function.fn.__qualname__.startswith("BlockPointer.")
+        self._name = function.__name__
+        self._file = function.fn.__code__.co_filename
+        self._first_line = function.starting_line_number
+        self._sites: dict[int, Site] = {}
+        definition = ast.parse(textwrap.dedent("".join(self.raw_lines))).body[0]
+        ast.increment_lineno(definition, self._first_line - 1)
+        self.line_of_def = definition.lineno
+        self._ends: dict[int, list[Any]] = {}
+        self.names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+        rewritten = ast.fix_missing_locations(ast.Module([_Rewriter().visit(definition)], []))
+        constants = compile(rewritten, self._file, "exec").co_consts
+        self.code = next(c for c in constants if getattr(c, "co_name", None) == self._name)
+
+    def site(self, line: int) -> Site:
+        if line not in self._sites:
+            text = self.raw_lines[line - self._first_line].strip()
+            self._sites[line] = Site(self._name, self._file, line, text)
+        return self._sites[line]
+
+    def end_of_call(self, frame: FrameType) -> tuple[int, int]:
+        """The line, counted from the `def`, and column at which a frame's current call ends."""
+        if (key := id(frame.f_code)) not in self._ends:
+            self._ends[key] = [
+                ((line or 0) - self.line_of_def + 1, column)
+                for _, line, _, column in frame.f_code.co_positions()
+            ]
+        end: tuple[int, int] = self._ends[key][frame.f_lasti // 2]
+        return end
+
+
+_sources: dict[CodeType, Source] = {}
+
+
+def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]) -> Any:
+    """`function`, rewritten, with its globals as they are now, each passed through `adapt`."""
+    source = _sources.get(function.fn.__code__)
+    if source is None or source.raw_lines is not function.raw_src:
+        source = _sources[function.fn.__code__] = Source(function)
+    scope = function.get_capture_scope()
+    used = {name: adapt(scope[name]) for name in source.names if name in scope}
+    python = FunctionType(source.code, {**syntax, **used, **_FOR_DEBUGGERS, _SOURCE: source})
+    python.__defaults__ = function.fn.__defaults__
+    python.__kwdefaults__ = function.fn.__kwdefaults__
+    return python
+
+
+def site_among(frames: Iterator[tuple[FrameType, int]]) -> Site | None:
+    """The innermost kernel line among `frames`, passing over library code if there is other."""
+    site = None
+    for frame, line in frames:
+        if source := frame.f_globals.get(_SOURCE):
+            site = source.site(line)
+            if not source.is_library:
+                break
+    return site
+
+
+def is_kernel_frame(frame: FrameType) -> bool:
+    return _SOURCE in frame.f_globals
+
+
+def whereabouts(route: Route) -> tuple[Site, Place]:
+    """The line that the running program has reached, and its place in the compiled kernel."""
+    site, settled, nested, calls = None, False, False, []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if source := frame.f_globals.get(_SOURCE):
+            if not settled:
+                site, settled = source.site(frame.f_lineno), not source.is_library
+            if not nested and not source.is_substitute:
+                calls.append(source.end_of_call(frame))
+            # A lambda or a comprehension has a frame of its own, and has spoken for the next.
+            nested = frame.f_code is not source.code
+        frame = frame.f_back
+    assert site, "called outside a kernel"
+    return site, Place(tuple(calls[::-1]), route.unrolled)
+
+
+def way_to_memory() -> str:
+    """How the running program's access was spelt."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name, source = frame.f_code.co_qualname, frame.f_globals.get(_SOURCE)
+        if source:
+            return "block pointer" if source.is_block_pointers else "plain pointer"
+        if "create_tensor_pointer" in name or name.startswith("_block_ptr."):
+            return "block pointer"
+        if "create_descriptor" in name:
+            return "tensor descriptor"
+    raise AssertionError("called outside a kernel")
+
+
+def line_in_kernel(kernel: Any, place: Place) -> Site:
+    """The kernel's own line on the way to a place, which may be in a helper."""
+    source = _sources[kernel.fn.__code__]
+    return source.site(source.line_of_def + place.calls[0][0] - 1)
+
+
+def first_line(function: Any, down: int = 0) -> Site:
+    """A jitted function's `def`, or a line so far down from it."""
+    source = Source(function)
+    return source.site(source.line_of_def + down)
+
+
+def _call(helper: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(f"__{helper}__", ast.Load()), list(args), [])
+
+
+def _lazy(value: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
+
+
+def _comparison(op: ast.cmpop) -> ast.Lambda:
+    """Such as `lambda a, b: a < b`."""
+    body = ast.Compare(ast.Name("a", ast.Load()), [op], [ast.Name("b", ast.Load())])
+    return ast.Lambda(ast.arguments([], [ast.arg("a"), ast.arg("b")], None, [], [], None, []), body)
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is context}
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._constants: set[str] = set()  # declared `name: tl.constexpr`, and assigned later
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if not self._constants & _names(node.targets[0], ast.Store):
+            node.value = _call("assigned", node.value)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        self.generic_visit(node)
+        if "constexpr" in ast.unparse(node.annotation):
+            self._constants |= set() if node.value else _names(node.target, ast.Store)
+        elif node.value:
+            node.value = _call("assigned", node.value)
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        name = ast.unparse(node.value.func) if isinstance(node.value, ast.Call) else ""
+        self.generic_visit(node)
+        if name and isinstance(call := node.value, ast.Call):
+            call.func = ast.copy_location(_call("unused", call.func, ast.Constant(name)), call.func)
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.iter, ast.Call):
+            name = ast.Constant(ast.unparse(node.iter))
+            node.iter = ast.copy_location(_call("not_a_range", name), node.iter)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if node.attr in ("value", "type") and isinstance(node.ctx, ast.Load):
+            node.value = ast.copy_location(
+                _call("boxed", node.value, ast.Constant(node.attr)), node
+            )
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        self.generic_visit(node)
+        node.generators[0].iter = _call("unrolled", node.generators[0].iter)
+        return ast.copy_location(_call("tuple", node), node)
+
+    def visit_List(self, node: ast.List) -> ast.AST:
+        self.generic_visit(node)
+        return ast.copy_location(ast.Tuple(node.elts, node.ctx), node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        is_and = ast.Constant(isinstance(node.op, ast.And))
+        return ast.copy_location(_call("logical", is_and, *map(_lazy, node.values)), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return node
+        links = [
+            ast.Tuple([_comparison(op), _lazy(operand)], ast.Load())
+            for op, operand in zip(node.ops, node.comparators, strict=True)
+        ]
+        return ast.copy_location(_call("chained", node.left, *links), node)
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        self.generic_visit(node)
+        node.test = ast.copy_location(_call("branch", node.test), node.test)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        chosen = _call("choose", node.test, _lazy(node.body), _lazy(node.orelse))
+        return ast.copy_location(chosen, node.test)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return ast.copy_location(_call("negated", node.operand), node)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        check = _call("check", node.test, node.msg or ast.Constant(""))
+        return ast.copy_location(ast.Expr(check), node)
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
+        fixed = ast.Constant(_fixed_condition(node))
+        counting = [_lazy(self.visit(found))] if (found := _counting(node)) else []
+        self.generic_visit(node)
+        watch = f"__loop_{node.lineno}__"
+        new = ast.copy_location(_call("watch", names, fixed, *counting), node.test)
+        start = ast.Assign([ast.Name(watch, ast.Store())], new)
+        variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
+        trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
+        test = ast.BoolOp(ast.And(), [trip, _call("truth", node.test)])
+        node.test = ast.copy_location(test, node.test)
+        end = ast.Expr(
+            ast.Call(ast.Attribute(ast.Name(watch, ast.Load()), "end", ast.Load()), [], [])
+        )
+        return [ast.copy_location(start, node), node, ast.copy_location(end, node)]
+
+
+def _fixed_condition(loop: ast.While) -> str:
+    """The variables of a condition that calls nothing, if the loop changes none of them."""
+    tested = _names(loop.test, ast.Load)
+    calls = any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
+    return "" if calls or tested & _names(loop, ast.Store) else " or ".join(sorted(tested))
+
+
+def _counting(loop: ast.While) -> ast.expr | None:
+    """`(k, n, step)` for a loop like `while k < n`, if it changes them only by `k += step`."""
+    match loop.test:
+        case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [stop]):
+            changes = [each for each in loop.body if name in _names(each, ast.Store)]
+        case _:
+            return None
+    match changes:
+        case [ast.AugAssign(_, ast.Add() | ast.Sub() as op, step)]:
+            if not (_names(stop, ast.Load) | _names(step, ast.Load)) & _names(loop, ast.Store):
+                signed = ast.BinOp(ast.Constant(0), op, step)
+                return copy.deepcopy(ast.Tuple([loop.test.left, stop, signed], ast.Load()))
+    return None
+
+
+def _loop_state(loop: ast.While) -> list[str]:
+    """The variables that the loop changes and that can steer it.
+
+    One that only feeds itself, such as a count of polls, cannot end a wait and is left out.
+    """
+    steering = _names(loop.test, ast.Load)
+    arithmetic = []
+    for statement in loop.body:
+        assigns = isinstance(statement, ast.Assign | ast.AugAssign)
+        if assigns and not any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+            arithmetic.append((_names(statement, ast.Store), _names(statement, ast.Load)))
+        else:
+            steering |= _names(statement, ast.Load)
+    for _ in arithmetic:
+        steering = steering.union(*(inputs for outputs, inputs in arithmetic if outputs & steering))
+    return sorted(steering & _names(loop, ast.Store))

@@ -1,0 +1,29 @@
+"""What a launch says when there is neither a GPU nor a simulation."""
+
+import importlib
+from typing import Any
+
+
+class NoGpuError(RuntimeError):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through Triton."""
+        return [f"\x1b[31mRuntimeError\x1b[0m: {self}"]
+
+
+def explain_missing_gpu() -> None:
+    """From now on, a launch with neither a GPU nor a simulation says what to do."""
+    module: Any = importlib.import_module("triton.runtime.driver")
+    create = module._create_driver
+
+    def create_or_explain() -> Any:
+        try:
+            return create()
+        except RuntimeError as error:
+            if not str(error).startswith("0 active drivers"):
+                raise
+            raise NoGpuError(
+                "Triton has 0 active drivers, as there is no GPU. Put the launch inside "
+                "`with labkit.simulate():` to run it on CPU tensors."
+            ) from None
+
+    module._create_driver = create_or_explain

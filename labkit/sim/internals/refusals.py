@@ -1,0 +1,132 @@
+"""What Triton's compiler and launcher refuse, and where in the kernel."""
+
+import ast
+import re
+import textwrap
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import triton
+from triton.compiler.code_generator import CodeGenerator
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+from triton.runtime import _allocation
+from triton.runtime.errors import PTXASError
+from triton.runtime.jit import JITFunction
+
+from labkit.sim.internals.interpreter.functions import first_line
+from labkit.sim.source import Site
+
+ERRORS = triton.TritonError, RuntimeError  # what a compilation raises
+
+_LIBRARIES = ("triton.", "labkit.language")
+# What the compiler's less telling complaints mean, by a pattern in their words.
+_CURES = {
+    r"node type: (Break|Continue)": (
+        "A kernel has no break or continue. Put the condition in a `while`, or round the rest of "
+        "the loop's body with `if`."
+    ),
+    r"static_range.*not a constexpr": (
+        "tl.static_range is unrolled, so it takes only a tl.constexpr. Use range here."
+    ),
+    r"Loop-carried": (
+        "A variable must keep its shape and type through a loop: start it with tl.full."
+    ),
+    r"must be of type tl.constexpr|must have type `constexpr": (
+        "To keep a result constant, name it like this: `NAME: tl.constexpr = ...`."
+    ),
+}
+
+
+class Refusal(NamedTuple):
+    reason: str
+    site: Site  # in the kernel, or in the helper of its own that is at fault
+    skippable: bool  # whether the autotuner would go on to its next configuration
+
+
+def explain(kernel: Any, error: BaseException) -> Refusal:
+    """The compiler raises one error for each nested call, and the innermost has the reason."""
+    chain = [error]
+    while isinstance(chain[-1], CompilationError) and chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    functions = _reachable(kernel, {})
+    function, node = kernel, None
+    for each in chain:
+        at = functions.get(getattr(each, "src", ""))
+        if at and not (at.fn.__module__ or "").startswith(_LIBRARIES):
+            function, node = at, getattr(each, "node", None)
+    reason = getattr(chain[-1], "error_message", None) or str(chain[-1]) or repr(chain[-1])
+    if isinstance(error, CompileTimeAssertionFailure):
+        reason = f"a tl.static_assert fails. {getattr(error, 'error_message', None) or ''}"
+    elif isinstance(error, PTXASError):
+        reason = "\n".join(re.findall(r"(?m)^ptxas.*(?:error|fatal).*", str(error))) or reason
+    return Refusal(
+        f"{reason.strip()}\n{_cure(reason, node)}".strip(),
+        first_line(function, getattr(node, "lineno", 1) - 1),
+        isinstance(error, CompileTimeAssertionFailure | PTXASError),
+    )
+
+
+def _cure(reason: str, node: ast.AST | None) -> str:
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "print":
+        return 'In a kernel, print with tl.device_print("a label", value).'
+    if isinstance(node, ast.Subscript):
+        return "A tuple's index must be a constant: loop with tl.static_range, not range."
+    return next((cure for words, cure in _CURES.items() if re.search(words, reason, re.S)), "")
+
+
+def _reachable(function: Any, found: dict[str, Any]) -> dict[str, Any]:
+    """A kernel and the jitted functions that it may call, by their source, which errors carry."""
+    found[function.src] = function
+    scope = function.get_capture_scope()
+    for first, *rest in _called_names(function.src):
+        value = scope.get(first)
+        for attribute in rest:
+            value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
+        if isinstance(value, JITFunction) and value.src not in found:
+            _reachable(value, found)
+    return found
+
+
+@lru_cache(1024)
+def _called_names(source: str) -> list[list[str]]:
+    return [name.split(".") for name in set(re.findall(r"([\w.]+)\(", source))]
+
+
+def has_doubtful_syntax(kernel: Any) -> bool:
+    """Whether a kernel or a helper has a construct that Python runs and the compiler refuses.
+
+    Only the compiler can say for sure, since it never reads a branch that a constant rules out.
+    """
+    functions = _reachable(kernel, {}).values()
+    return any(
+        _is_doubtful(each.src)
+        for each in functions
+        if not (each.fn.__module__ or "").startswith(_LIBRARIES)
+    )
+
+
+@lru_cache(1024)
+def _is_doubtful(source: str) -> bool:
+    definition: Any = ast.parse(textwrap.dedent(source)).body[0]
+    for node in (node for statement in definition.body for node in ast.walk(statement)):
+        match node:
+            case ast.For() | ast.While():
+                if node.orelse or any(isinstance(each, ast.Return) for each in ast.walk(node)):
+                    return True
+            case ast.FunctionDef() | ast.In() | ast.NotIn() | ast.Assign(targets=[_, _, *_]):
+                return True
+            case ast.Compare(ops=[_, _, *_]):
+                return True
+            case ast.FormattedValue() | ast.Starred():
+                continue  # the compiler reads these as part of the expression around them
+            case ast.stmt() | ast.expr():
+                if f"visit_{type(node).__name__}" not in vars(CodeGenerator):
+                    return True
+    return False
+
+
+def lacks_allocator(metadata: Any) -> bool:
+    """Whether a compiled kernel needs `triton.set_allocator`, and none has been set."""
+    unset = isinstance(_allocation._allocator.get(), _allocation.NullAllocator)
+    return bool(metadata.global_scratch_size) and unset

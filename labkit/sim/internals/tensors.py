@@ -1,0 +1,24 @@
+"""What the simulator needs to know about tensors, and PyTorch does not offer in public."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+ByIdentity = WeakIdKeyDictionary  # a dict that tells storages by identity, and lets them be freed
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is an ordinary dense CPU tensor, with a storage of its own."""
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.is_cpu and value.layout == torch.strided and torch._C._has_storage(value)
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among these values, and in any lists and tuples among them."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)

@@ -1,0 +1,63 @@
+"""Tells a `while` loop that waits for another program from one that is making progress."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from labkit.sim.machine.scheduler import Scheduler
+from labkit.sim.options import Options
+from labkit.sim.record import LaunchRecord
+
+
+class _Machine(Protocol):
+    launch: LaunchRecord
+    options: Options
+    scheduler: Scheduler
+
+    def count(self, lanes: int) -> None: ...
+
+    def fault(self, kind: str, problem: str) -> Exception: ...
+
+    def timed_out(self) -> bool: ...
+
+
+class Loop:
+    """One run of a `while` loop, watched for trips that can only repeat themselves.
+
+    If a trip changed no memory, left the loop's variables as they were, and would read the same
+    values again, then so would the next. The program waits until someone else writes.
+    """
+
+    def __init__(self, machine: _Machine, same: Callable[[Any, Any], bool]) -> None:
+        self._machine = machine
+        self._same = same
+        self._program = machine.scheduler.current
+        if self._program.readings is None:
+            self._program.readings = []
+        self._readings = self._program.readings
+        self._trips = self._mark = self._changes = self._time_checks = 0
+        self._state: object = None
+
+    def trip(self, state: object, has_timeout: bool = False) -> bool:
+        """Call before each test of the loop's condition. False when a timeout has run out."""
+        machine, program = self._machine, self._program
+        asked = program.time_checks > self._time_checks  # the last trip called `timed_out`
+        machine.count(0)
+        if self._trips > (limit := machine.options.max_steps // 10):
+            raise machine.fault(
+                "endless-loop",
+                f"has gone round this loop {limit:,} times, so it probably never ends. If it "
+                "should, raise the limit, a tenth of labkit.simulate(max_steps=...)",
+            )
+        if self._trips and program.changes == self._changes and self._same(state, self._state):
+            readings = self._readings[self._mark :]
+            if not readings:
+                problem = "is in an endless loop: nothing in it changes its condition"
+                raise machine.fault("endless-loop", problem)
+            if not any(reading.outdated() for reading in readings):
+                program.has_timeout, program.timed_out = has_timeout or asked, False
+                machine.launch.waits.append((program.id, len(machine.launch.accesses)))
+                machine.scheduler.park(readings)
+        self._trips += 1
+        self._time_checks = program.time_checks
+        self._state, self._mark, self._changes = state, len(self._readings), program.changes
+        return not (has_timeout and machine.timed_out())

@@ -1,0 +1,310 @@
+"""The simulated GPU for one launch: it checks, performs and records each memory access."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from labkit.sim.access import Access, AccessKind, RelativeAccess
+from labkit.sim.cards import arch_number
+from labkit.sim.contiguity import Contiguity
+from labkit.sim.findings import Finding, Stop
+from labkit.sim.internals.interpreter import contract
+from labkit.sim.internals.interpreter.contract import Array, Order, Taint
+from labkit.sim.internals.interpreter.functions import first_line, way_to_memory, whereabouts
+from labkit.sim.internals.interpreter.numerics import Unsupported
+from labkit.sim.internals.interpreter.patches import explain, interpret
+from labkit.sim.machine import atomics, wording
+from labkit.sim.machine.loops import Loop
+from labkit.sim.machine.ptx_models import PTX_MODELS
+from labkit.sim.machine.scheduler import Reading, Scheduler
+from labkit.sim.machine.shared import SharedMemory
+from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
+from labkit.sim.options import Options, by_name
+from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
+from labkit.sim.values.host import HostMemory
+from labkit.sim.values.taint import Taints
+
+_WORTH_SHARING = 1024  # lanes
+
+Lanes = Mask | slice
+
+
+class Machine:
+    """What the interpreter runs a launch on: its `contract.Machine`."""
+
+    def __init__(
+        self,
+        launch: LaunchRecord,
+        options: Options,
+        resident: int,
+        rng: random.Random,
+        host: HostMemory | None,
+    ) -> None:
+        self.launch, self.options, self.resident = launch, options, resident
+        self.undefined = options.undefined
+        self.tracks_taint = options.tracks_taint
+        self.has_tf32 = arch_number(launch.arch) >= 80
+        self.findings: list[Finding] = []
+        self.taints = Taints(self, on_fake_gpu=host is not None)
+        self.space = AddressSpace(host.tensor_at if host else None)
+        self.shared = SharedMemory(self)
+        self._unwritten = host.unwritten if host and options.tracks_taint else None
+        self._contiguity = Contiguity(launch)
+        self._rng = rng
+        # The accesses of a launch share one copy of each place, and of each array of offsets.
+        self._places: dict[contract.Place, contract.Place] = {}
+        self._arrays: dict[bytes, bytes] = {}
+        self._steps = self._lanes = 0
+        launch.buffers = self.space.buffers
+        for name, tensor in by_name(options.tensors).items():
+            self.space.add(name, tensor)
+
+    def execute(self) -> bool:
+        """Run the launch, and say whether it came to its end. If not, the last finding says why."""
+        stopped = []
+        try:
+            self._interpret()
+        except Stop as stop:
+            stopped = [stop.finding]
+        self.findings += [*self._contiguity.findings(), *stopped]
+        return not stopped
+
+    def _interpret(self) -> None:
+        launch = self.launch
+        if launch.kernel.is_gluon():
+            text = f"the simulator cannot run {launch.name}, which is a Gluon kernel"
+            raise Stop(Finding("unsupported", text, first_line(launch.kernel)))
+        self.scheduler = self._schedule(math.prod(launch.grid))
+        try:
+            interpret(launch.kernel, launch.grid, launch.arguments, self, PTX_MODELS)
+        except Stop:
+            raise
+        except Exception as error:  # one from inside a program is restated at the kernel's line
+            if explained := explain(error):
+                kind = "unsupported" if isinstance(error, Unsupported) else "invalid-code"
+                raise self.fault(kind, *explained) from None
+            raise
+
+    def _schedule(self, count: int) -> Scheduler:
+        if count > self.options.max_steps:
+            site = first_line(self.launch.kernel)
+            raise self._too_large(f"has {count:,} programs", "max_steps", site)
+        ids = self._rng.sample(range(count), count) if self.options.shuffle else range(count)
+        return Scheduler(iter(ids), self.resident, self._rng)
+
+    def _too_large(self, problem: str, option: str, site: Site) -> Stop:
+        return Stop(wording.too_large(self.launch, f"{problem}, past", option, self.options, site))
+
+    @property
+    def program(self) -> int:
+        return self.scheduler.current.id
+
+    @property
+    def route(self) -> contract.Route:
+        return self.scheduler.current.route
+
+    def site(self) -> Site:
+        return whereabouts(self.route)[0]
+
+    def run(self, body: Callable[[], object]) -> None:
+        with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
+            if not self.scheduler.run(body):
+                raise Stop(wording.deadlock(self.launch, self.scheduler, self.resident))
+
+    def fault(self, kind: str, problem: str, site: Site | None = None) -> Stop:
+        """Ends the launch with a finding at `site`, or else at the running program's line."""
+        return Stop(self.launch.finding_at(kind, self.program, site or self.site(), problem))
+
+    def warn(self, kind: str, problem: str) -> None:
+        self.report(self.launch.finding_at(kind, self.program, self.site(), problem))
+
+    def report(self, finding: Finding) -> None:
+        """Note a finding, unless its line already has one of its kind, and go on."""
+        if not any((f.kind, f.site) == (finding.kind, finding.site) for f in self.findings):
+            self.findings.append(finding)
+
+    def pointer_to(self, name: str, tensor: torch.Tensor) -> int:
+        return self.space.add(name, tensor).pointer
+
+    def to_addresses(self, pointers: Ints) -> Ints:
+        return self.space.to_addresses(pointers)
+
+    def to_pointers(self, addresses: Ints) -> Ints:
+        return self.space.to_pointers(addresses)
+
+    def computed(self) -> None:
+        """Arithmetic has no limit of its own."""
+
+    def combined(self) -> None:
+        self._contiguity.lanes_combine = True
+
+    def for_loop(self, values: range) -> Iterator[int]:
+        for value in values:
+            self.count(0)
+            yield value
+
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: object = None) -> contract.Loop:
+        return Loop(self, same)
+
+    def count(self, lanes: int) -> None:
+        """Count one memory access of so many lanes, or with none, one trip round a loop."""
+        self._steps += 1
+        self._lanes += lanes
+        if self._steps > (limit := self.options.max_steps):
+            problem = f"is still going after {limit:,} memory accesses and loop trips"
+            raise self._too_large(problem, "max_steps", self.site())
+        if self._lanes > (limit := self.options.max_lanes):
+            problem = f"has accessed more than {limit:,} elements"
+            raise self._too_large(problem, "max_lanes", self.site())
+
+    def timed_out(self) -> bool:
+        """For a loop that can give up, once a trip: whether nothing else is left to happen."""
+        program = self.scheduler.current
+        late, program.timed_out = program.timed_out, False
+        program.time_checks += 1
+        return late
+
+    def load(
+        self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
+    ) -> Array | None:
+        marks = None
+        for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
+            memory, cells = access.buffer.cells(access.byte_offsets, out.dtype)
+            out[lanes] = values = memory[cells]
+            if (found := self._marks_if_unwritten(access, out.dtype, Taint.UNWRITTEN)) is not None:
+                marks = np.zeros(out.size, np.int32) if marks is None else marks
+                marks[lanes] = found
+            if (readings := self.scheduler.current.readings) is not None:
+                readings.append(Reading(access, memory, cells, values))
+        self.scheduler.pause()
+        return marks
+
+    def _marks_if_unwritten(
+        self, access: Access, dtype: np.dtype[Any], taint: Taint
+    ) -> Array | None:
+        """Marks for the lanes that read what nothing has written, if there are any."""
+        if self._unwritten is None or (found := self._unwritten.find(access, dtype)) is None:
+            return None
+        lanes, details = found
+        return lanes * np.int32(self.taints.mark(taint, details))
+
+    def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
+        for access, lanes in self._check("store", pointers, mask, values.itemsize, order):
+            memory, cells = access.buffer.cells(access.byte_offsets, values.dtype)
+            before = memory[cells] if self.scheduler.current.readings is not None else None
+            memory[cells] = access.values = values[lanes]
+            self._wrote(access, memory, cells, before)
+        self.scheduler.pause()
+
+    def atomic(
+        self,
+        op: str,
+        pointers: Ints,
+        mask: Mask | None,
+        values: Array,
+        order: Order,
+        compare: Array | None = None,
+    ) -> Array:
+        """Returns what each lane found in memory."""
+        found = np.zeros_like(values)
+        for access, lanes in self._check("atomic", pointers, mask, values.itemsize, order):
+            memory, cells = access.buffer.cells(access.byte_offsets, values.dtype)
+            before = memory[cells]
+            stale = self._marks_if_unwritten(access, values.dtype, Taint.FROM_UNWRITTEN)
+            if stale is not None and op != "xchg":
+                self.taints.reach(stale, "value")
+            wanted = None if compare is None else compare[lanes]
+            found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
+            access.changed_nothing = memory[cells].tobytes() == before.tobytes()
+            if wanted is not None:
+                access.swapped = atomics.bits(found[lanes]) == atomics.bits(wanted)
+            self._wrote(access, memory, cells, before)
+        self.scheduler.pause()
+        return found
+
+    def _wrote(self, access: Access, memory: Array, cells: Ints, before: Array | None) -> None:
+        program = self.scheduler.current
+        if before is not None and program.readings is not None:
+            reading = Reading(access, memory, cells, before)
+            program.readings.append(reading)
+            if not reading.outdated():
+                return
+            program.changes += 1
+        start = access.buffer.address
+        self.scheduler.written(start + access.start, start + access.end)
+
+    def _check(
+        self, kind: AccessKind, pointers: Ints, mask: Mask | None, width: int, order: Order | None
+    ) -> list[tuple[Access, Lanes]]:
+        """Check every lane before any is performed. Returns one access per tensor touched."""
+        self.count(pointers.size)
+        program, step = self.program, len(self.launch.accesses)
+        route = self.launch.routes[program] = self.route
+        site, place = whereabouts(route)
+        if place not in self._places:
+            self.launch.pointer_kinds[place] = way_to_memory()
+        place = self._places.setdefault(place, place)
+        checked = []
+        ends = _ends(pointers)
+        for buffer, lanes in self._by_tensor(pointers.ravel(), mask, ends):
+            block = pointers - buffer.pointer
+            offsets = block.ravel()[lanes]
+            if isinstance(lanes, slice):
+                whole, on = None, None
+                low, last = ends[0] - buffer.pointer, ends[1] - buffer.pointer
+            else:
+                whole, on = block, lanes
+                low, last = _ends(offsets) if offsets.size else (0, -width)
+            high = last + width
+            if buffer.permuted and self.tracks_taint:
+                self._contiguity.note(buffer, site, block, on)
+            record = Access
+            if block.size >= _WORTH_SHARING:
+                record, offsets = RelativeAccess, self._shared(offsets - low)
+                if whole is not None and on is not None:
+                    whole, on = self._shared(whole - low), self._shared(on)
+            access = record(
+                step, program, kind, site, width, order, buffer, offsets, whole, on, low, high,
+                place, route.trips, route.barriers, route.in_descriptor,
+            )  # fmt: skip
+            if (
+                not buffer.surely_holds(low, high)
+                and not buffer.holds(access.byte_offsets, width).all()
+            ):
+                raise Stop(wording.out_of_bounds(self.launch, access))
+            if width != buffer.itemsize and ((access.byte_offsets + buffer.address) % width).any():
+                raise Stop(wording.misaligned(self.launch, access))
+            checked.append((access, lanes))
+        self.launch.accesses.extend(access for access, _ in checked)
+        return [(access, lanes) for access, lanes in checked if access.byte_offsets.size]
+
+    def _shared(self, array: Array) -> Array:
+        raw = array.tobytes()
+        return np.frombuffer(self._arrays.setdefault(raw, raw), array.dtype).reshape(array.shape)
+
+    def _by_tensor(
+        self, pointers: Ints, mask: Mask | None, ends: tuple[int, int]
+    ) -> Iterator[tuple[Buffer, Lanes]]:
+        """Split the unmasked lanes by the tensor that they came from."""
+        buffer = self.space.owner(ends[0])
+        if buffer and ends[0] >> TAG_SHIFT == ends[1] >> TAG_SHIFT:
+            yield buffer, slice(None) if mask is None else mask
+            return
+        on = np.ones(pointers.size, bool) if mask is None else mask
+        tags = pointers >> TAG_SHIFT
+        for tag in np.unique(tags).tolist():
+            mine = tags == tag
+            if buffer := self.space.owner(tag << TAG_SHIFT):
+                yield buffer, mine & on
+            elif (mine & on).any():
+                raise Stop(wording.unknown_address(self.launch, self.program, self.site()))
+
+
+def _ends(values: Ints) -> tuple[int, int]:
+    """The least and the greatest. On small blocks `argmin` is several times quicker than `min`."""
+    return values.item(values.argmin()), values.item(values.argmax())

@@ -1,0 +1,168 @@
+"""The wording of what is reported about threads."""
+
+from typing import Literal, NamedTuple
+
+from labkit.sim.access import VERBS, Access
+from labkit.sim.cards import WARP
+from labkit.sim.findings import Finding
+from labkit.sim.internals.interpreter.functions import line_in_kernel
+from labkit.sim.memory import Index, element
+from labkit.sim.record import LaunchRecord
+
+Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors"]
+
+
+class Hazard(NamedTuple):
+    """Two accesses of one program that nothing orders, with a thread of each."""
+
+    kind: Kind
+    first: Access
+    second: Access
+    address: int
+    threads: tuple[int, int]
+    other: Access | None = None  # in a hand-over: what the other program does at the address
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return self.threads[0] // WARP, self.threads[1] // WARP
+
+    @property
+    def is_error(self) -> bool:
+        return self.kind == "descriptor" or self.warps[0] != self.warps[1]
+
+    @property
+    def data(self) -> Access:
+        """Of the two, one that touches the address."""
+        return self.second if self.kind in ("program", "acquire") else self.first
+
+    @property
+    def element_index(self) -> Index:
+        buffer = self.data.buffer
+        return buffer.index_of(self.address - buffer.address)
+
+
+def race(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    by_tma = hazard.kind == "descriptor"
+    names = f"warp {hazard.warps[0]}", f"warp {hazard.warps[1]}"
+    lines = _overtaken(launch, hazard) if by_tma else _unordered(launch, hazard, names)
+    return Finding(
+        "race",
+        "\n".join(lines),
+        hazard.second.site,
+        hazard.data.argument,
+        hazard.element_index,
+        (hazard.first.program, *([hazard.other.program] if hazard.other else [])),
+        () if by_tma else hazard.warps,
+        (hazard.first, hazard.second),
+    )
+
+
+def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    if hazard.kind == "two descriptors":
+        lines = _overtaken(launch, hazard)
+        lines.append("Both go through one TMA, which may well keep them in order, but need not.")
+        return Finding("descriptor-race", "\n".join(lines), hazard.second.site)
+    lines = _unordered(
+        launch, hazard, (f"thread {hazard.threads[0]}", f"thread {hazard.threads[1]}")
+    )
+    lines.append(
+        f"Both are in warp {hazard.warps[0]}, whose threads usually keep in step. But nothing "
+        "promises that, and a larger block or more warps may part them."
+    )
+    return Finding("lane-race", "\n".join(lines), hazard.second.site)
+
+
+def unchecked(launch: LaunchRecord, access: Access, reason: str) -> Finding:
+    return Finding(
+        "threads-unknown",
+        f"{launch.name} was not checked for races between its warps, and this line "
+        f"could be part of one:\n{_at(launch, access)}\nIts threads are unknown, because {reason}",
+        access.site,
+    )
+
+
+def _unordered(launch: LaunchRecord, hazard: Hazard, names: tuple[str, str]) -> list[str]:
+    first, second = hazard.first, hazard.second
+    target, program = (
+        element(hazard.data.argument, hazard.element_index),
+        launch.program_id(first.program),
+    )
+    one, other = (name.capitalize() for name in names)
+    if hazard.kind == "program":
+        alias = "" if first.argument == second.argument else f" through {first.argument}"
+        lines = [
+            f"{names[0]} and {names[1]} of program {program} race on {target}: no barrier lies "
+            "between them.",
+            f"{one} {VERBS[first.kind]} it{alias}:\n{_at(launch, first)}",
+            f"{other} {VERBS[second.kind]} it{_when(first, second)}:\n{_at(launch, second)}",
+        ]
+    elif hazard.kind == "release":
+        lines = [
+            f"program {program} hands {target} over too early: {names[1]} releases, and no barrier "
+            f"makes it wait for {names[0]}.",
+            f"{one} {VERBS[first.kind]} it:\n{_at(launch, first)}",
+            f"{other} releases:\n{_at(launch, second)}",
+            *_other_program(launch, hazard, "Then"),
+        ]
+    else:
+        lines = [
+            f"program {program} takes {target} over too early: {names[0]} acquires, and no barrier "
+            f"makes {names[1]} wait for it.",
+            *_other_program(launch, hazard, "First"),
+            f"{one} acquires:\n{_at(launch, first)}",
+            f"{other} {VERBS[second.kind]} it:\n{_at(launch, second)}",
+        ]
+    return [*lines, _cure(launch, first, second)]
+
+
+def _when(first: Access, second: Access) -> str:
+    return " on a later trip of the loop" if _wraps_round(first, second) else ""
+
+
+def _wraps_round(first: Access, second: Access) -> bool:
+    """Whether the second stands no later in the source, so that a loop brought it round."""
+    return first.trips != second.trips and second.place.calls <= first.place.calls
+
+
+def _at(launch: LaunchRecord, access: Access) -> str:
+    if access.site.function == launch.name:
+        return str(access.site)
+    caller = line_in_kernel(launch.kernel, access.place)
+    return f"{access.site}\n  called from {str(caller).lstrip()}"
+
+
+def _cure(launch: LaunchRecord, first: Access, second: Access) -> str:
+    early, late = first.site, second.site
+    if early.function != late.function or first.place.calls[0] != second.place.calls[0]:
+        early, late = (  # they are not both inside one call of a helper
+            a.site if a.site.function == launch.name else line_in_kernel(launch.kernel, a.place)
+            for a in (first, second)
+        )
+    if _wraps_round(first, second):
+        return f"Put tl.debug_barrier() after line {early.line}, inside the loop."
+    if early == late:
+        return f"Put tl.debug_barrier() between the two, both made from line {late.line}."
+    return f"Put tl.debug_barrier() between the two, such as before line {late.line}."
+
+
+def _other_program(launch: LaunchRecord, hazard: Hazard, when: str) -> list[str]:
+    if not (other := hazard.other):
+        return []
+    who = f"program {launch.program_id(other.program)}"
+    return [f"{when} {who} {VERBS[other.kind]} it:\n{_at(launch, other)}"]
+
+
+def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
+    first, second = hazard.first, hazard.second
+    what = "release" if hazard.other else second.kind
+    return [
+        f"program {launch.program_id(first.program)} stores "
+        f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
+        f"{what} can overtake that store, which the TMA carries out in the background.",
+        f"The store:\n{_at(launch, first)}",
+        f"The {what}:\n{_at(launch, second)}",
+        *_other_program(launch, hazard, "Then"),
+        "Nothing between them waits until the data has reached memory, and tl.debug_barrier() "
+        "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
+        f"before the {what}.",
+    ]

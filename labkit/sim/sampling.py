@@ -1,0 +1,141 @@
+"""Dry runs, which foresee in a moment and without writing anything what a launch would cost.
+
+A few programs run alone, with each loop cut to one trip that counts for all of its trips.
+"""
+
+import io
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from labkit.sim.findings import Finding, Stop
+from labkit.sim.internals import fake_gpu, launches
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order
+from labkit.sim.internals.interpreter.functions import first_line
+from labkit.sim.machine import wording
+from labkit.sim.machine.machine import Machine
+from labkit.sim.machine.scheduler import Scheduler
+from labkit.sim.options import Options
+from labkit.sim.record import LaunchRecord
+from labkit.sim.values.host import HostMemory
+
+_OPERATIONS_PER_STEP = 8  # arithmetic is not limited, but it takes time too
+_GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
+_SURELY_OVER = 1.2  # an estimate this many times the limit is not worth putting to the test
+
+
+class Cost(NamedTuple):
+    steps: float
+    lanes: float
+
+    def share_of_limits(self, options: Options) -> float:
+        return max(self.steps / options.max_steps, self.lanes / options.max_lanes)
+
+
+def cost_of(launch: LaunchRecord, options: Options, host: HostMemory | None = None) -> Cost:
+    """About how many steps a launch would take, and how many elements it would access."""
+    programs = math.prod(launch.grid)
+    for start in (0.5, 0):  # the middle is typical, but the trips before it may have been needed
+        for most in (8, 64):  # a close call gets more care
+            if not (dry_run := _DryRun(launch, options, host, most, start)).execute():
+                break
+            cost = Cost(max(dry_run.steps, programs), dry_run.lanes)
+            if most == 64 or not 0.3 < cost.share_of_limits(options) < 2:
+                return cost
+    return Cost(programs, 0)  # the real run will tell whether the error is real
+
+
+def check_size(launch: LaunchRecord, options: Options, host: HostMemory) -> None:
+    """Stop a launch at once if it would run into the limits."""
+    cost, programs = cost_of(launch, options, host), math.prod(launch.grid)
+    if (times := cost.share_of_limits(options)) > _SURELY_OVER:
+        option = "max_steps" if times == cost.steps / options.max_steps else "max_lanes"
+        problem = (
+            f"is too large to simulate, and was NOT checked. Its {programs:,} "
+            f"program{'s' * (programs != 1)} would access about {cost.lanes:,.0f} elements in "
+            f"{cost.steps:,.0f} steps, which is {times:,.1f} times"
+        )
+        raise Stop(wording.too_large(launch, problem, option, options, first_line(launch.kernel)))
+
+
+def share_of_limits(start: Callable[[], object], options: Options) -> float:
+    """How many times the limits the launches of `start()` would need together. None runs."""
+    with fake_gpu.unseen():
+        calls = launches.recorded(start)
+        costs = [cost_of(LaunchRecord(*call), options) for call in calls.launches]
+    return Cost(sum(c.steps for c in costs), sum(c.lanes for c in costs)).share_of_limits(options)
+
+
+def first_mistake(launch: LaunchRecord, options: Options) -> Finding | None:
+    """What is invalid in the code that the first program runs, if anything is."""
+    dry_run = _DryRun(launch, options, None, 1, 0)
+    dry_run.execute()
+    return next((each for each in dry_run.findings if each.kind == "invalid-code"), None)
+
+
+class _DryRun(Machine):
+    """Runs up to `most` programs, from the share `start` of the way through the grid and loops."""
+
+    def __init__(
+        self,
+        launch: LaunchRecord,
+        options: Options,
+        host: HostMemory | None,
+        most: int,
+        start: float,
+    ) -> None:
+        fresh = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
+        super().__init__(fresh, replace(options, tracks_taint=False), 1, random.Random(0), host)
+        self._most, self._start = most, start
+        self.steps = self.lanes = 0.0
+        self._weight = 1.0  # how many times what is running now would really run
+
+    def execute(self) -> bool:
+        with redirect_stdout(io.StringIO()):  # the real run prints what the kernel prints
+            return super().execute()
+
+    def _schedule(self, count: int) -> Scheduler:
+        sampled = min(count // 16 + 1, count, self._most)
+        self._weight = count / max(sampled, 1)
+        ids = {int(count * ((self._start + i * _GOLDEN) % 1)) for i in range(sampled)}
+        return Scheduler(iter(ids), 1, self._rng)
+
+    def count(self, lanes: int) -> None:
+        self.steps += self._weight
+        self.lanes += self._weight * lanes
+
+    def computed(self) -> None:
+        self.steps += self._weight / _OPERATIONS_PER_STEP
+
+    def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
+        self.count(pointers.size)
+
+    def atomic(
+        self, op: str, pointers: Ints, mask: Any, values: Array, *_: Any, **__: Any
+    ) -> Array:
+        self.count(pointers.size)
+        return np.zeros_like(values)
+
+    def for_loop(self, values: range) -> Iterator[int]:
+        if values:
+            self._weight *= len(values)
+            self.count(0)
+            yield values[int(self._start * len(values))]
+            self._weight /= len(values)
+
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> "_OneTrip":
+        count = trips() if trips else 0
+        return _OneTrip(self.for_loop(range(count)) if count > 1 else iter([0]))
+
+
+class _OneTrip:
+    def __init__(self, one_trip: Iterator[int]) -> None:
+        self._one_trip = one_trip
+
+    def trip(self, state: object, has_timeout: bool = False) -> bool:
+        return next(self._one_trip, None) is not None

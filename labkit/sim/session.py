@@ -1,0 +1,215 @@
+"""The one way into the simulator. A session takes every Triton launch, and collects findings."""
+
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from labkit.sim import admission, sampling
+from labkit.sim.autotuning import Autotuner
+from labkit.sim.cards import card_of
+from labkit.sim.compiled import compile
+from labkit.sim.errors import KernelWarning, error_for
+from labkit.sim.findings import GIVING_UP, RACES, Finding, Stop
+from labkit.sim.internals import fake_gpu, launches
+from labkit.sim.internals.autotuner import TunedCall
+from labkit.sim.internals.warmup import WarmedUp
+from labkit.sim.machine.machine import Machine
+from labkit.sim.options import Options
+from labkit.sim.races import programs, warps
+from labkit.sim.trace import Launch, Trace
+from labkit.sim.values.host import HostMemory
+
+Listener = Callable[[Launch | None, list[Finding]], None]
+
+
+def run(function: Callable[[], object], **options: Any) -> Trace:
+    """Call `function` in the simulator, with the keywords of `Options`.
+
+    Nothing that the function raises gets out. An error in a kernel ends the function and is in the
+    trace's `all_findings`; whatever ended it is the trace's `exception`.
+    """
+    session = Session(Options(**options))
+    try:
+        with session:
+            session.trace.result = function()
+    except Exception as error:
+        session.trace.exception = error
+    return session.trace
+
+
+def current() -> "Session | None":
+    """The innermost session of this thread, or for a thread on a fake GPU, the latest of any."""
+    handler = launches.interceptor() or (fake_gpu.is_in_use() and launches.open_to_all())
+    return handler if isinstance(handler, Session) else None
+
+
+class Session(AbstractContextManager[Trace]):
+    """Inside its `with` block, launches run on the CPU, and one that has an error raises.
+
+    Whatever a session runs and finds, the sessions around it get too. One that is opened on
+    another's fake GPU makes all the checks of that one. The `listener` is called with each launch
+    as it ends, and with None for the findings that come later.
+    """
+
+    def __init__(self, options: Options, listener: Listener | None = None) -> None:
+        self.options, self.trace = options, Trace()
+        self.running: Launch | None = None
+        self._listener = listener
+        self._rng = random.Random(options.seed)
+        self._issued: set[object] = set()
+        self._autotuner = Autotuner()
+        self._outer: Session | None = None
+        self._host: HostMemory | None = None
+        self._opens_gpu = options.fake_gpu
+
+    def __enter__(self) -> Trace:
+        self._outer = outer = current()
+        if outer and outer.options.fake_gpu:
+            self._host = outer._host
+            if not self._opens_gpu:
+                self._autotuner = outer._autotuner
+                self.options = replace(
+                    self.options,
+                    fake_gpu=True,
+                    arch=outer.options.arch,
+                    resident=self.options.resident or outer.options.resident,
+                    shuffle=self.options.shuffle or outer.options.shuffle,
+                )
+        elif self._opens_gpu:
+            self._host = HostMemory()
+        self._earlier_outputs = self._host.outputs.unjudged() if self._host else set()
+        with ExitStack() as stack:
+            if self._opens_gpu:
+                stack.enter_context(fake_gpu.opened(self.arch, self))
+            stack.enter_context(launches.intercepting(self, other_threads=True))
+            self._close = stack.pop_all().close
+        return self.trace
+
+    def __exit__(self, error_type: object = None, *_: object) -> None:
+        self._close()
+        if error_type is None:
+            self.judge_outputs()
+
+    @property
+    def arch(self) -> str:
+        return self.options.arch or "sm_90"
+
+    @property
+    def resident(self) -> int:
+        """How many programs of any kernel are sure to run at once."""
+        return self.options.resident or card_of(self.arch if self._host else "sm_90").sms
+
+    def judge_outputs(self) -> None:
+        """Report the outputs that were left partly unwritten, and that nothing has looked at."""
+        if self._host and self._opens_gpu:
+            self.report(self._host.outputs.judge(self._earlier_outputs))
+
+    def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp:
+        """Triton's `kernel[grid](...)` arrives here. With no grid it is only a warm-up."""
+        __tracebackhide__ = True
+        if grid is not None:
+            with fake_gpu.unseen():
+                launch = Launch(kernel, admission.grid_sizes(grid), arguments, self.arch)
+                self.running = launch
+                try:
+                    findings = self._run(launch)
+                finally:
+                    self.running = None
+                self.report(findings, launch)
+        return WarmedUp(kernel, arguments, partial(compile, arch=self.arch))
+
+    def _run(self, launch: Launch) -> list[Finding]:
+        """Admit a launch, run it, and search its record."""
+        options, trial, host = self.options, self._autotuner.trial, self._host
+        resident = self.resident
+        try:
+            admission.check_grid(launch)
+            if host:
+                resident = admission.admit(launch, options)
+                sampling.check_size(launch, options, host)
+            elif options.tracks_taint:
+                admission.check_syntax(launch, options)
+        except Stop as stop:
+            if trial and trial.may_skip and stop.finding.skippable:
+                raise error_for(stop.finding) from None  # the autotuner catches it
+            return [stop.finding]
+        rng = trial.start(launch) if trial else self._rng
+        machine = Machine(launch, options, resident, rng, host)
+        if not machine.execute():
+            return machine.findings
+        races, hand_overs = programs.find(launch)
+        if options.arch:
+            races += warps.find(launch, hand_overs)
+        if host:
+            host.outputs.launched(launch, trial.configuration if trial else None)
+        return machine.findings + sorted(races, key=lambda each: each.kind == "same-value")
+
+    def tune(self, call: TunedCall) -> Any:
+        """The call of a `@triton.autotune` kernel arrives here."""
+        __tracebackhide__ = True
+        if self._host and call.is_timed:
+            return self._autotuner.tune(call, self._rng.getrandbits(32), self.report)
+        return call.run(call.configs[0])
+
+    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """The fake GPU tells of each call that the program makes to PyTorch."""
+        assert self._host
+        self.report(self._host.called(function, args, kwargs, result))
+
+    def timed(self, name: str) -> None:
+        """The fake GPU tells of each request for a time."""
+        text = f"No time was measured: with no GPU, {name} ran the work once and gave NaN."
+        if name not in self._issued:
+            self._issued.add(name)
+            self.report([Finding("untimed", text)])
+
+    def report(self, findings: Iterable[Finding], launch: Launch | None = None) -> None:
+        """Record findings in this session and those around it, and raise for one that is fatal."""
+        __tracebackhide__ = True
+        found = list(findings)
+        if launch:
+            trial = self._autotuner.trial
+            facts: Any = {"kernel": launch.name, "configuration": trial and trial.configuration}
+            launch.all_findings = found = [replace(finding, **facts) for finding in found]
+        elif not found:
+            return
+        fatal = next(filter(self._is_fatal, found), None)
+        error = fatal and error_for(fatal)
+        for session in self._and_outer():
+            session.trace.all_findings += found
+            session.trace.errors += [error] if error else []
+            if session._listener:
+                session._listener(launch, found)
+            if launch:
+                session.trace.add(launch, session.options.max_record)
+        # Warnings may explain an error, but must not take its place if they are set to raise.
+        with suppress(KernelWarning) if error else nullcontext():
+            for finding in found if self.options.warns else ():
+                self._issue(finding)
+        if error:
+            raise error
+
+    def _is_fatal(self, finding: Finding) -> bool:
+        if finding.kind in RACES:
+            return self.options.stops_at_race
+        return finding.severity == "error" or finding.kind in GIVING_UP
+
+    def _issue(self, finding: Finding) -> None:
+        kind, site = finding.kind, finding.site
+        if kind == "untimed":
+            print(f"labkit: {finding}", file=sys.stderr)
+        elif site and finding.is_warning and (kind, site) not in self._issued:
+            self._issued.add((kind, site))
+            warning = KernelWarning(finding.message, kind, site)
+            warnings.warn_explicit(warning, KernelWarning, site.file, site.line)
+
+    def _and_outer(self) -> Iterator["Session"]:
+        session: Session | None = self
+        while session:
+            yield session
+            session = session._outer

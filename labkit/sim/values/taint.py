@@ -1,0 +1,111 @@
+"""Where each tainted value arose, and what is said when one reaches a result."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from labkit.sim.findings import Finding, Stop
+from labkit.sim.internals.interpreter.contract import TAINT_SHIFT, Array, Taint
+from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
+
+_RESULTS = {
+    "value": "the value stored",
+    "address": "an address or a mask",
+    "branch": "a branch or a loop",
+}
+_LAST = (1 << TAINT_SHIFT) - 1  # marks count down from here, so that the earliest is the greatest
+
+
+class _Wording(NamedTuple):
+    kind: str
+    cause: str  # with a place for the details
+    cure: str
+    certain: bool = False  # whether it is an error, on a fake GPU
+
+
+_NOT_FINITE = _Wording(
+    "not-finite",
+    "makes {}.",
+    "Work in a wider type, as with .to(tl.float32); subtract the maximum before an exp; or guard "
+    "the case with tl.where.",
+)
+_FALSE_HINT = _Wording(
+    "false-hint",
+    "promises with {}. The compiler trusts that, and may read or write other elements.",
+    "Remove the hint, or promise no more than always holds.",
+)
+_UNWRITTEN = _Wording(
+    "unwritten-read",
+    "reads {}, which nothing has written.",
+    "Allocate it with torch.zeros, or write it before it is read.",
+)
+_WORDINGS = {
+    Taint.MASKED: _Wording(
+        "masked-lanes",
+        "has a masked load with no other=, so the lanes that are off hold undefined values.",
+        "Give the load other= (a block pointer takes padding_option=), or keep those lanes out "
+        "with a mask or tl.where.",
+    ),
+    Taint.POLE: _NOT_FINITE,
+    Taint.OVERFLOW: _NOT_FINITE,
+    Taint.HIDDEN_OVERFLOW: _NOT_FINITE._replace(cause="makes {}, which a later step hides."),
+    Taint.LOOSE_HINT: _FALSE_HINT,
+    Taint.HINT: _FALSE_HINT._replace(certain=True),
+    Taint.UNWRITTEN: _UNWRITTEN,  # only copied so far, and the copy may never be used
+    Taint.FROM_UNWRITTEN: _UNWRITTEN._replace(certain=True),
+}
+
+
+class _Origin(NamedTuple):
+    program: int
+    site: Site
+    details: str
+
+
+class _Machine(Protocol):
+    launch: LaunchRecord
+
+    @property
+    def program(self) -> int: ...
+
+    def site(self) -> Site: ...
+
+    def report(self, finding: Finding) -> None: ...
+
+
+class Taints:
+    """One launch's `contract.Taints`."""
+
+    def __init__(self, machine: _Machine, on_fake_gpu: bool) -> None:
+        self._machine, self._on_fake_gpu = machine, on_fake_gpu
+        self._origins: list[_Origin] = []
+        self._numbers: dict[tuple[Taint, Site], int] = {}
+        self._reported: set[int] = set()
+
+    def mark(self, taint: Taint, details: str = "") -> int:
+        site = self._machine.site()
+        if (taint, site) not in self._numbers:
+            self._numbers[taint, site] = _LAST - len(self._origins)
+            self._origins.append(_Origin(self._machine.program, site, details))
+        return taint << TAINT_SHIFT | self._numbers[taint, site]
+
+    def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
+        machine = self._machine
+        for mark in sorted(set(marks[marks > 0].tolist()) - self._reported, reverse=True):
+            self._reported.add(mark)
+            wording = _WORDINGS[Taint(mark >> TAINT_SHIFT)]
+            program, site, details = self._origins[_LAST - (mark & _LAST)]
+            here = machine.site()
+            where = "on that line." if here == site else f"here:\n{here}"
+            finding = machine.launch.finding_at(
+                wording.kind,
+                program,
+                site,
+                wording.cause.format(details),
+                f"That reaches {_RESULTS[result]} {where}\n{wording.cure}",
+                reaches=result,
+                reaches_at=here,
+                certain=wording.certain and self._on_fake_gpu,
+            )
+            if finding.certain:
+                raise Stop(finding)
+            machine.report(finding)
