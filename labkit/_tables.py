@@ -1,0 +1,54 @@
+"""Tables as plain text, Markdown and HTML.
+
+A cell may be anything, and an integer gets commas. `left` is how many of the first columns are
+aligned to the left, by default all of them. The others are aligned to the right, as suits numbers.
+"""
+
+import html
+from collections.abc import Iterable, Sequence
+
+Row = Sequence[object]
+
+
+def as_text(header: Row, rows: Iterable[Row], left: int | None = None) -> str:
+    """Columns two spaces apart. No cell can break its line, or steer the terminal."""
+    table = [[printable(cell) for cell in _cells(row)] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    sides = ["<"] * len(header[:left]) + [">"] * len(header)
+    lines = ("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in table)
+    return "\n".join(lines)
+
+
+def as_markdown(header: Row, rows: Iterable[Row]) -> str:
+    """The cells are Markdown too, but for a vertical bar, which stays inside its cell."""
+
+    def line(row: Row) -> str:
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in _cells(row)) + " |"
+
+    return "\n".join([line(header), "|:--" * len(header) + "|", *map(line, rows)])
+
+
+def as_html(header: Row, rows: Iterable[Row], left: int | None = None) -> str:
+    """The cells are shown as text, whatever markup they hold."""
+    sides = ["left"] * len(header[:left]) + ["right"] * len(header)
+
+    def line(row: Row, tag: str) -> str:
+        cell = f'<{tag} style="text-align:{{}}">{{}}</{tag}>'
+        return f"<tr>{''.join(map(cell.format, sides, map(html.escape, _cells(row))))}</tr>"
+
+    head, body = line(header, "th"), "".join(line(row, "td") for row in rows)
+    return f'<table style="margin-left:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def printable(text: str) -> str:
+    """The text with a question mark for each control character."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def counted(count: int, thing: str) -> str:
+    """Such as "1 warp" or "1,024 warps"."""
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def _cells(row: Row) -> list[str]:
+    return [f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row]
