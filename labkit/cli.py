@@ -18,8 +18,8 @@ from labkit.lessons import BENCHMARKED
 
 
 def all_cases() -> dict[str, Case]:
-    names = [*(f"{chapter}.benchmarks" for chapter in BENCHMARKED), "shapes"]
-    modules = (importlib.import_module(f"labkit.lessons.{name}") for name in names)
+    names = [*(f"lessons.{chapter}.benchmarks" for chapter in BENCHMARKED), "bench.suites.shapes"]
+    modules = (importlib.import_module(f"labkit.{name}") for name in names)
     return {f"{case.chapter}/{case.name}": case for module in modules for case in module.CASES}
 
 
@@ -134,8 +134,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _grade(arguments: argparse.Namespace) -> bool:
     _needs_the_lab_extra("grading")
-    from labkit.lessons import grading
-    from labkit.lessons.grading import tables
+    from labkit.tasks import grading
+    from labkit.tasks.grading import tables
 
     notebooks, out = grading.notebooks_in(arguments.paths), arguments.csv
     if not 0 < arguments.timeout < math.inf:

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 import labkit
 from labkit._runtime import launch
 from labkit.bench.runner import error_of
+from labkit.bench.suites.conv1d import dropin_cases
 from labkit.dropin import causal_conv1d_fn, causal_conv1d_update
 from labkit.dropin.convolve import causal_conv1d_bwd_function, causal_conv1d_fwd_function
 from labkit.dropin.varlen import causal_conv1d_varlen_states
-from labkit.lessons.conv1d import dropin_cases
 
 close = partial(assert_close, rtol=1e-4, atol=1e-5)
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from labkit.bench.suites.conv1d import peers
 from labkit.dropin import causal_conv1d_fn, causal_conv1d_update, install
-from labkit.lessons.conv1d import peers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

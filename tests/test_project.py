@@ -24,7 +24,8 @@ MAY_IMPORT = {
     "reference": BASE | {"ops"},
     "dropin": BASE | {"ops"},
     "sim": set(),
-    "bench": BASE | {"sim"},
+    "bench": BASE | {"dropin", "reference", "sim"},
+    "tasks": BASE | {"_tables", "bench", "copies", "lab", "lessons", "sim", "ui"},
     "ui": BASE | {"bench", "sim"},
 }
 HANDS_OVER = ROOT / "labkit/_runtime/simulated.py"

@@ -12,8 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from labkit.lessons import catalogue
-from labkit.lessons.exercise import Prediction, Task
+from labkit.tasks import Prediction, Task, catalogue
 from tools.cells import defined, solution_code
 from tools.equivalent_mutants import EQUIVALENT
 

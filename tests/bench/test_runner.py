@@ -7,11 +7,11 @@ import labkit
 from labkit import bench, cli
 from labkit.bench import runner
 from labkit.bench.runner import error_of
+from labkit.bench.suites.conv1d import model_cases
 from labkit.lessons.atomics import benchmarks as atomics
 from labkit.lessons.barriers import benchmarks as barriers
 from labkit.lessons.basics import benchmarks as basics
 from labkit.lessons.conv1d import benchmarks as conv1d
-from labkit.lessons.conv1d import model_cases
 from labkit.lessons.gather import benchmarks as gather
 from labkit.lessons.tiles import benchmarks as tiles
 from labkit.lessons.tiles import native

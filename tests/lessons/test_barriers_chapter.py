@@ -11,7 +11,7 @@ import labkit
 import labkit.language as ll
 from labkit import ui
 from labkit.lessons.barriers import exercises, figures, pieces, steps
-from labkit.lessons.exercise import Exercise
+from labkit.tasks import Exercise
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import race_rates
 from tools.cells import defined

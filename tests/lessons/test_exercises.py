@@ -7,10 +7,9 @@ import triton.language as tl
 
 import labkit
 from labkit import ui
-from labkit.lessons import catalogue
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
-from labkit.lessons.exercise import Dice, Exercise, Prediction
+from labkit.tasks import Dice, Exercise, Prediction, catalogue
 from tests.lessons.notebook_cells import check_solution
 from tools.cells import defined, solution_code
 

@@ -5,7 +5,7 @@ import pytest
 
 from labkit.cli import main
 from labkit.lessons.basics import exercises
-from labkit.lessons.grading import Grades, tables
+from labkit.tasks.grading import Grades, tables
 from tests.lessons.notebook_cells import code_cells
 from tools.cells import solution_code
 

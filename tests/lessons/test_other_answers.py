@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons import catalogue
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics.exercises import double_rows
-from labkit.lessons.exercise import Prediction
+from labkit.tasks import Prediction, catalogue
 
 TASKS = {
     name: task

@@ -13,8 +13,8 @@ from itertools import groupby
 from typing import Any
 
 from labkit.lessons.atomics import inline
-from labkit.lessons.exercise import Task, Verdict
 from labkit.sim import Compiled, jit_function
+from labkit.tasks import Task, Verdict
 from labkit.ui.text import Markdown, describe, source, source_text
 
 _BLOCK = 128  # an element for each thread

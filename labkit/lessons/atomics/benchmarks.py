@@ -11,7 +11,7 @@ import triton
 import labkit
 from labkit._runtime.launch import processors
 from labkit.bench.cases import Call, Case, Method, halving
-from labkit.lessons._peers import CUPY, calling, compiled, cuda_kernel
+from labkit.bench.suites.methods import CUPY, calling, compiled, cuda_kernel
 from labkit.lessons.atomics import steps
 
 CHAPTER = "atomics"

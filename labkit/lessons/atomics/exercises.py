@@ -9,10 +9,10 @@ import triton.language as tl
 import labkit.language as ll
 from labkit.lessons.atomics import figures, inline, steps
 from labkit.lessons.atomics.assembled import Assembled
-from labkit.lessons.exercise import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.exercise.rules import atomics_by_program, every, shared_out
 from labkit.sim import Launch
+from labkit.tasks import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
+from labkit.tasks.launchers import RESULT
+from labkit.tasks.rules import atomics_by_program, every, shared_out
 from labkit.ui.contention import contention
 
 _MOST_BINS = 8000  # that fit in shared memory

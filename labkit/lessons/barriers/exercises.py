@@ -12,10 +12,10 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit.lessons.exercise import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.exercise.rules import Rule, accesses_to, every, own_block
 from labkit.sim import Access, Launch
+from labkit.tasks import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
+from labkit.tasks.launchers import RESULT
+from labkit.tasks.rules import Rule, accesses_to, every, own_block
 from labkit.ui.timeline import timeline
 
 # A spin that ends on every schedule that was tried may hang on another, and a hung GPU stays hung.

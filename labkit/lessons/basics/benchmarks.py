@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from labkit.bench.cases import Call, Case, Clock, Method, halving
-from labkit.lessons._peers import calling
+from labkit.bench.suites.methods import calling
 from labkit.lessons.basics.steps import add_relu
 
 CHAPTER = "basics"

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from labkit.lessons.basics import figures
 from labkit.lessons.basics.steps import add_relu
-from labkit.lessons.exercise import (
+from labkit.tasks import (
     Dice,
     Exercise,
     LauncherExercise,
@@ -17,7 +17,7 @@ from labkit.lessons.exercise import (
     poisoned,
     with_gaps,
 )
-from labkit.lessons.exercise.launchers import RESULT
+from labkit.tasks.launchers import RESULT
 from labkit.ui.request import request
 
 _VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)

@@ -8,8 +8,9 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Method, halving
-from labkit.lessons._peers import backward, calling, compiled
-from labkit.lessons.conv1d import dropin_cases, model_cases, peers, steps
+from labkit.bench.suites.conv1d import dropin_cases, model_cases, peers
+from labkit.bench.suites.methods import backward, calling, compiled
+from labkit.lessons.conv1d import steps
 
 CHAPTER = "conv1d"
 

@@ -12,7 +12,8 @@ import labkit.language as ll
 from labkit import reference
 from labkit.lessons.conv1d import figures
 from labkit.lessons.conv1d import steps as lesson
-from labkit.lessons.exercise import (
+from labkit.sim import Launch
+from labkit.tasks import (
     Dice,
     Exercise,
     LauncherExercise,
@@ -21,9 +22,8 @@ from labkit.lessons.exercise import (
     loaded_at_most,
     poisoned,
 )
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.exercise.rules import Rule, accesses_to, every, shared_out
-from labkit.sim import Launch
+from labkit.tasks.launchers import RESULT
+from labkit.tasks.rules import Rule, accesses_to, every, shared_out
 
 _SCORED = 6, 384, 128
 

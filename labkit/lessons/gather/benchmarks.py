@@ -9,7 +9,7 @@ import triton
 
 import labkit
 from labkit.bench.cases import Call, Case, Clock, Method, halving
-from labkit.lessons._peers import calling, compiled
+from labkit.bench.suites.methods import calling, compiled
 from labkit.lessons.gather import steps
 
 CHAPTER = "gather"

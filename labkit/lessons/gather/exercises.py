@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from labkit import reference
-from labkit.lessons.exercise import (
+from labkit.lessons.gather import figures, steps
+from labkit.sim import Compiled, Launch
+from labkit.tasks import (
     Dice,
     Exercise,
     LauncherExercise,
@@ -18,9 +20,7 @@ from labkit.lessons.exercise import (
     vast,
     with_gaps,
 )
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.gather import figures, steps
-from labkit.sim import Compiled, Launch
+from labkit.tasks.launchers import RESULT
 
 
 @triton.jit

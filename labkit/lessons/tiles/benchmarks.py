@@ -8,7 +8,7 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Method, halving
-from labkit.lessons._peers import calling, compiled
+from labkit.bench.suites.methods import calling, compiled
 from labkit.lessons.tiles import native, steps
 
 CHAPTER = "tiles"

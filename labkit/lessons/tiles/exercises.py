@@ -9,7 +9,10 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.exercise import (
+from labkit.lessons.gather.figures import warp_by_warp
+from labkit.lessons.tiles import figures, steps
+from labkit.sim import Launch
+from labkit.tasks import (
     Dice,
     Exercise,
     LauncherExercise,
@@ -19,11 +22,8 @@ from labkit.lessons.exercise import (
     vast,
     with_gaps,
 )
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.exercise.rules import every, loaded_through, shared_out
-from labkit.lessons.gather.figures import warp_by_warp
-from labkit.lessons.tiles import figures, steps
-from labkit.sim import Launch
+from labkit.tasks.launchers import RESULT
+from labkit.tasks.rules import every, loaded_through, shared_out
 
 _X_IN_TILES = every(loaded_through(1, "block pointer", "tensor descriptor"), shared_out(1))
 

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from labkit.lessons.exercise import Dice, Exercise, Prediction, Trial, poisoned
-from labkit.lessons.exercise.launchers import RESULT
 from labkit.lessons.tuning.tasks import TuningExercise, has_a_fitting_key
+from labkit.tasks import Dice, Exercise, Prediction, Trial, poisoned
+from labkit.tasks.launchers import RESULT
 from labkit.ui.footprint import touched
 from labkit.ui.request import request
 

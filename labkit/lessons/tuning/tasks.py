@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import labkit
-from labkit.lessons.exercise import Dice, LauncherExercise, Trial, Verdict, judging
-from labkit.lessons.exercise.launchers import RESULT
-from labkit.lessons.exercise.trials import describe_input
 from labkit.lessons.tuning.keys import NotTunedError, Shape, tuned_at
 from labkit.sim import Trace
+from labkit.tasks import Dice, LauncherExercise, Trial, Verdict, judging
+from labkit.tasks.launchers import RESULT
+from labkit.tasks.trials import describe_input
 from labkit.ui.text import describe
 
 KeyRule = Callable[[Callable[[torch.Tensor], object]], str | None]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from labkit import lab
 from labkit.copies import Version
-from labkit.lessons import catalogue
+from labkit.tasks import catalogue
 
 # From the best down. A task that is checked several times gets its best.
 RESULTS = ("efficient", "right", "wrong", "copied", "unsolved", "not reached", "absent")
@@ -126,7 +126,7 @@ def _run(
         job.write_text(json.dumps(cells))
         log.touch()
         scratch.mkdir()
-        module = "labkit.lessons.grading.student"
+        module = "labkit.tasks.grading.student"
         process = subprocess.Popen(
             [sys.executable, "-m", module, job, log, path.resolve().parent],
             cwd=scratch,

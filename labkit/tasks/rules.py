@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from labkit.lessons.exercise.trials import Trial
 from labkit.sim import Access, Launch
+from labkit.tasks.trials import Trial
 
 Rule = Callable[[Launch, Trial], str | None]
 

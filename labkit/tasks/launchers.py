@@ -12,12 +12,12 @@ import torch
 
 import labkit
 from labkit.bench import timing
-from labkit.lessons.exercise import judging
-from labkit.lessons.exercise.kernels import unprofiled
-from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
-from labkit.lessons.exercise.task import Task, Verdict, listing
-from labkit.lessons.exercise.trials import Dice, Trial, describe_input
 from labkit.sim import Launch
+from labkit.tasks import judging
+from labkit.tasks.kernels import unprofiled
+from labkit.tasks.scorecard import Figures, Scorecard, figures
+from labkit.tasks.task import Task, Verdict, listing
+from labkit.tasks.trials import Dice, Trial, describe_input
 from labkit.ui.text import Markdown
 
 RESULT = -1  # the position, in a trial's `expected`, of what the launcher returns

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from labkit.lessons import CHAPTERS
-from labkit.lessons.grading import Grades
+from labkit.tasks.grading import Grades
 
 _PASSING = ("efficient", "right")
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 import labkit
-from labkit.lessons.exercise.scorecard import Scorecard
-from labkit.lessons.exercise.task import Cause, Verdict
-from labkit.lessons.exercise.trials import Dice, Trial
 from labkit.sim import Access, Finding, Launch, Trace
+from labkit.tasks.scorecard import Scorecard
+from labkit.tasks.task import Cause, Verdict
+from labkit.tasks.trials import Dice, Trial
 from labkit.ui import marks
 from labkit.ui.text import describe
 from labkit.ui.timeline import timeline

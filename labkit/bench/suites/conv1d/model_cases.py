@@ -10,8 +10,8 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Clock, Method, halving
-from labkit.lessons._peers import backward, calling, compiled
-from labkit.lessons.conv1d import peers
+from labkit.bench.suites.conv1d import peers
+from labkit.bench.suites.methods import backward, calling, compiled
 
 CHAPTER = "conv1d"
 

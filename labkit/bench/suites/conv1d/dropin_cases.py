@@ -17,7 +17,7 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Clock, Method, Result, halving
-from labkit.lessons.conv1d import peers
+from labkit.bench.suites.conv1d import peers
 
 CHAPTER = "conv1d"
 

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any
 
 import labkit
-from labkit.lessons.exercise.task import Task, Verdict
 from labkit.sim import Launch
+from labkit.tasks.task import Task, Verdict
 from labkit.ui.picture import Picture
 from labkit.ui.text import Markdown
 

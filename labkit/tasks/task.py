@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from IPython.display import display
 
-from labkit.lessons.exercise.scorecard import Scorecard
+from labkit.tasks.scorecard import Scorecard
 from labkit.ui.picture import Picture
 from labkit.ui.text import Markdown, source
 

@@ -1,4 +1,4 @@
-"""What the chapters' benchmarks have in common."""
+"""Turns a function, its backward pass or a CUDA kernel into the `prepare` of a `Method`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._functorch.config
+from torch._functorch import config as functorch_config
 
 from labkit.bench.cases import Call
 
@@ -37,7 +37,7 @@ def backward(forward: Callable[..., Call]) -> Callable[..., Call]:
         given = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
         leaves = [tensor for tensor in given if tensor.requires_grad]
         # A compiled backward may otherwise overwrite what was saved, and could not be repeated.
-        with torch._functorch.config.patch(donated_buffer=False):
+        with functorch_config.patch(donated_buffer=False):
             output = forward(*given)()
             call = partial(torch.autograd.grad, output, leaves, grad, retain_graph=True)
             call()

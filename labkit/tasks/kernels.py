@@ -15,12 +15,12 @@ import triton
 
 import labkit
 from labkit.bench import timing
-from labkit.lessons.exercise import judging, slips
-from labkit.lessons.exercise.rules import Rule
-from labkit.lessons.exercise.scorecard import Figures, Scorecard, figures
-from labkit.lessons.exercise.task import Task, Verdict, listing
-from labkit.lessons.exercise.trials import Dice, Trial, describe_input
 from labkit.sim import Compiled, Launch, jit_function
+from labkit.tasks import judging, slips
+from labkit.tasks.rules import Rule
+from labkit.tasks.scorecard import Figures, Scorecard, figures
+from labkit.tasks.task import Task, Verdict, listing
+from labkit.tasks.trials import Dice, Trial, describe_input
 from labkit.ui.text import Markdown, describe
 
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only

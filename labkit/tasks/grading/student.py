@@ -10,8 +10,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from labkit.lessons import catalogue
-from labkit.lessons.exercise import Task, Verdict
+from labkit.tasks import Task, Verdict, catalogue
 
 
 def main(job: str, log: str, folder: str) -> None:

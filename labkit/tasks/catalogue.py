@@ -3,7 +3,7 @@
 import importlib
 
 from labkit.lessons import CHAPTERS
-from labkit.lessons.exercise import Task
+from labkit.tasks import Task
 
 
 def tasks() -> dict[str, dict[str, Task]]:

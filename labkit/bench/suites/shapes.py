@@ -15,7 +15,7 @@ from torch import Tensor
 import labkit
 from labkit import reference
 from labkit.bench.cases import Case, Clock, Method, halving
-from labkit.lessons._peers import backward, calling
+from labkit.bench.suites.methods import backward, calling
 
 CHAPTER = "shapes"
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -1,0 +1,1 @@
+"""The benchmarks of the operations themselves, and the pieces that every benchmark is made of."""

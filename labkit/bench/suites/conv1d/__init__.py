@@ -1,0 +1,1 @@
+"""Causal conv1d as models use it, beside the other packages that have it."""
