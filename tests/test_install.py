@@ -107,7 +107,7 @@ def test_the_kernels_alone_bring_no_jupyter_and_install_anywhere():
 def test_on_colab_pip_has_nothing_to_replace_and_only_greenlet_to_add():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     colab = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "tests/colab.txt").read_text(), re.M))
-    for extra, more in (("notebooks", set()), ("lab", {"jupyterlab", "nbval"})):
+    for extra, more in (("notebooks", set()), ("lab", {"jupyterlab", "nbclient", "nbval"})):
         needs = [
             *map(Requirement, project["dependencies"] + project["optional-dependencies"][extra])
         ]

@@ -9,13 +9,15 @@ from labkit.sim.comparison import absolute_errors, relative_error
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
 from labkit.sim.findings import Finding
+from labkit.sim.inline_ptx import threads_running, unoptimised_ir
 from labkit.sim.internals.compiler import always_compiling
+from labkit.sim.internals.fake_gpu.lifetime import no_other_fake_gpu
 from labkit.sim.internals.launches import jit_function, recorded
 from labkit.sim.internals.no_gpu import explain_missing_gpu
 from labkit.sim.options import Options
 from labkit.sim.presets import check, run_on, simulate
 from labkit.sim.sampling import share_of_limits
-from labkit.sim.session import Session, current, run
+from labkit.sim.session import Session, current, host_arguments, put_on_fake_gpu, run
 from labkit.sim.trace import Launch, Trace
 
 __all__ = [
@@ -37,11 +39,16 @@ __all__ = [
     "compile",
     "current",
     "explain_missing_gpu",
+    "host_arguments",
     "jit_function",
+    "no_other_fake_gpu",
+    "put_on_fake_gpu",
     "recorded",
     "relative_error",
     "run",
     "run_on",
     "share_of_limits",
     "simulate",
+    "threads_running",
+    "unoptimised_ir",
 ]

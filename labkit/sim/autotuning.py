@@ -46,7 +46,8 @@ class _Outcome(NamedTuple):
 class Autotuner:
     """Any configuration may be the one that a GPU keeps, so each new shape tries them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, winner: str | None) -> None:
+        self._winner = winner
         self._thread = threading.local()
         self._chosen: dict[object, Any] = {}  # by kernel, shapes and integer arguments
         self._timed: set[object] = set()  # the keys for which Triton would have timed by now
@@ -58,6 +59,14 @@ class Autotuner:
     def tune(self, call: TunedCall, seed: int, report: Callable[[Iterable[Finding]], None]) -> Any:
         """Run the call with each configuration, and for its results, with the first that fits."""
         __tracebackhide__ = True
+        if self._winner is not None:
+            *preferred, last = sorted(call.configs, key=lambda c: describe(c) != self._winner)
+            for config in preferred:
+                with self._running(config, seed, may_skip=True):
+                    return call.run(config)
+            with self._running(last, seed):
+                return call.run(last)
+
         tensors = dict(_tensors_among(call.arguments))
         shapes = [(t.shape, t.stride(), t.dtype) for t in tensors.values()]
         numbers = [(k, v) for k, v in call.arguments.items() if isinstance(v, int | str)]
@@ -67,13 +76,9 @@ class Autotuner:
 
         chosen, outcomes, before = call.configs[0], [], _Snapshot(tensors)
         for config in call.configs:
-            try:
-                with self._running(config, seed, may_skip=True) as trial, call.trial(config):
+            with self._running(config, seed, may_skip=True) as trial:
+                with call.trial(config):
                     outcomes += [_outcome(trial.configuration, trial.launch)]
-            except KernelError as error:
-                if not (error.finding and error.finding.skippable):
-                    raise
-            else:
                 if len(outcomes) == 1:
                     chosen, after_first = config, _Snapshot(tensors)
             before.restore()
@@ -94,10 +99,14 @@ class Autotuner:
     def _running(
         self, config: Any, seed: int, may_skip: bool = False
     ) -> Iterator[ConfigurationRun]:
+        """With `may_skip`, the `with` block ends quietly if the card refuses the configuration."""
         __tracebackhide__ = True
         self._thread.trial = trial = ConfigurationRun(describe(config), seed, may_skip)
         try:
             yield trial
+        except KernelError as error:
+            if not (may_skip and error.finding and error.finding.skippable):
+                raise
         finally:
             self._thread.trial = None
 

@@ -32,6 +32,8 @@ class Options:
             tensors included. None keeps everything.
         fake_gpu: Make PyTorch and Triton answer as if there were a GPU. Each launch is then
             compiled, every autotune configuration runs, and memory from `torch.empty` is watched.
+        winner: Skip tuning, as if the autotune configuration that a launch or a finding names
+            so had won it. A kernel that has no such configuration takes its first that fits.
         tracks_taint: Follow undefined and non-finite values to see whether they reach a result.
         stops_at_race: Whether a race ends the function, as other errors do.
         warns: Whether warnings also go to Python's `warnings`.
@@ -47,6 +49,7 @@ class Options:
     max_lanes: int = MAX_LANES
     max_record: int | None = MAX_RECORD
     fake_gpu: bool = True
+    winner: str | None = None
     tracks_taint: bool = True
     stops_at_race: bool = True
     warns: bool = False

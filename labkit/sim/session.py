@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from labkit.sim import admission, sampling
 from labkit.sim.autotuning import Autotuner
 from labkit.sim.cards import card_of
@@ -48,6 +50,20 @@ def current() -> "Session | None":
     return handler if isinstance(handler, Session) else None
 
 
+def put_on_fake_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Move a CPU tensor and all its views to the fake GPU, with no copy, until that is closed."""
+    if fake_gpu.is_in_use():
+        fake_gpu.put(tensor, 0)
+    return tensor
+
+
+def host_arguments() -> list[str]:
+    """The names of the tensors that this session's launches got, and a GPU could not reach."""
+    session = current()
+    buffers = [b for launch in session.trace.launches for b in launch.buffers] if session else []
+    return [b.name for b in buffers if not (b.on_chip or b.tensor.is_cuda or b.tensor.is_pinned())]
+
+
 class Session(AbstractContextManager[Trace]):
     """Inside its `with` block, launches run on the CPU, and one that has an error raises.
 
@@ -62,7 +78,7 @@ class Session(AbstractContextManager[Trace]):
         self._listener = listener
         self._rng = random.Random(options.seed)
         self._issued: set[object] = set()
-        self._autotuner = Autotuner()
+        self._autotuner = Autotuner(options.winner)
         self._outer: Session | None = None
         self._host: HostMemory | None = None
         self._opens_gpu = options.fake_gpu
@@ -86,7 +102,8 @@ class Session(AbstractContextManager[Trace]):
         with ExitStack() as stack:
             if self._opens_gpu:
                 stack.enter_context(fake_gpu.opened(self.arch, self))
-            stack.enter_context(launches.intercepting(self, other_threads=True))
+            if not isinstance(launches.interceptor(), launches.Calls):  # inside which nothing runs
+                stack.enter_context(launches.intercepting(self, other_threads=True))
             self._close = stack.pop_all().close
         return self.trace
 
@@ -174,7 +191,8 @@ class Session(AbstractContextManager[Trace]):
         found = list(findings)
         if launch:
             trial = self._autotuner.trial
-            facts: Any = {"kernel": launch.name, "configuration": trial and trial.configuration}
+            launch.configuration = trial.configuration if trial else None
+            facts: Any = {"kernel": launch.name, "configuration": launch.configuration}
             launch.all_findings = found = [replace(finding, **facts) for finding in found]
         elif not found:
             return

@@ -22,6 +22,7 @@ class Launch(LaunchRecord):
     """One simulated `kernel[grid](...)`: its record, and what was found while it ran."""
 
     all_findings: list[Finding] = field(default_factory=list)
+    configuration: str | None = None  # the autotune configuration that it ran with
 
     @property
     def findings(self) -> list[Finding]:

@@ -1,22 +1,25 @@
-"""The three kinds of task: write a kernel, write its launcher, and predict a figure."""
+"""The three kinds of task: write a kernel, write a launcher, and predict a figure.
 
-from labkit.tasks.kernels import Exercise
-from labkit.tasks.launchers import LauncherExercise
+`exercise.py` has the loop that judges an answer, and `grading/` runs whole notebooks.
+"""
+
+from labkit.tasks.exercise import Exercise, KernelExercise, LauncherExercise
 from labkit.tasks.predictions import Prediction
-from labkit.tasks.rules import loaded_at_most
 from labkit.tasks.task import Task, Verdict
-from labkit.tasks.trials import Dice, Trial, poisoned, vast, with_gaps
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials, vast, with_gaps
 
 __all__ = [
-    "Dice",
+    "Attempt",
     "Exercise",
+    "KernelExercise",
     "LauncherExercise",
+    "Output",
     "Prediction",
+    "Rng",
     "Task",
     "Trial",
+    "Trials",
     "Verdict",
-    "loaded_at_most",
-    "poisoned",
     "vast",
     "with_gaps",
 ]

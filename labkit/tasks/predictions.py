@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import labkit
-from labkit.sim import Launch
+from labkit.sim import Launch, run
 from labkit.tasks.task import Task, Verdict
 from labkit.ui.picture import Picture
 from labkit.ui.text import Markdown
@@ -22,10 +21,11 @@ class Prediction(Task):
     why: str
     picture: Callable[[Launch], Picture]
     hints: Sequence[str]
+    resident: int | None = None  # how many programs run at once, if not as many as on a GPU
 
     def solution(self) -> Markdown:
         """The real figure, and the reason for it."""
-        return Markdown(f"{self.saying.format(self.figure(self._launch()))} {self.why}")
+        return Markdown(f"{self.saying.format(self.figure(self.launch()))} {self.why}")
 
     def check(self, guess: Any) -> Verdict:
         """Run the launch, and show its real figure beside `guess`."""
@@ -33,14 +33,13 @@ class Prediction(Task):
             return Verdict("unsolved", "Not solved yet: put your number in the brackets.")
         if isinstance(guess, bool) or not isinstance(guess, Real):
             return Verdict("signature", f"✗ Give one number, and not a {type(guess).__name__}.")
-        launch = self._launch()
+        launch = self.launch()
         real = self.figure(launch)
         told = f"{self.saying.format(real)}\n{self.why}"
         if guess == real:
             return Verdict("passed", f"✓ {told}", self.picture(launch), efficient=True)
         return Verdict("wrong", f"✗ You said {guess}. {told}", self.picture(launch))
 
-    def _launch(self) -> Launch:
-        with labkit.simulate() as trace:
-            self.start()
-        return trace.launches[-1]
+    def launch(self) -> Launch:
+        """The launch in question. It is the book's own, so it needs no fake GPU to check it."""
+        return run(self.start, resident=self.resident, fake_gpu=False).launches[-1]

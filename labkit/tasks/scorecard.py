@@ -1,11 +1,12 @@
 """How economical a right answer is, beside the model answer on the same input."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from labkit.sim import Launch
+from labkit import _tables
+from labkit.tasks.trials import Attempt
 
 _ABOUT = 1.5  # times the model's count
 _IDLE = 0.1  # of the busiest program's bytes
@@ -48,13 +49,15 @@ _ADVICE = {
 }
 
 
-def figures(launches: Sequence[Launch], ignored: Sequence[str] = ()) -> Figures:
-    """From the profile for an H100, leaving out the arguments that are `ignored`."""
-    profiles = [launch.profile("sm_90") for launch in launches]
+def figures(attempt: Attempt, waits: bool) -> Figures:
+    """From the profile for an H100. If programs wait, flags are left out: their polls are luck."""
+    data = {t.data_ptr() for t in attempt.trial.tensors.values() if t.is_floating_point()}
+    accesses = [access for access in attempt.accesses if not access.buffer.on_chip]
+    flags = {a.argument for a in accesses if waits and a.order and a.buffer.address not in data}
+    accesses = [access for access in accesses if access.argument not in flags]
+    profiles = [launch.profile("sm_90") for launch in attempt.trace.launches]
     lines = [line for each in profiles for line in (*each.lines, *each.atomics)]
-    lines = [line for line in lines if line.argument not in ignored]
-    accesses = [access for launch in launches for access in launch.accesses]
-    accesses = [a for a in accesses if a.argument not in ignored and not a.buffer.on_chip]
+    lines = [line for line in lines if line.argument not in flags]
     atomics = [access for access in accesses if access.kind == "atomic"]
     work: Counter[int] = Counter()
     for access in accesses:
@@ -91,11 +94,12 @@ class Scorecard:
 
     def __str__(self) -> str:
         behind = self.to_improve
-        rows = [f"  {'':24}{'yours':>8}{'model':>8}"]
-        for name, yours, model in zip(Figures._fields, self.yours, self.model, strict=True):
-            if yours or model:
-                mark = "  <- to improve" * (name in behind)
-                rows.append(f"  {_LABELS[name]:24}{yours:>8,}{model:>8,}{mark}")
+        rows: list[_tables.Row] = [
+            [_LABELS[name], yours, model, "<- to improve" if name in behind else ""]
+            for name, yours, model in zip(Figures._fields, self.yours, self.model, strict=True)
+            if yours or model
+        ]
         if self.times:
-            rows.append(f"  {'µs on this GPU':24}{self.times[0]:>8.1f}{self.times[1]:>8.1f}")
-        return "\n".join([*rows, *(_ADVICE[name] for name in behind[:1])])
+            rows.append(["µs on this GPU", *(f"{time:.1f}" for time in self.times), ""])
+        table = _tables.as_text(["", "yours", "model", ""], rows, left=1)
+        return "\n".join([textwrap.indent(table, "  "), *(_ADVICE[name] for name in behind[:1])])

@@ -1,7 +1,7 @@
 """What every kind of task has: hints, a solution, and a verdict."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -65,8 +65,7 @@ class Task(ABC):
         return "A task. Use its .check(...), .hint() or .solution()."
 
 
-def listing(answer: Any, helpers: Sequence[Any]) -> Markdown:
-    """A model answer under the name that the task's stub has, ready to paste over it."""
-    name = answer.__name__
-    stub = name.removesuffix("_kernel").removesuffix("_answer")
-    return Markdown(source(*helpers, answer).text.replace(f"def {name}(", f"def {stub}("))
+def listing(name: str, answer: Any, helpers: Iterable[Any]) -> Markdown:
+    """A model answer under the `name` that the task's stub has, ready to paste over it."""
+    text = source(*helpers, answer).text
+    return Markdown(text.replace(f"def {answer.__name__}(", f"def {name}("))

@@ -1,37 +1,117 @@
-"""The inputs that an answer is tried on."""
+"""A trial is an input with its right output, and an attempt is one run of an answer on it."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from labkit.sim import Access, Launch, Trace
 
 _SHOWN = 24  # inputs of up to this many elements are printed
 _UNRESERVED = 0x4000  # Linux's MAP_NORESERVE: without it, a small machine refuses a vast table
 
 
 @dataclass(frozen=True)
+class Output:
+    """Stands among a trial's arguments for a tensor that the kernel may write."""
+
+    expected: torch.Tensor | None  # None if it is scratch; of a vast tensor, only the last rows
+    start: torch.Tensor | None = None  # by default it starts as garbage
+    any_order: bool = False  # whether its elements may come in another order
+
+    def allocate(self) -> torch.Tensor:
+        if self.start is not None:
+            return self.start
+        assert self.expected is not None
+        return torch.full(self.expected.shape, torch.nan)
+
+
 class Trial:
-    """One launch: its grid, its arguments in order, and what the outputs must then hold."""
+    """The arguments of one call. A kernel's trial has a `grid`, and a launcher's a `result`.
 
-    grid: tuple[int, ...]
-    arguments: Sequence[Any]
-    expected: dict[int, torch.Tensor]  # by position; of a vast output, only its last rows
-    any_order: bool = False  # whether an output's elements may come in another order
-    scratch: tuple[int, ...] = ()  # the positions of arguments that may end up holding anything
-    together: bool = False  # whether all the programs are resident at once
-    flags: tuple[int, ...] = ()  # the positions of those that are polled, as often as luck has it
-    scored: bool = False  # whether it is the one, with blocks of a real size, for the scorecard
+    The `scored` trial has blocks of a real size, for the scorecard; by default it is the last.
+    `together` makes all the programs resident at once.
+    """
 
-    def wanted(self, position: int, actual: torch.Tensor) -> torch.Tensor:
-        """The right output, in the order of `actual` if any order will do."""
-        expected = self.expected[position]
-        return expected.sort().values[actual.argsort().argsort()] if self.any_order else expected
+    def __init__(
+        self,
+        *arguments: Any,
+        grid: int | tuple[int, ...] = (),
+        result: torch.Tensor | None = None,
+        scored: bool = False,
+        together: bool = False,
+    ) -> None:
+        self.arguments = [a.allocate() if isinstance(a, Output) else a for a in arguments]
+        self.outputs = {i: a for i, a in enumerate(arguments) if isinstance(a, Output)}
+        self.tensors = {i: a for i, a in enumerate(self.arguments) if isinstance(a, torch.Tensor)}
+        self.grid = grid if isinstance(grid, tuple) else (grid,)
+        self.result, self.scored, self.together = result, scored, together
+
+    def describe(self, names: Sequence[str]) -> str:
+        """A line of sizes, and a line for each tensor as it is now."""
+        sizes, tensors = [f"grid {self.grid}"] if self.grid else [], []
+        for name, value in zip(names, self.arguments, strict=True):
+            if not isinstance(value, torch.Tensor):
+                sizes.append(f"{name}={_listed(value)}")
+                continue
+            if not self.grid:
+                sizes.append(f"{name} of shape {tuple(value.shape)}")
+            strides = "" if value.is_contiguous() else f", strides {value.stride()}"
+            if value.numel() > _SHOWN or value.isnan().all():
+                tensors.append(f"  {name}: shape {tuple(value.shape)}{strides}")
+            else:
+                tensors.append(f"  {name} = {_listed(value.tolist())}{strides}")
+        return "\n".join([", ".join(sizes), *tensors])
 
 
-class Dice:
-    """Test data. If `whole`, it is small whole numbers, which can be checked by eye."""
+Trials = Iterator[Trial]
+
+
+def _listed(values: Any) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(map(_listed, values))}]"
+    return f"{values:d}" if isinstance(values, int) else f"{values:g}"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What an answer did on one trial, under one schedule."""
+
+    answer: Any
+    trial: Trial
+    given: str  # the trial's description from before the run, which may change its tensors
+    winner: str | None  # the autotune configuration that was taken to have won; None tunes
+    trace: Trace
+    printed: str
+    on_host: list[str]  # the names of the kernels' arguments that were not on the GPU
+
+    @property
+    def launch(self) -> Launch:
+        return self.trace.launches[-1]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [access for launch in self.trace.launches for access in launch.accesses]
+
+    @property
+    def configurations(self) -> list[str]:
+        """The autotune configuration of each launch that had one."""
+        return [launch.configuration for launch in self.trace.launches if launch.configuration]
+
+    @property
+    def tunes(self) -> bool:
+        return self.winner is None and bool(self.configurations)
+
+    def accesses_to(self, position: int) -> tuple[str, list[Access]]:
+        """The kernel's name for an argument, and the accesses to it that have a lane on."""
+        name = self.launch.kernel.arg_names[position]
+        return name, [access for access in self.launch.select(name) if access.offsets.size]
+
+
+class Rng:
+    """Random test data. If `whole`, it is small whole numbers, which can be checked by eye."""
 
     def __init__(self, seed: int, whole: bool = True) -> None:
         self._generator = torch.Generator().manual_seed(seed)
@@ -39,7 +119,7 @@ class Dice:
         self.reach = 0  # the most lanes that a program of the answer used on the smallest input
 
     def values(self, *shape: int) -> torch.Tensor:
-        """From -9 to 9, but never 0, which could hide a mistake."""
+        """Floats from -9 to 9, but never 0, which could hide a mistake."""
         sign = self.below(2, *shape) * 2 - 1
         values = ((self.below(9, *shape) + 1) * sign).float()
         return values if self._whole else values * (self.below(997, *shape) + 1) / 997
@@ -55,14 +135,9 @@ class Dice:
         return max(least, self.reach + 1)
 
 
-def poisoned(*shape: int) -> torch.Tensor:
-    """An output full of NaN, so that no element can be right by accident."""
-    return torch.full(shape, torch.nan)
-
-
 def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     """The same values in a view whose rows are apart, so that leaving a row is out of bounds."""
-    return poisoned(tensor.shape[0], tensor.shape[1] + 3)[:, :-3].copy_(tensor)
+    return torch.full((tensor.shape[0], tensor.shape[1] + 3), torch.nan)[:, :-3].copy_(tensor)
 
 
 def vast(last_rows: torch.Tensor) -> torch.Tensor:
@@ -77,24 +152,3 @@ def vast(last_rows: torch.Tensor) -> torch.Tensor:
     table = torch.frombuffer(memory, dtype=last_rows.dtype).view(-1, *last_rows.shape[1:])
     table[before:] = last_rows
     return table
-
-
-def describe_input(names: Sequence[str], trial: Trial) -> str:
-    """Call it before the launch, which may change the tensors."""
-    sizes, tensors = [f"grid {trial.grid}"] * bool(trial.grid), []
-    for name, value in zip(names, trial.arguments, strict=True):
-        if not isinstance(value, torch.Tensor):
-            sizes.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
-            continue
-        strides = "" if value.is_contiguous() else f", strides {value.stride()}"
-        if value.numel() > _SHOWN or value.isnan().all():
-            tensors.append(f"  {name}: shape {tuple(value.shape)}{strides}")
-        else:
-            tensors.append(f"  {name} = {_spelt(value.tolist())}{strides}")
-    return "\n".join([", ".join(sizes), *tensors])
-
-
-def _spelt(values: Any) -> str:
-    if isinstance(values, list):
-        return f"[{', '.join(map(_spelt, values))}]"
-    return f"{values:d}" if isinstance(values, int) else f"{values:g}"

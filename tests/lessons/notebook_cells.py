@@ -15,6 +15,13 @@ def code_cells(notebook):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
+def kernel_in(notebook, name, **names):
+    """The function of that name, as a cell of the notebook defines it."""
+    (cell,) = (cell for cell in code_cells(notebook) if f"def {name}(" in cell)
+    (node,) = (node for node in ast.parse(cell).body if getattr(node, "name", "") == name)
+    return defined(ast.unparse(node), **names)[name]
+
+
 def check_solution(exercises, name, old="", new=""):
     """The verdict on a task's solution, pasted into a cell and then edited."""
     task = getattr(exercises, name)

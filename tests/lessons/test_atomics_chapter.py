@@ -8,15 +8,14 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit import ui
-from labkit.lessons.atomics import exercises, figures, gluon, inline, steps
+from labkit.lessons.atomics import exercises, figures, inline, steps
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
-from tools.cells import defined
+from tools.cells import defined, edited
 
 NOTEBOOK = "04_atomics"
 SAME_KERNELS = [
     steps.global_atomics, steps.replicated_bins, steps.shared_atomics, steps.table_shared,
-    gluon.gluon_atomics, inline.declare, inline.clear, inline.add, inline.read, inline.by_hand,
+    inline.declare, inline.clear, inline.add, inline.read, inline.by_hand,
 ]  # fmt: skip
 PTX_TASKS = ["declare_bins", "clear_bins", "add_to_bins", "read_bins", "bins_with_barriers"]
 FIRST, SECOND = "tl.debug_barrier()  # every bin", "tl.debug_barrier()  # every warp"
@@ -47,7 +46,7 @@ def test_a_stub_is_unsolved(name, cells):
 
 
 def test_barriers_round_unfinished_pieces_are_unsolved(cells):
-    kernel = ui.edited(cells["bins_with_barriers"], "    for", "    tl.debug_barrier()\n    for")
+    kernel = edited(cells["bins_with_barriers"], "    for", "    tl.debug_barrier()\n    for")
     assert "declare_bins still has" in exercises.bins_with_barriers.check(kernel).message
 
 

@@ -9,18 +9,17 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit import ui
 from labkit.lessons.barriers import exercises, figures, pieces, steps
-from labkit.tasks import Exercise
+from labkit.tasks import KernelExercise
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import race_rates
-from tools.cells import defined
+from tools.cells import defined, edited
 
 NOTEBOOK = "05_barriers"
 SAME_KERNELS = [
     steps.one_step, steps.with_grid_barrier, steps.chained_scan, pieces.rally, pieces.scramble,
 ]  # fmt: skip
-KERNEL_TASKS = [name for name, task in vars(exercises).items() if isinstance(task, Exercise)]
+KERNEL_TASKS = [name for name, task in vars(exercises).items() if isinstance(task, KernelExercise)]
 FENCES = hasattr(tl, "atomic_poll")  # Triton 3.9 puts a barrier before a release
 
 
@@ -59,7 +58,7 @@ MISTAKES = [
 @pytest.mark.parametrize(("name", "old", "new", "cause", "seen"), MISTAKES)
 def test_a_likely_mistake_is_named(name, old, new, cause, seen):
     task = getattr(exercises, name)
-    verdict = task.check(ui.edited(task.answer, old, new))
+    verdict = task.check(edited(task.answer, old, new))
     assert verdict.cause == cause and seen in verdict.message, verdict
 
 
@@ -230,7 +229,7 @@ def test_every_kernel_compiles_for_a_t4():
         (exercises.scan_backwards, x, x, flag, x, flag, 8, 1024),
     ]
     tasks = [getattr(exercises, name) for name in KERNEL_TASKS]
-    for kernel, *arguments in launches + [(t.answer, *t._scored().arguments) for t in tasks]:
+    for kernel, *arguments in launches + [(t.answer, *t.scored_trial().arguments) for t in tasks]:
         assert ".target sm_75" in labkit.compile(kernel, *arguments, arch="sm_75").ptx
 
 

@@ -9,12 +9,11 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit import ui
 from labkit.lessons.basics import exercises, explorer, figures, steps
 from labkit.sim.cards import CARDS
 from labkit.sim.profile.occupancy import Occupancy
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
-from tools.cells import defined
+from tools.cells import defined, edited
 
 NOTEBOOK = "00_start_here"
 SAME_KERNELS = [steps.add_relu_kernel, steps.strided_copy, exercises.double_rows]
@@ -82,7 +81,7 @@ def test_the_kernels_compile_for_a_t4():
 )
 def test_a_likely_mistake_in_the_first_line_fails(old, new, cause):
     task = exercises.index_squares
-    assert task.check(ui.edited(task.answer, old, new)).cause == cause
+    assert task.check(edited(task.answer, old, new)).cause == cause
 
 
 @pytest.mark.parametrize(
@@ -143,7 +142,7 @@ def test_a_prediction_has_the_figure_that_its_reason_gives(task, right, likely):
 
 
 def test_the_occupancy_task_states_the_compilers_figures():
-    fit = exercises.programs_that_fit._launch().profile().occupancy
+    fit = exercises.programs_that_fit.launch().profile().occupancy
     assert fit.registers <= 24 and (fit.shared, fit.limited_by) == (0, "warps")
 
 

@@ -14,7 +14,7 @@ from labkit.bench import report
 from labkit.lessons.conv1d import benchmarks, exercises, figures, steps
 from labkit.lessons.conv1d.explorer import explore_turning
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
-from tools.cells import defined
+from tools.cells import defined, edited
 
 NOTEBOOK = "01_ring_conv1d"
 SAME_KERNELS = [steps.reload_taps, steps.where_ring]
@@ -142,7 +142,7 @@ def test_each_cure_uncovers_the_next_error(cells):
     ]:
         with ui.fails(triton.CompilationError, at=error):
             labkit.compile(kernel, *arguments)
-        kernel = ui.edited(kernel, old, new)
+        kernel = edited(kernel, old, new)
     assert labkit.compile(kernel, *arguments).registers
 
 
@@ -169,7 +169,7 @@ def test_a_cells_kernel_compiles_for_a_t4(cells, name, arguments):
 @pytest.mark.parametrize("name", ["replace_row", "delay_line", "two_tap_halo", "ring_conv1d"])
 def test_a_model_answer_compiles_for_a_t4(name):
     task = getattr(exercises, name)
-    assert labkit.compile(task.answer, *task._scored().arguments, arch="sm_75").spills == 0
+    assert labkit.compile(task.answer, *task.scored_trial().arguments, arch="sm_75").spills == 0
 
 
 WHERE = "tile = tl.where(t == r, row, tile)"
@@ -198,7 +198,7 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, edits, cause, seen):
     task = getattr(exercises, name)
     kernel = task.answer
     for old, new in edits.items():
-        kernel = ui.edited(kernel, old, new)
+        kernel = edited(kernel, old, new)
     verdict = task.check(kernel)
     assert verdict.cause == cause and seen in verdict.message, verdict
 

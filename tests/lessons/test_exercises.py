@@ -9,12 +9,12 @@ import labkit
 from labkit import ui
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
-from labkit.tasks import Dice, Exercise, Prediction, catalogue
+from labkit.tasks import KernelExercise, Prediction, Rng, catalogue
 from tests.lessons.notebook_cells import check_solution
-from tools.cells import defined, solution_code
+from tools.cells import defined, edited, solution_code
 
 TASKS = {name: task for tasks in catalogue.tasks().values() for name, task in tasks.items()}
-EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, Exercise)}
+EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, KernelExercise)}
 PART = "tl.sum(tl.load(x_ptr + i, mask=i < n, other=0))"
 OLD_LOAD = (
     "ll.make_block_ptr(x_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))"
@@ -59,7 +59,7 @@ MISTAKES = [
     ("difference", "previous = row", "previous = tl.load(x_ptr + t * N + n, mask=n < N)", "rule"),
     ("subtract_row", "(t < T) & (n < N)", "n < N", "out of bounds"),
     ("subtract_row", "t == r", "t == 0", "wrong"),
-    ("subtract_row", "tl.sum(tl.where(t == r, tile, 0), axis=0)", "tile[r]", "error"),
+    ("subtract_row", "tl.sum(tl.where(t == r, tile, 0), axis=0)", "tile[r]", "compile"),
     ("subtract_row", "tl.where(t == r, tile, 0)", "tl.load(x_ptr + r * N + n, mask=n < N)", "rule"),
     ("subtract_row", ":], mask=mask", ":], mask=mask & (t != r)", "unwritten"),
     ("moving_max", 'float("-inf")', "0", "wrong"),
@@ -91,7 +91,7 @@ MISTAKES = [
     ("bordered", "m - border, n - border", "m, n", "wrong"),
     ("bordered", "(x_stride, 1)", "(N, 1)", "out of bounds"),
     ("bordered", "(rows, columns), (c", "(M, N), (c", "unwritten"),
-    ("row_sums", "x = ll.advance", "ll.advance", "wrong"),
+    ("row_sums", "x = ll.advance", "ll.advance", "compile"),
     ("row_sums", "(0, BLOCK_N))", "(0, 1))", "wrong"),
     ("row_sums", ', padding_option="zero"', "", "wrong"),
     ("row_sums", "(m,)", "(0,)", "race"),
@@ -112,7 +112,7 @@ MISTAKES = [
     ("positives", ", other=0", "", "out of bounds"),
     ("positives", "(x > 0).to", "((x >= 0) & (i < n)).to", "wrong"),
     ("positives", "first + ", "", "race"),
-    ("positives", "tl.sum(keep), sem", "tl.sum(keep), mask=n > 2, sem", "unwritten"),
+    ("positives", "tl.sum(keep), sem", "tl.sum(keep), mask=tl.sum(keep) > 1, sem", "unwritten"),
     ("runs", " & (lane < BLOCK - 1)", "", "wrong"),
     ("runs", "so_far, mask=index != following", "values, mask=i < n", "rule"),
     ("runs", "+ index, so_far", "+ index, so_far.to(tl.float16)", "wrong"),
@@ -135,7 +135,7 @@ def rewritten(name, body):
     """A kernel with the model's arguments, and another body."""
     whole = ui.text.source_text(EXERCISES[name].answer)
     body = textwrap.indent(textwrap.dedent(body), "    ")
-    return ui.edited(EXERCISES[name].answer, whole, f"{whole.partition('-> None:')[0]}:{body}")
+    return edited(EXERCISES[name].answer, whole, f"{whole.partition('-> None:')[0]}:{body}")
 
 
 @pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
@@ -153,7 +153,7 @@ def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_compiles(name, arch):
-    trial = EXERCISES[name]._scored()
+    trial = EXERCISES[name].scored_trial()
     assert labkit.compile(EXERCISES[name].answer, *trial.arguments, arch=arch).spills == 0
 
 
@@ -165,18 +165,21 @@ def test_the_solution_is_right_on_a_gpu(name):
             return value
         return value.new_empty_strided(value.shape, value.stride(), device="cuda").copy_(value)
 
-    trial = EXERCISES[name]._scored()
+    trial = EXERCISES[name].scored_trial()
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     arguments = list(map(upload, trial.arguments))
     EXERCISES[name].answer[trial.grid](*arguments)
-    for position in trial.expected:
-        actual = arguments[position].cpu()
-        torch.testing.assert_close(actual, trial.wanted(position, actual))
+    for position, output in trial.outputs.items():
+        actual, expected = arguments[position].cpu(), output.expected
+        if output.any_order:
+            actual, expected = actual.sort().values, expected.sort().values
+        if expected is not None:
+            torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(("name", "old", "new", "cause"), MISTAKES)
 def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
-    verdict = EXERCISES[name].check(ui.edited(EXERCISES[name].answer, old, new))
+    verdict = EXERCISES[name].check(edited(EXERCISES[name].answer, old, new))
     assert verdict.cause == cause, verdict
     assert not verdict
     drawn = cause in ("wrong", "unwritten", "out of bounds", "race", "deadlock")
@@ -188,17 +191,18 @@ def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
 @pytest.mark.parametrize("name", EXERCISES)
 def test_storing_the_first_examples_answer_does_not_pass(name):
     exercise = EXERCISES[name]
-    (position, expected), *_ = next(exercise.trials(Dice(0))).expected.items()
+    position, first = next(iter(next(exercise.trials(Rng(0))).outputs.items()))
+    expected = first.expected
     header = ui.text.source_text(exercise.answer).partition("-> None:")[0]
     output = exercise.answer.arg_names[position]
     stores = [f"tl.store({output} + {i}, {v})" for i, v in enumerate(expected.flatten().tolist())]
     body = "\n        ".join(["-> None:\n    if tl.program_id(0) == 0:", *stores])
-    cheat = ui.edited(exercise.answer, ui.text.source_text(exercise.answer), header + body)
+    cheat = edited(exercise.answer, ui.text.source_text(exercise.answer), header + body)
     assert exercise.check(cheat).cause in ("wrong", "unwritten")
 
 
 def test_a_failure_shows_the_smallest_input_and_the_line():
-    verdict = basics.reverse.check(ui.edited(basics.reverse.answer, "(n - 1 - i)", "i"))
+    verdict = basics.reverse.check(edited(basics.reverse.answer, "(n - 1 - i)", "i"))
     assert "out_ptr[0] is " in verdict.message
     assert "tl.store(out_ptr + i" in verdict.message
     assert "grid (1,), n=4, BLOCK=4\n  x_ptr = [" in verdict.message
@@ -280,7 +284,7 @@ def test_an_answer_that_only_looks_right_fails(name, body, cause, seen):
 
 def test_a_release_needs_a_barrier_after_a_blocks_stores():
     bare = 'tl.atomic_xchg(flags_ptr, 1, sem="release")'
-    kernel = ui.edited(EXERCISES["pipe"].answer, "ll.signal(flags_ptr, 1)", bare)
+    kernel = edited(EXERCISES["pipe"].answer, "ll.signal(flags_ptr, 1)", bare)
     adds_barriers = hasattr(tl, "atomic_poll")
     assert EXERCISES["pipe"].check(kernel).cause == ("passed" if adds_barriers else "race")
 
@@ -304,7 +308,7 @@ ONE_PROGRAM = """
         ("scale", lambda: rewritten("scale", ONE_PROGRAM.replace("== 0", ">= 0")), "sectors"),
         (
             "histogram",
-            lambda: ui.edited(EXERCISES["histogram"].answer, ', sem="relaxed"', ""),
+            lambda: edited(EXERCISES["histogram"].answer, ', sem="relaxed"', ""),
             "ordered_atomics",
         ),
     ],
@@ -317,13 +321,13 @@ def test_a_wasteful_answer_is_right_and_is_told_what_to_improve(name, kernel, fi
 
 def test_advice_follows_from_the_evidence():
     def message(old, new):
-        return basics.scale.check(ui.edited(basics.scale.answer, old, new)).message
+        return basics.scale.check(edited(basics.scale.answer, old, new)).message
 
     assert "blocks overlap" in message("(0) * BLOCK", "(0)")
     assert "mask switches it off" in message("), mask=i < n)", "), mask=i < n - 1)")
     assert "tl.device_print" in message("    # The last", "    print(i)\n    #")
     assert "it printed:" in message(
-        "    tl.store(out_ptr + i, a", "    print(i); tl.store(out_ptr + i, 2"
+        "    tl.store(out_ptr + i, a", "    tl.device_print('i', i); tl.store(out_ptr + i, 2"
     )
     assert "likely" not in message("a * ", "2 * ")
 
@@ -334,7 +338,7 @@ def test_advice_follows_from_the_evidence():
         ("padded", "(i < count) & (c < width)", "i < count & c < width", "(a < b) & (c", "advance"),
         ("padded", "(row >= 0) & (c", "row >= 0 & (c", "(a < b) & (c", "advance"),
         ("padded", "(row >= 0) & (c < width)", "(row & 1) == (c & 1)", "✗", "(a < b) & (c"),
-        ("row_sums", "x = ll.advance", "ll.advance", "Assign its result", "(a < b) & (c"),
+        ("row_sums", "x = ll.advance", "ll.advance", "so assign it", "(a < b) & (c"),
         ("difference", "range(T)", "tl.static_range(T)", "Use range here", "likely"),
         ("scale", "), mask=i < n)", "))", "with mask=", "other="),
         ("gather", "values, mask=c < width", "values", "with mask=", "other="),
@@ -344,7 +348,7 @@ def test_advice_follows_from_the_evidence():
     ],
 )
 def test_a_beginners_slip_is_named(name, old, new, seen, unseen):
-    message = EXERCISES[name].check(ui.edited(EXERCISES[name].answer, old, new)).message
+    message = EXERCISES[name].check(edited(EXERCISES[name].answer, old, new)).message
     assert seen in message and unseen not in message, message
 
 
@@ -358,7 +362,7 @@ def test_a_beginners_slip_is_named(name, old, new, seen, unseen):
         ("    rows, columns", "    x = x.contiguous(); rows, columns", "rule"),
         ("return out", "return 2 * x", "rule"),
         ("return out", "pass", "wrong"),
-        ("512", "100", "error"),
+        ("512", "100", "compile"),
         ("512", "32", "passed"),
     ],
 )
@@ -388,7 +392,7 @@ def test_stubs_and_wrong_signatures():
 
 
 def test_hints_come_one_at_a_time():
-    exercise = Exercise(basics.scale.answer, basics.scale.trials, ["first", "second"])
+    exercise = KernelExercise(basics.scale.answer, basics.scale.trials, ["first", "second"])
     one, two, rest = (exercise.hint().text for _ in range(3))
     assert "first" in one and "second" not in one
     assert "second" in two

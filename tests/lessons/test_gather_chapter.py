@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit import ui
 from labkit.lessons.gather import exercises, figures, steps
 from labkit.lessons.gather.explorer import explore_rows
 from labkit.ui import stopwatch
 from tests.lessons.notebook_cells import check_solution, same_kernel
+from tools.cells import edited
 
 SAME_KERNELS = [steps.index_per_element, steps.index_per_row, steps.tile_of_rows]
 
@@ -95,7 +95,7 @@ def test_a_prediction_has_the_figure_that_its_reason_gives(name, figure):
 )
 def test_a_likely_mistake_in_picking_rows_fails(old, new, cause):
     task = exercises.pick_rows
-    assert task.check(ui.edited(task.answer, old, new)).cause == cause
+    assert task.check(edited(task.answer, old, new)).cause == cause
 
 
 @pytest.mark.sweep
@@ -132,7 +132,7 @@ def test_every_kernel_compiles_for_a_t4():
         exercises.take_rows.answer(torch.ones(4, 16), torch.tensor([3, 1]).int())
         for name in ("pick_rows", "wide", "gather", "padded", "append"):
             task = getattr(exercises, name)
-            trial = task._scored()
+            trial = task.scored_trial()
             task.answer[trial.grid](*trial.arguments)
     for launch in launches + trace.launches:
         assert launch.compile("sm_75").spills == 0

@@ -37,7 +37,7 @@ def grade(*options):
 def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save(tmp_path / "=1+1.ipynb", START, SCALE, WRONG, "1 / 0", GUESS, encoding="utf-8-sig")
-    tampering = "exercises.scale.trials = lambda dice: iter(())"
+    tampering = "exercises.scale.trials = lambda rng: iter(())"
     borrowing = "exercises.reverse.check(exercises.reverse.answer)"
     save(tmp_path / "Zoë/a.ipynb", START, tampering, WRONG, borrowing, GUESS)
     opening, *cells = code_cells("02_gather_copy")

@@ -2,14 +2,16 @@
 
 import pytest
 import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 import labkit
-from labkit.lessons.atomics import gluon
 from labkit.lessons.atomics import steps as atomics
 from labkit.lessons.basics import steps as basics
 from labkit.lessons.conv1d import steps as conv1d
 from labkit.lessons.gather import steps as gather
 from labkit.lessons.tiles import steps as tiles
+from tests.lessons.notebook_cells import kernel_in
 
 CONV1D = [
     (conv1d.reload_taps, {"BLOCK_T": 4}),
@@ -25,7 +27,7 @@ GATHER = [
 TILES = [
     (tiles.block_of_pointers, (8, 16)),
     (tiles.block_pointer, (8, 16)),
-    (tiles.walk, (19, 13)),
+    (kernel_in("03_block_pointers", "walk"), (19, 13)),
     (tiles.grid_of_tiles, (19, 37)),
     (tiles.transposed_tiles, (19, 37)),
 ]
@@ -78,11 +80,12 @@ def test_every_step_compiles(arch):
 
 
 def test_the_gluon_kernel_compiles_to_shared_atomics_and_is_right(device):
-    if not gluon.AVAILABLE:
+    if not hasattr(gl.shared_memory_descriptor, "atomic_scatter_add"):
         pytest.skip("needs Triton 3.8")
+    kernel = kernel_in("04_atomics", "gluon_atomics", gluon=gluon, gl=gl)
     index, values = atomics.skewed(5000, 128, 8, device), torch.ones(5000, device=device)
-    compiled = labkit.compile(gluon.gluon_atomics, values, index, values, 5000, 128, 512)
+    compiled = labkit.compile(kernel, values, index, values, 5000, 128, 512)
     assert "ATOMS.CAST" in compiled.sass
     if device.type == "cuda":
-        sums = atomics.run(gluon.gluon_atomics, index, values, 128, programs=3, BLOCK=512)
+        sums = atomics.run(kernel, index, values, 128, programs=3, BLOCK=512)
         assert torch.equal(sums, torch.bincount(index, values, 128))

@@ -5,19 +5,17 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit import ui
 from labkit.lessons.tiles import exercises, figures, steps
 from labkit.lessons.tiles.explorer import explore_tiles
 from labkit.ui import stopwatch
 from tests.lessons.notebook_cells import check_solution, same_kernel
+from tools.cells import edited
 
 SAME_KERNELS = [
     steps.block_of_pointers,
     steps.block_pointer,
-    steps.walk,
     steps.grid_of_tiles,
     steps.transposed_tiles,
-    steps.descriptor_tiles,
 ]
 
 
@@ -63,7 +61,7 @@ def turned(x):
 
 
 def compiled(task, arch="sm_90"):
-    return labkit.compile(task.answer, *task._scored().arguments, arch=arch)
+    return labkit.compile(task.answer, *task.scored_trial().arguments, arch=arch)
 
 
 @pytest.mark.parametrize("kernel", SAME_KERNELS, ids=lambda kernel: kernel.__name__)
@@ -92,7 +90,7 @@ def test_a_prediction_has_the_figure_that_its_reason_gives(name, figure):
 )
 def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
     task = getattr(exercises, name)
-    verdict = task.check(ui.edited(task.answer, old, new))
+    verdict = task.check(edited(task.answer, old, new))
     assert verdict.cause == cause, verdict
 
 
@@ -106,8 +104,8 @@ def test_a_port_that_keeps_one_block_pointer_is_not_done():
     window = "ll.make_block_ptr(x_ptr, (N,), (1,), (n,), (BLOCK_N,), (0,))"
     load = f"ll.load({window}, boundary_check=(0,), padding_option='zero')"
     task = exercises.port_matvec
-    verdict = task.check(ui.edited(task.answer, "tl.load(x_ptr + j, mask=j < N, other=0)", load))
-    assert verdict.cause == "rule" and "x_ptr is still" in verdict.message
+    verdict = task.check(edited(task.answer, "tl.load(x_ptr + j, mask=j < N, other=0)", load))
+    assert verdict.cause == "rule" and "x_ptr is reached through a block pointer" in verdict.message
 
 
 @pytest.mark.parametrize(
@@ -143,8 +141,8 @@ def test_both_forms_compile_to_the_same_loads_and_stores():
 
 @pytest.mark.broad
 def test_in_64_bits_a_block_of_pointers_costs_what_a_block_pointer_does():
-    wide = ui.edited(steps.block_of_pointers, "BLOCK_M)[", "BLOCK_M).to(tl.int64)[")
-    wide = ui.edited(wide, "BLOCK_N)[", "BLOCK_N).to(tl.int64)[")
+    wide = edited(steps.block_of_pointers, "BLOCK_M)[", "BLOCK_M).to(tl.int64)[")
+    wide = edited(wide, "BLOCK_N)[", "BLOCK_N).to(tl.int64)[")
     x = torch.zeros(128, 128)
     ours, theirs = (labkit.compile(k, x, x, *[128] * 4) for k in (wide, steps.block_pointer))
     assert (ours.registers, ours.spills) == (theirs.registers, theirs.spills)

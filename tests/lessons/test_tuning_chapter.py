@@ -8,7 +8,7 @@ import triton.language as tl
 
 import labkit
 from labkit import ui
-from labkit.lessons.tuning import exercises, keys, nsight, tasks
+from labkit.lessons.tuning import exercises, keys, nsight
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import counter_cases, measure_counters
 from tools.cells import defined
@@ -24,7 +24,7 @@ MISTAKES = [
     ("mended_energy", ".to(tl.float32)", "", "makes inf"),
     ("tiled_energy", "axis=0", "axis=None", "should be"),
     ("tuned_energy", "torch.zeros", "torch.empty", "second call"),
-    ("tuned_energy", GRID, "triton.cdiv(columns, 64), triton.cdiv(rows, 32)", "other results"),
+    ("tuned_energy", GRID, "triton.cdiv(columns, 64), triton.cdiv(rows, 32)", "BLOCK_R=64"),
     ("tuned_energy", '    reset_to_zero=["out_ptr"],\n', "", "in place"),
     ("tuned_energy", SECOND, "", "two configurations"),
     ("column_magnitude", "restore_value=", "reset_to_zero=", "first call"),
@@ -145,7 +145,7 @@ def test_the_calls_that_tune_are_those_on_which_tritons_own_autotuner_does(chapt
 
 @pytest.mark.parametrize("key", ["bucket", "columns"])
 def test_a_key_that_leaves_out_either_size_is_too_coarse(chapter, key):
-    assert "too coarse" in tasks.has_a_fitting_key(chapter["keyed_on"](key))
+    assert "too coarse" in keys.problem_with_key(chapter["keyed_on"](key))
 
 
 def test_the_shipped_counters_are_the_measured_ones_under_their_real_names():
@@ -183,7 +183,7 @@ def test_the_lessons_kernels_run_on_a_t4(chapter):
         exercises.column_magnitude.answer(x, 0.5)
     assert not trace.warnings
     for task in (exercises.mended_energy, exercises.rolled_vector):
-        assert labkit.compile(task.answer, *task._scored().arguments, arch="sm_75").spills == 0
+        assert labkit.compile(task.answer, *task.scored_trial().arguments, arch="sm_75").spills == 0
 
 
 @pytest.mark.gpu

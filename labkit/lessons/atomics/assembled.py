@@ -13,9 +13,9 @@ from itertools import groupby
 from typing import Any
 
 from labkit.lessons.atomics import inline
-from labkit.sim import Compiled, jit_function
-from labkit.tasks import Task, Verdict
-from labkit.ui.text import Markdown, describe, source, source_text
+from labkit.sim import Compiled, jit_function, unoptimised_ir
+from labkit.tasks.task import Task, Verdict, listing
+from labkit.ui.text import Markdown, describe, source_text
 
 _BLOCK = 128  # an element for each thread
 _PIECES = {"DECLARE": inline.declare, "CLEAR": inline.clear, "ADD": inline.add, "READ": inline.read}
@@ -42,8 +42,7 @@ class Assembled(Task):
     def solution(self) -> Markdown:
         """One right answer."""
         helpers = _PIECES.values() if self.answer is inline.by_hand else ()
-        listing = source(*helpers, self.answer).text
-        return Markdown(listing.replace(f"def {self.answer.__name__}(", f"def {self.name}("))
+        return listing(self.name, self.answer, helpers)
 
     def check(self, function: Any) -> Verdict:
         """Compile the kernel with `function` in it, and compare. With a GPU, run it too."""
@@ -66,7 +65,7 @@ class Assembled(Task):
 
         kernel, config = self._launch(function)
         try:
-            if problem := _malformed(inline.lowered(kernel, **config).written):
+            if problem := _malformed(unoptimised_ir(kernel, inline.arguments(**config))):
                 return Verdict("rule", f"✗ {problem}")
             with redirect_stdout(io.StringIO()):  # Triton prints all the PTX if it is refused
                 yours = inline.compiled(kernel, **config)

@@ -1,18 +1,26 @@
 """Chapter 4's exercises, with their answers."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 
 import torch
 import triton
 import triton.language as tl
 
 import labkit.language as ll
+from labkit import reference
 from labkit.lessons.atomics import figures, inline, steps
 from labkit.lessons.atomics.assembled import Assembled
-from labkit.sim import Launch
-from labkit.tasks import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
-from labkit.tasks.launchers import RESULT
-from labkit.tasks.rules import atomics_by_program, every, shared_out
+from labkit.tasks import (
+    Attempt,
+    KernelExercise,
+    LauncherExercise,
+    Output,
+    Prediction,
+    Rng,
+    Trial,
+    Trials,
+)
+from labkit.tasks.rules import shared_out
 from labkit.ui.contention import contention
 
 _MOST_BINS = 8000  # that fit in shared memory
@@ -81,138 +89,122 @@ def runs_kernel(
     tl.atomic_add(sums_ptr + index, so_far, mask=index != following, sem="relaxed")
 
 
-def _histogram_trials(dice: Dice) -> Iterator[Trial]:
+@KernelExercise.of(
+    histogram_kernel,
+    "The values are the indices: `tl.atomic_add(counts_ptr + x, 1, mask=...)`.",
+    "A masked load still gives its lanes *some* value, so the atomic needs `i < n` too.",
+    "The whole mask is `(i < n) & (x >= 0) & (x < bins)`.",
+)
+def histogram(rng: Rng) -> Trials:
     def trial(n: int, bins: int, block: int) -> Trial:
-        x, counts = dice.below(bins, n), dice.below(9, bins)
+        x, start = rng.below(bins, n), rng.below(9, bins)
         if n > 4:
             x[1::7], x[2::9], x[3], x[4] = -1, bins, 0, bins - 1
-        expected = counts + torch.bincount(x[(x >= 0) & (x < bins)], minlength=bins).int()
-        grid = (triton.cdiv(n, block),)
-        return Trial(grid, (counts, x, n, bins, block), {0: expected}, scored=block == 128)
+        counts = start + torch.bincount(x[(x >= 0) & (x < bins)], minlength=bins).int()
+        return Trial(Output(counts, start), x, n, bins, block, grid=triton.cdiv(n, block))
 
     for shape in [(1, 1, 4), (0, 2, 4), (4, 2, 4), (3, 3, 4), (9, 3, 4), (50, 5, 16)]:
         yield trial(*shape)
-    yield trial(20, dice.long(300), 8)
+    yield trial(20, rng.long(300), 8)
     yield trial(384, 32, 128)
 
 
-histogram = Exercise(
-    histogram_kernel,
-    _histogram_trials,
-    [
-        "The values are the indices: `tl.atomic_add(counts_ptr + x, 1, mask=...)`.",
-        "A masked load still gives its lanes *some* value, so the atomic needs `i < n` too.",
-        "The whole mask is `(i < n) & (x >= 0) & (x < bins)`.",
-    ],
-)
+def _atomics_by_program(attempt: Attempt) -> dict[int, Counter[int]]:
+    """How many global atomics each program makes on each address."""
+    made: dict[int, Counter[int]] = defaultdict(Counter)
+    for access in attempt.launch.select(kind="atomic"):
+        if not access.buffer.on_chip:
+            made[access.program].update(access.addresses.tolist())
+    return made
 
 
-def _on_chip_trials(dice: Dice) -> Iterator[Trial]:
-    def trial(n: int, bins: int, block: int, programs: int) -> Trial:
-        index, values, sums = dice.below(bins, n), dice.values(n), dice.values(bins)
-        index[-1:] = bins - 1
-        expected = sums.index_add(0, index, values)
-        arguments = sums, index, values, n, bins, block
-        return Trial((programs,), arguments, {0: expected}, scored=block == 128)
-
-    for shape in [(1, 3, 4, 1), (0, 3, 4, 1), (7, 3, 4, 1), (19, 3, 4, 2)]:
-        yield trial(*shape)
-    yield trial(dice.long(99), min(dice.long(37), _MOST_BINS), 8, 3)
-    yield trial(768, 32, 128, 3)
-
-
-def _one_flush(launch: Launch, _: Trial) -> str | None:
-    for program, made in atomics_by_program(launch).items():
+def _one_flush(attempt: Attempt) -> str | None:
+    for program, made in _atomics_by_program(attempt).items():
         if (most := max(made.values(), default=0)) > 1:
             return f"program {program} makes {most} global atomics on one bin, where one would do."
     return None
 
 
-on_chip = Exercise(
+@KernelExercise.of(
     on_chip_kernel,
-    _on_chip_trials,
-    [
-        "There are fewer programs than blocks. Loop from `tl.program_id(0) * BLOCK` to `n`, in "
-        "steps of `tl.num_programs(0) * BLOCK`.",
-        "Make the bins before the loop, and read them once, after it.",
-        "`bins.read()` has `triton.next_power_of_2(BINS)` lanes. Mask the spare ones off.",
-    ],
-    every(_one_flush, shared_out(2)),
+    "There are fewer programs than blocks. Loop from `tl.program_id(0) * BLOCK` to `n`, in "
+    "steps of `tl.num_programs(0) * BLOCK`.",
+    "Make the bins before the loop, and read them once, after it.",
+    "`bins.read()` has `triton.next_power_of_2(BINS)` lanes. Mask the spare ones off.",
+    rules=[_one_flush, shared_out(2)],
 )
+def on_chip(rng: Rng) -> Trials:
+    def trial(n: int, bins: int, block: int, programs: int) -> Trial:
+        index, values, start = rng.below(bins, n), rng.values(n), rng.values(bins)
+        index[-1:] = bins - 1
+        sums = Output(start.index_add(0, index, values), start)
+        return Trial(sums, index, values, n, bins, block, grid=programs, scored=block == 128)
+
+    for shape in [(1, 3, 4, 1), (0, 3, 4, 1), (7, 3, 4, 1), (19, 3, 4, 2)]:
+        yield trial(*shape)
+    yield trial(rng.long(99), min(rng.long(37), _MOST_BINS), 8, 3)
+    yield trial(768, 32, 128, 3)
 
 
-def _positives_trials(dice: Dice) -> Iterator[Trial]:
-    for n, block in [(1, 2), (0, 2), (2, 2), (3, 4), (8, 4), (45, 8), (1536, 512)]:
-        x = dice.values(n)
-        x[:1], x[2::5] = x[:1].abs(), 0
-        if n == 45:  # a block with nothing to keep, and one with nothing to drop
-            x[8:16], x[16:24] = -x[8:16].abs(), x[16:24].abs() + 0.001
-        kept, count = x[x > 0], torch.zeros(1, dtype=torch.int32)
-        arguments = poisoned(len(kept)), count, x, n, block
-        expected = {0: kept, 1: count + len(kept)}
-        grid = (triton.cdiv(n, block),)
-        yield Trial(grid, arguments, expected, any_order=True, scored=block == 512)
-
-
-def _one_atomic_each(launch: Launch, _: Trial) -> str | None:
-    for program, made in atomics_by_program(launch).items():
+def _one_atomic_each(attempt: Attempt) -> str | None:
+    for program, made in _atomics_by_program(attempt).items():
         if made.total() > 1:
             return f"program {program} makes {made.total()} atomics, and may make only one."
     return None
 
 
-positives = Exercise(
+@KernelExercise.of(
     positives_kernel,
-    _positives_trials,
-    [
-        "`tl.atomic_add` returns what the cell held before. Add your block's count to `count_ptr`, "
-        "and the value returned is where your part of `out` starts.",
-        "Within the block, `tl.cumsum` of the 0s and 1s of `x > 0` numbers the kept lanes from 1.",
-    ],
-    every(_one_atomic_each, shared_out(2)),
+    "`tl.atomic_add` returns what the cell held before. Add your block's count to `count_ptr`, "
+    "and the value returned is where your part of `out` starts.",
+    "Within the block, `tl.cumsum` of the 0s and 1s of `x > 0` numbers the kept lanes from 1.",
+    rules=[_one_atomic_each, shared_out(2)],
 )
+def positives(rng: Rng) -> Trials:
+    for n, block in [(1, 2), (0, 2), (2, 2), (3, 4), (8, 4), (45, 8), (1536, 512)]:
+        x = rng.values(n)
+        x[:1], x[2::5] = x[:1].abs(), 0
+        if n == 45:  # a block with nothing to keep, and one with nothing to drop
+            x[8:16], x[16:24] = -x[8:16].abs(), x[16:24].abs() + 0.001
+        kept, zero = x[x > 0], torch.zeros(1, dtype=torch.int32)
+        outputs = Output(kept, any_order=True), Output(zero + len(kept), zero)
+        yield Trial(*outputs, x, n, block, grid=triton.cdiv(n, block), scored=block == 512)
 
 
-def _runs_trials(dice: Dice) -> Iterator[Trial]:
-    def trial(index: torch.Tensor, values: torch.Tensor, block: int) -> Trial:
-        n, index = len(index), index.int().sort().values
-        sums = dice.values(max(index.tolist(), default=0) + 2)
-        expected = sums.double().index_add(0, index, values.double()).float()
-        arguments = sums, index, values, n, block
-        return Trial((triton.cdiv(n, block),), arguments, {0: expected}, scored=block == 128)
-
-    for n, bins, block in [(1, 1, 4), (0, 1, 4), (4, 1, 4), (7, 2, 8), (16, 3, 8)]:
-        yield trial(dice.below(bins, n), dice.values(n), block)
-    yield trial(torch.tensor([0, 0, 1, 1]), torch.tensor([1e8, 1e8, 1, 1]), 4)
-    yield trial(torch.tensor([1, 1, 4, 5, 5, 9, 11, 11, 11, 30]), dice.values(10), 8)
-    yield trial(dice.distinct(dice.long(300), 9) + dice.reach, dice.values(9), 8)
-    yield trial(dice.below(12, 384), dice.values(384), 128)
-
-
-def _two_per_run(launch: Launch, trial: Trial) -> str | None:
-    if any(access.buffer.on_chip for access in launch.accesses):
+def _two_per_run(attempt: Attempt) -> str | None:
+    if any(access.buffer.on_chip for access in attempt.accesses):
         return "the kernel uses shared bins, and here there may be too many bins for them."
-    blocks = trial.arguments[1].split(trial.arguments[4])
-    most, made = 2 * sum(len(block.unique()) for block in blocks), launch.counts().atomics
+    blocks = attempt.trial.arguments[1].split(attempt.trial.arguments[4])
+    most, made = 2 * sum(len(block.unique()) for block in blocks), attempt.launch.counts().atomics
     if made > most:
         return f"the kernel makes {made} atomics, and two for each run of each block are {most}."
     return None
 
 
-runs = Exercise(
+@KernelExercise.of(
     runs_kernel,
-    _runs_trials,
-    [
-        "A lane ends a run if the next index differs, or if it is the block's last. Load the "
-        "indices a second time, one further on.",
-        "That lane needs its run's sum. Differences of `tl.cumsum(values)` lose digits when runs "
-        "differ hugely in size, so the running sum must start again at each run.",
-        "`tl.associative_scan((index, values), 0, combine)` can do that. Write `combine(index, "
-        "total, next_index, next_total)` to carry `total` on only if the two indices are equal.",
-    ],
-    every(_two_per_run, shared_out(2)),
+    "A lane ends a run if the next index differs, or if it is the block's last. Load the "
+    "indices a second time, one further on.",
+    "That lane needs its run's sum. Differences of `tl.cumsum(values)` lose digits when runs "
+    "differ hugely in size, so the running sum must start again at each run.",
+    "`tl.associative_scan((index, values), 0, combine)` can do that. Write `combine(index, "
+    "total, next_index, next_total)` to carry `total` on only if the two indices are equal.",
+    rules=[_two_per_run, shared_out(2)],
     helpers=[add_within_run],
 )
+def runs(rng: Rng) -> Trials:
+    def trial(index: torch.Tensor, values: torch.Tensor, block: int) -> Trial:
+        n, index = len(index), index.int().sort().values
+        start = rng.values(max(index.tolist(), default=0) + 2)
+        sums = Output(start.double().index_add(0, index, values.double()).float(), start)
+        return Trial(sums, index, values, n, block, grid=triton.cdiv(n, block), scored=block == 128)
+
+    for n, bins, block in [(1, 1, 4), (0, 1, 4), (4, 1, 4), (7, 2, 8), (16, 3, 8)]:
+        yield trial(rng.below(bins, n), rng.values(n), block)
+    yield trial(torch.tensor([0, 0, 1, 1]), torch.tensor([1e8, 1e8, 1, 1]), 4)
+    yield trial(torch.tensor([1, 1, 4, 5, 5, 9, 11, 11, 11, 30]), rng.values(10), 8)
+    yield trial(rng.distinct(rng.long(300), 9) + rng.reach, rng.values(9), 8)
+    yield trial(rng.below(12, 384), rng.values(384), 128)
 
 
 def _count_squares() -> None:
@@ -349,21 +341,15 @@ def bias_gradient_answer(grad: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _bias_gradient_trials(dice: Dice) -> Iterator[Trial]:
+@LauncherExercise.of(
+    bias_gradient_answer,
+    "Give each program a tile of `(m, n)`, on a grid of two axes, with a mask for the edges.",
+    "Loop over `z` inside the program, and add the tiles up in a block of zeros.",
+    "After the loop, make one `tl.atomic_add` at `n - m + N - 1`. The output must start at 0.",
+    helpers=[sum_then_add],
+)
+def bias_gradient(rng: Rng) -> Trials:
     # The scored side is odd, so that no tile gains by wide loads, which are not the point here.
     for batch, side in [(1, 1), (1, 2), (2, 3), (5, 16), (1, 131), (2, 127)]:
-        grad = dice.values(batch, side, side)
-        diagonals = [grad.diagonal(offset, 1, 2).sum() for offset in range(1 - side, side)]
-        yield Trial((), (grad,), {RESULT: torch.stack(diagonals)})
-
-
-bias_gradient = LauncherExercise(
-    bias_gradient_answer,
-    sum_then_add,
-    _bias_gradient_trials,
-    [
-        "Give each program a tile of `(m, n)`, on a grid of two axes, with a mask for the edges.",
-        "Loop over `z` inside the program, and add the tiles up in a block of zeros.",
-        "After the loop, make one `tl.atomic_add` at `n - m + N - 1`. The output must start at 0.",
-    ],
-)
+        grad = rng.values(batch, side, side)
+        yield Trial(grad, result=reference.diagonal_sums(grad))

@@ -6,17 +6,12 @@ The simulator cannot run these kernels. They take int32 values, and at most 256 
 import re
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 import labkit
-from labkit.sim import Compiled
-from labkit.sim.internals.compiler import specialise
-from labkit.sim.internals.ir import ttgir
-from labkit.sim.internals.ir.lowering import LAID_OUT, Lowered, lower
-from labkit.sim.internals.launches import language_lock
+from labkit.sim import Compiled, threads_running
 from labkit.sim.memory import Ints
 from labkit.ui.text import Markdown
 
@@ -88,7 +83,7 @@ def from_pieces(
 
 
 def arguments(**config: Any) -> dict[str, Any]:
-    """Those of a launch that adds 4,000 values into 128 bins, changed by `config`."""
+    """The arguments of a launch that adds 4,000 values into 128 bins, changed by `config`."""
     generator = torch.Generator().manual_seed(0)
     index = (_BINS * torch.rand(_COUNT, generator=generator) ** 8).int()  # most are 0
     values = torch.randint(1, 10, (_COUNT,), generator=generator, dtype=torch.int32)
@@ -97,12 +92,12 @@ def arguments(**config: Any) -> dict[str, Any]:
 
 
 def compiled(kernel: Any, arch: str = "sm_90", **config: Any) -> Compiled:
-    """That launch, compiled and not run."""
+    """The launch of `arguments`, compiled and not run."""
     return labkit.compile(kernel, arch=arch, **arguments(**config))
 
 
 def times_added(kernel: Any, **config: Any) -> int | None:
-    """Run that launch on the GPU: how many times it adds each value. With no GPU, None.
+    """Launch on the GPU with `arguments`: how many times it adds each value. With no GPU, None.
 
     It is 0 if the sums are no whole multiple of the right ones.
     """
@@ -118,7 +113,7 @@ def times_added(kernel: Any, **config: Any) -> int | None:
 
 
 def outcome(kernel: Any, **config: Any) -> str:
-    """The same in words."""
+    """What `times_added` gives, in words."""
     times = times_added(kernel, **config)
     if times is None:
         return "Not run, since there is no GPU."
@@ -126,26 +121,9 @@ def outcome(kernel: Any, **config: Any) -> str:
     return f"Run on your GPU: the sums are {sums}."
 
 
-def lowered(kernel: Any, **config: Any) -> Lowered:
-    """That launch for sm_90, compiled only as far as its layouts."""
-    with language_lock:
-        return lower(*specialise(kernel, arguments(**config), 90), assemble=False)
-
-
 def holders(kernel: Any, **config: Any) -> Ints:
-    """The threads that run the kernel's first `red` instruction: a column for each element.
-
-    A thread that has an element in several registers runs it for each, and is listed as often.
-    """
-    code = lowered(kernel, **config)
-    ops = [op for op in ttgir.walk(ttgir.parse(code.ttgir)) if op.name.startswith(LAID_OUT)]
-    for op, layout in zip(ops, code.layouts, strict=True):
-        if layout and re.search(r"red\.[\w.:]*shared", op.text):
-            elements = layout.elements()
-            threads = np.argsort(elements, axis=None, kind="stable") // elements.shape[1]
-            by_element = threads.reshape(elements.max() + 1, -1).T
-            return np.repeat(by_element, 2 ** layout.registers.count(0), axis=0)
-    raise ValueError(f"{kernel.__name__} has no `red` instruction on a block in shared memory")
+    """The threads that run the kernel's first `red` in shared memory: a column for each element."""
+    return threads_running(r"red\.[\w.:]*shared", kernel, arguments(**config))
 
 
 def sass_lines(code: Compiled, pattern: str = _ON_CHIP) -> list[str]:
@@ -155,5 +133,5 @@ def sass_lines(code: Compiled, pattern: str = _ON_CHIP) -> list[str]:
 
 
 def sass(code: Compiled, pattern: str = _ON_CHIP) -> Markdown:
-    """Show them. By default, they are the barriers and those that touch shared memory."""
+    """Show `sass_lines`: by default, the barriers and what touches shared memory."""
     return Markdown("\n".join(["```text", *sass_lines(code, pattern), "```"]))

@@ -2,24 +2,28 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
-import labkit
 import labkit.language as ll
 from labkit.sim import Access, Launch
-from labkit.tasks import Dice, Exercise, LauncherExercise, Prediction, Trial, poisoned
-from labkit.tasks.launchers import RESULT
-from labkit.tasks.rules import Rule, accesses_to, every, own_block
+from labkit.tasks import (
+    Attempt,
+    KernelExercise,
+    LauncherExercise,
+    Output,
+    Prediction,
+    Rng,
+    Trial,
+    Trials,
+)
+from labkit.tasks.rules import Rule, own_block
 from labkit.ui.timeline import timeline
 
-# A spin that ends on every schedule that was tried may hang on another, and a hung GPU stays hung.
-_untimed = partial(Exercise, timed=False)
+_waiting = partial(KernelExercise.of, waits=True)
 
 
 @triton.jit
@@ -166,8 +170,17 @@ def _flags(count: int = 1) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.int32)
 
 
-def _by_hand(launch: Launch, _: Trial) -> str | None:
-    for access in launch.accesses:
+def _cleared(count: int = 1) -> Output:
+    """Flags that start at 0, and that the kernel must leave so."""
+    return Output(_flags(count), _flags(count))
+
+
+def _scratch(size: int) -> Output:
+    return Output(None, torch.full((size,), torch.nan))
+
+
+def _by_hand(attempt: Attempt) -> str | None:
+    for access in attempt.accesses:
         if access.order and re.search(r"\bll\.\w+\(", access.site.text.partition("#")[0]):
             return f"this task is to be built from Triton's own atomics.\n{access.site}"
     return None
@@ -176,11 +189,11 @@ def _by_hand(launch: Launch, _: Trial) -> str | None:
 def _own_barriers(position: int) -> Rule:
     """Written barriers part the data from each acquire and release, whatever the compiler adds."""
 
-    def rule(launch: Launch, _: Trial) -> str | None:
-        name = launch.kernel.arg_names[position]
+    def rule(attempt: Attempt) -> str | None:
+        name = attempt.launch.kernel.arg_names[position]
         touched: dict[int, Access] = {}  # by program, the latest
         acquired: dict[int, Access] = {}
-        for access in launch.accesses:
+        for access in attempt.accesses:
             earlier, where = None, ""
             if access.argument == name:
                 earlier, where = acquired.get(access.program), "after this acquire"
@@ -201,9 +214,9 @@ def _own_barriers(position: int) -> Rule:
     return rule
 
 
-def _through_the_box(launch: Launch, _: Trial) -> str | None:
-    box, accesses = accesses_to(launch, 1)
-    out, results = accesses_to(launch, 0)
+def _through_the_box(attempt: Attempt) -> str | None:
+    box, accesses = attempt.accesses_to(1)
+    out, results = attempt.accesses_to(0)
     readers = {access.program for access in accesses if access.kind == "load"}
     for access in results:
         if access.program not in readers:
@@ -211,204 +224,149 @@ def _through_the_box(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-def _producer_and_consumers(launch: Launch, _: Trial) -> str | None:
-    (out, results), (x, loads) = accesses_to(launch, 0), accesses_to(launch, 3)
+def _producer_and_consumers(attempt: Attempt) -> str | None:
+    (out, results), (x, loads) = attempt.accesses_to(0), attempt.accesses_to(3)
     if any(access.program != 0 for access in loads) or any(a.program == 0 for a in results):
         return f"only program 0 may read {x}, and only the others may write {out}."
     return None
 
 
-def _mirror_trials(dice: Dice) -> Iterator[Trial]:
-    for programs, block in [(1, 128), (2, _WIDE)]:
-        x = dice.values(programs, block)
-        arguments = poisoned(programs, block), poisoned(programs, block), x, block
-        yield Trial((programs,), arguments, {0: x.flip(1), 1: x})
-
-
-mirror_row = _untimed(
+@_waiting(
     mirror_row_kernel,
-    _mirror_trials,
-    [
-        "The first warp loads the end of the box, which the last warp stores. Has it yet?",
-        "Put `tl.debug_barrier()` between the store to the box and the load from it.",
-    ],
-    _through_the_box,
+    "The first warp loads the end of the box, which the last warp stores. Has it yet?",
+    "Put `tl.debug_barrier()` between the store to the box and the load from it.",
+    rules=[_through_the_box],
     schedules=2,
 )
+def mirror_row(rng: Rng) -> Trials:
+    for programs, block in [(1, 128), (2, _WIDE)]:
+        x = rng.values(programs, block)
+        yield Trial(Output(x.flip(1)), Output(x), x, block, grid=programs)
 
 
-def _number_trials(dice: Dice) -> Iterator[Trial]:
-    for consumers in (1, 3):
-        x = dice.values(1)
-        arguments = poisoned(consumers), poisoned(1), _flags(), x
-        expected = {0: x.repeat(consumers)}
-        yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
-
-
-pass_number = _untimed(
+@_waiting(
     pass_number_kernel,
-    _number_trials,
-    [
-        "Only the two `sem` arguments change. Mend one, and read the message again.",
-        "The side that has finished with the box releases. The side that goes on to it acquires.",
-    ],
-    every(_by_hand, _producer_and_consumers),
+    "Only the two `sem` arguments change. Mend one, and read the message again.",
+    "The side that has finished with the box releases. The side that goes on to it acquires.",
+    rules=[_by_hand, _producer_and_consumers],
 )
+def pass_number(rng: Rng) -> Trials:
+    for consumers in (1, 3):
+        x = rng.values(1)
+        outputs = Output(x.repeat(consumers)), _scratch(1), Output(None, _flags())
+        yield Trial(*outputs, x, grid=1 + consumers, together=True)
 
 
-def _block_trials(dice: Dice) -> Iterator[Trial]:
-    for consumers, block in [(1, 128), (2, _WIDE)]:
-        x = dice.values(block)
-        arguments = poisoned(consumers, block), poisoned(block), _flags(), x, block
-        expected = {0: x.repeat(consumers, 1)}
-        yield Trial((1 + consumers,), arguments, expected, False, (1, 2), together=True, flags=(2,))
-
-
-send_block = _untimed(
+@_waiting(
     send_block_kernel,
-    _block_trials,
-    [
-        "It takes two lines. One sets the flag, as in the last task.",
-        "All the warps store, and only one thread releases. Make it wait for them first.",
-    ],
-    every(_by_hand, _producer_and_consumers, _own_barriers(1)),
+    "It takes two lines. One sets the flag, as in the last task.",
+    "All the warps store, and only one thread releases. Make it wait for them first.",
+    rules=[_by_hand, _producer_and_consumers, _own_barriers(1)],
 )
+def send_block(rng: Rng) -> Trials:
+    for consumers, block in [(1, 128), (2, _WIDE)]:
+        x = rng.values(block)
+        outputs = Output(x.repeat(consumers, 1)), _scratch(block), Output(None, _flags())
+        yield Trial(*outputs, x, block, grid=1 + consumers, together=True)
 
 
-def _parts_trials(dice: Dice) -> Iterator[Trial]:
-    for programs, block in [(2, 2), (1, 2), (8, 2), (3, _WIDE)]:
-        x = dice.values(programs * block)
-        arguments = poisoned(1), poisoned(programs), _flags(), x, block
-        expected = {0: x.sum(0, keepdim=True), 2: _flags()}
-        yield Trial((programs,), arguments, expected, scratch=(1,), together=True, flags=(2,))
-
-
-collect_parts = _untimed(
+@_waiting(
     collect_parts_kernel,
-    _parts_trials,
-    [
-        "Start from the three lines of `wait`. Which value means that everybody has arrived?",
-        "`tl.atomic_cas(count_ptr, programs, 0, ...)` clears the count only when it is full, and "
-        "returns what it found.",
-    ],
-    every(_by_hand, own_block(3), _own_barriers(1)),
+    "Start from the three lines of `wait`. Which value means that everybody has arrived?",
+    "`tl.atomic_cas(count_ptr, programs, 0, ...)` clears the count only when it is full, and "
+    "returns what it found.",
+    rules=[_by_hand, own_block(3), _own_barriers(1)],
 )
+def collect_parts(rng: Rng) -> Trials:
+    for programs, block in [(2, 2), (1, 2), (8, 2), (3, _WIDE)]:
+        x = rng.values(programs * block)
+        total = Output(x.sum(0, keepdim=True))
+        yield Trial(total, _scratch(programs), _cleared(), x, block, grid=programs, together=True)
 
 
-def _champion_trials(dice: Dice) -> Iterator[Trial]:
-    for programs, block in _GRIDS:
-        x = dice.distinct(999, programs * block) / 4
-        best = torch.tensor([300.0 if programs == 3 and block == 2 else -1.0, -1.0])
-        won = torch.stack([x.max(), x.argmax()]) if x.max() > best[0] else best.clone()
-        yield Trial((programs,), (best, _flags(), x, block), {0: won, 1: _flags()}, flags=(1,))
-
-
-def _inside_the_lock(launch: Launch, trial: Trial) -> str | None:
-    best, accesses = accesses_to(launch, 0)
-    lock, turns = accesses_to(launch, 1)
-    for access in accesses if trial.grid[0] > 1 else ():
+def _inside_the_lock(attempt: Attempt) -> str | None:
+    best, accesses = attempt.accesses_to(0)
+    lock, turns = attempt.accesses_to(1)
+    for access in accesses if attempt.trial.grid[0] > 1 else ():
         own = [turn for turn in turns if turn.program == access.program and turn.kind != "load"]
         if not own or not own[0].step < access.step < own[-1].step:
             return f"program {access.program} touches {best} without holding {lock}.\n{access.site}"
     return None
 
 
-def _locked_trials(dice: Dice) -> Iterator[Trial]:
-    for programs, block in [(2, 2), (5, 2), (3, _WIDE)]:
-        x, cells = dice.values(programs, block), dice.values(block)
-        expected = {0: cells + x.sum(0), 1: _flags()}
-        yield Trial((programs,), (cells, _flags(), x.flatten(), block), expected, flags=(1,))
-
-
-locked_add = _untimed(
+@_waiting(
     locked_add_kernel,
-    _locked_trials,
-    [
-        "To unlock is to signal 0. To lock is to wait for 0, and leave a 1 behind.",
-        "If you look first and set the 1 afterwards, two programs can both see the 0. "
-        "`tl.atomic_cas(lock_ptr, 0, 1, ...)` does both in one step.",
-        "The order is: acquire, barrier, the work, barrier, release.",
-    ],
-    every(_by_hand, own_block(2), _inside_the_lock, _own_barriers(0)),
+    "To unlock is to signal 0. To lock is to wait for 0, and leave a 1 behind.",
+    "If you look first and set the 1 afterwards, two programs can both see the 0. "
+    "`tl.atomic_cas(lock_ptr, 0, 1, ...)` does both in one step.",
+    "The order is: acquire, barrier, the work, barrier, release.",
+    rules=[_by_hand, own_block(2), _inside_the_lock, _own_barriers(0)],
     schedules=5,
 )
+def locked_add(rng: Rng) -> Trials:
+    for programs, block in [(2, 2), (5, 2), (3, _WIDE)]:
+        x, start = rng.values(programs, block), rng.values(block)
+        yield Trial(Output(start + x.sum(0), start), _cleared(), x.flatten(), block, grid=programs)
 
-champion = _untimed(
+
+@_waiting(
     champion_kernel,
-    _champion_trials,
-    [
-        "Take the lock with `ll.wait(lock_ptr, 0, update=1)`, and free it by signalling 0.",
-        "The load of `best_ptr` belongs inside the lock too. Free the lock even if you lost.",
-    ],
-    every(own_block(2), _inside_the_lock),
+    "Take the lock with `ll.wait(lock_ptr, 0, update=1)`, and free it by signalling 0.",
+    "The load of `best_ptr` belongs inside the lock too. Free the lock even if you lost.",
+    rules=[own_block(2), _inside_the_lock],
     schedules=5,
 )
-
-
-def _below_top_trials(dice: Dice) -> Iterator[Trial]:
+def champion(rng: Rng) -> Trials:
     for programs, block in _GRIDS:
-        x = dice.values(programs * block) - 10
-        arguments = poisoned(len(x)), poisoned(programs), _flags(), x, block
-        expected = {0: x.max() - x}
-        yield Trial((programs,), arguments, expected, scratch=(1, 2), together=True, flags=(2,))
+        x = rng.distinct(999, programs * block) / 4
+        best = torch.tensor([300.0 if programs == 3 and block == 2 else -1.0, -1.0])
+        won = torch.stack([x.max(), x.argmax()]) if x.max() > best[0] else best.clone()
+        yield Trial(Output(won, best), _cleared(), x, block, grid=programs)
 
 
-below_top = _untimed(
+@_waiting(
     below_top_kernel,
-    _below_top_trials,
-    [
-        "Store your block's maximum in `tops[program]`, then call `ll.grid_barrier(barrier_ptr)`.",
-        "After the barrier, every program loads all of `tops`: `tl.arange(0, 8)`, masked by "
-        '`tl.num_programs(0)`, with `other=float("-inf")`.',
-    ],
-    own_block(3),
+    "Store your block's maximum in `tops[program]`, then call `ll.grid_barrier(barrier_ptr)`.",
+    "After the barrier, every program loads all of `tops`: `tl.arange(0, 8)`, masked by "
+    '`tl.num_programs(0)`, with `other=float("-inf")`.',
+    rules=[own_block(3)],
     schedules=5,
 )
+def below_top(rng: Rng) -> Trials:
+    for programs, block in _GRIDS:
+        x = rng.values(programs * block) - 10
+        outputs = Output(x.max() - x), _scratch(programs), Output(None, _flags())
+        yield Trial(*outputs, x, block, grid=programs, together=True)
 
 
-def _pipe_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, block in [(2, 2), (0, 2), (1, 2), (7, 2), (3, _WIDE)]:
-        x = dice.values(rows, block)
-        arguments = poisoned(rows, block), poisoned(block), _flags(2), x, rows, block
-        expected = {0: x, 2: _flags(2)}
-        yield Trial((2,), arguments, expected, scratch=(1,), together=True, flags=(2,))
-
-
-def _each_keeps_to_its_end(launch: Launch, _: Trial) -> str | None:
-    out, *_others, x = launch.kernel.arg_names[:4]
+def _each_keeps_to_its_end(attempt: Attempt) -> str | None:
+    out, *_others, x = attempt.launch.kernel.arg_names[:4]
     for name, program in [(x, 0), (out, 1)]:
-        if any(access.program != program for access in launch.select(name)):
+        if any(access.program != program for access in attempt.launch.select(name)):
             return f"only program {program} may touch {name}."
     return None
 
 
-pipe = _untimed(
+@_waiting(
     pipe_kernel,
-    _pipe_trials,
-    [
-        "There are two hand-overs for each row: the slot is full, and the slot is free again.",
-        "One flag can say both. The producer waits for 0 and signals 1, and the consumer waits for "
-        "1 and signals 0.",
-        "The consumer signals *after* it has loaded the slot, or the next row can overwrite it.",
-    ],
-    _each_keeps_to_its_end,
+    "There are two hand-overs for each row: the slot is full, and the slot is free again.",
+    "One flag can say both. The producer waits for 0 and signals 1, and the consumer waits for "
+    "1 and signals 0.",
+    "The consumer signals *after* it has loaded the slot, or the next row can overwrite it.",
+    rules=[_each_keeps_to_its_end],
     schedules=5,
 )
+def pipe(rng: Rng) -> Trials:
+    for rows, block in [(2, 2), (0, 2), (1, 2), (7, 2), (3, _WIDE)]:
+        x = rng.values(rows, block)
+        yield Trial(Output(x), _scratch(block), _cleared(2), x, rows, block, grid=2, together=True)
 
 
-def _last_out_trials(dice: Dice) -> Iterator[Trial]:
-    for programs, block in _GRIDS:
-        x = dice.values(programs * block)
-        arguments = poisoned(1), poisoned(programs), _flags(), x, block
-        expected = {0: x.sum(0, keepdim=True), 2: _flags()}
-        yield Trial((programs,), arguments, expected, scratch=(1,), flags=(2,))
-
-
-def _stored_once(launch: Launch, _: Trial) -> str | None:
-    total, accesses = accesses_to(launch, 0)
+def _stored_once(attempt: Attempt) -> str | None:
+    total, accesses = attempt.accesses_to(0)
     if [access.kind for access in accesses] != ["store"]:
         return f"{total} should get one plain store, from the last program to finish."
-    parts, accesses = accesses_to(launch, 1)
+    parts, accesses = attempt.accesses_to(1)
     writer: dict[int, int] = {}
     for access in accesses:
         for cell in access.offsets.tolist() if access.kind == "atomic" else ():
@@ -423,19 +381,21 @@ def _stored_once(launch: Launch, _: Trial) -> str | None:
     return None
 
 
-last_out = _untimed(
+@_waiting(
     last_out_kernel,
-    _last_out_trials,
-    [
-        "Store your part, then count yourself in. `ll.signal(count_ptr, 1, add=True)` returns how "
-        "many came before you.",
-        "The program that finds `programs - 1` is the last. But a signal only releases: to read "
-        "the others' parts, it must acquire too.",
-        "`ll.wait(count_ptr, programs, update=0)` is over at once, acquires, and clears the count.",
-    ],
-    every(own_block(3), _stored_once),
+    "Store your part, then count yourself in. `ll.signal(count_ptr, 1, add=True)` returns how "
+    "many came before you.",
+    "The program that finds `programs - 1` is the last. But a signal only releases: to read "
+    "the others' parts, it must acquire too.",
+    "`ll.wait(count_ptr, programs, update=0)` is over at once, acquires, and clears the count.",
+    rules=[own_block(3), _stored_once],
     schedules=5,
 )
+def last_out(rng: Rng) -> Trials:
+    for programs, block in _GRIDS:
+        x = rng.values(programs * block)
+        total = Output(x.sum(0, keepdim=True))
+        yield Trial(total, _scratch(programs), _cleared(), x, block, grid=programs)
 
 
 @triton.jit
@@ -467,14 +427,7 @@ def meet(passed_ptr: tl.tensor, count_ptr: tl.tensor) -> None:
     tl.store(passed_ptr + tl.program_id(0), 1)
 
 
-class _WithFourPlaces(Prediction):
-    def _launch(self) -> Launch:
-        with suppress(labkit.DeadlockError), labkit.simulate(resident=4) as trace:
-            self.start()
-        return trace.launches[-1]
-
-
-past_the_barrier = _WithFourPlaces(
+past_the_barrier = Prediction(
     lambda: meet[(6,)](_flags(6), _flags()),
     lambda launch: len(launch.select("passed_ptr", "store")),
     "Of the six programs, {} get past the barrier.",
@@ -484,6 +437,7 @@ past_the_barrier = _WithFourPlaces(
         "What must the count reach before anybody goes on?",
         "A program that is spinning has not ended. When do programs 4 and 5 get a place?",
     ],
+    resident=4,
 )
 
 
@@ -511,19 +465,14 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _to_the_end_trials(dice: Dice) -> Iterator[Trial]:
-    for n in (5, 1, 1025, 4096):
-        x = dice.values(n)
-        x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
-        yield Trial((), (x,), {RESULT: x.flip(0).cumsum(0).flip(0)})
-
-
-def _one_launch_of_small_tiles(launches: list[Launch], trial: Trial) -> str | None:
-    if len(launches) != 1:
-        return f"it takes {len(launches)} launches, and one is allowed."
+def _one_launch_of_small_tiles(attempt: Attempt) -> str | None:
+    if attempt.tunes:  # it launches once for each configuration, and each is tried alone next
+        return None
+    if (launches := len(attempt.trace.launches)) != 1:
+        return f"it takes {launches} launches, and one is allowed."
     loaded: Counter[int] = Counter()
-    for access in launches[0].select(kind="load"):
-        if access.buffer.address == trial.arguments[0].data_ptr():
+    for access in attempt.launch.select(kind="load"):
+        if access.buffer.address == attempt.trial.arguments[0].data_ptr():
             loaded[access.program] += access.offsets.size
     for program, count in loaded.items():
         if count > 1024:
@@ -531,16 +480,19 @@ def _one_launch_of_small_tiles(launches: list[Launch], trial: Trial) -> str | No
     return None
 
 
-sums_to_the_end = LauncherExercise(
+@LauncherExercise.of(
     sums_to_the_end_answer,
-    scan_backwards,
-    _to_the_end_trials,
-    [
-        "Start from `chained_scan`. The launcher makes the ticket and the flags, all zero.",
-        "A tile needs the tiles to its right, so give ticket 0 the last tile. "
-        "`tl.cumsum(x, reverse=True)` sums from the right within a tile.",
-        "The last tile may be short: mask its load, with `other=0`, and its store.",
-    ],
-    rule=_one_launch_of_small_tiles,
+    "Start from `chained_scan`. The launcher makes the ticket and the flags, all zero.",
+    "A tile needs the tiles to its right, so give ticket 0 the last tile. "
+    "`tl.cumsum(x, reverse=True)` sums from the right within a tile.",
+    "The last tile may be short: mask its load, with `other=0`, and its store.",
+    helpers=[scan_backwards],
+    rules=[_one_launch_of_small_tiles],
+    schedules=3,
     waits=True,
 )
+def sums_to_the_end(rng: Rng) -> Trials:
+    for n in (5, 1, 1025, 4096):
+        x = rng.values(n)
+        x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
+        yield Trial(x, result=x.flip(0).cumsum(0).flip(0))

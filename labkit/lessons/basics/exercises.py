@@ -1,7 +1,5 @@
 """The opening chapter's exercises, with their answers."""
 
-from collections.abc import Iterator
-
 import torch
 import triton
 import triton.language as tl
@@ -9,15 +7,15 @@ import triton.language as tl
 from labkit.lessons.basics import figures
 from labkit.lessons.basics.steps import add_relu
 from labkit.tasks import (
-    Dice,
-    Exercise,
+    KernelExercise,
     LauncherExercise,
+    Output,
     Prediction,
+    Rng,
     Trial,
-    poisoned,
+    Trials,
     with_gaps,
 )
-from labkit.tasks.launchers import RESULT
 from labkit.ui.request import request
 
 _VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)
@@ -30,20 +28,14 @@ def index_squares_kernel(out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) 
     tl.store(out_ptr + i, i * i, mask=i < n)
 
 
-def _index_squares_trials(_: Dice) -> Iterator[Trial]:
-    for n, block in _VECTORS:
-        squares = torch.arange(n).float() ** 2
-        yield Trial((triton.cdiv(n, block),), (poisoned(n), n, block), {0: squares})
-
-
-index_squares = Exercise(
+@KernelExercise.of(
     index_squares_kernel,
-    _index_squares_trials,
-    [
-        "Nothing needs loading. The line is `tl.store(pointers, values, mask=...)`.",
-        "The pointers are `out_ptr + i`, and the values `i * i`. Which lanes lie inside `out`?",
-    ],
+    "Nothing needs loading. The line is `tl.store(pointers, values, mask=...)`.",
+    "The pointers are `out_ptr + i`, and the values `i * i`. Which lanes lie inside `out`?",
 )
+def index_squares(_: Rng) -> Trials:
+    for n, block in _VECTORS:
+        yield Trial(Output(torch.arange(n).float() ** 2), n, block, grid=triton.cdiv(n, block))
 
 
 @triton.jit
@@ -56,20 +48,15 @@ def scale_kernel(
     tl.store(out_ptr + i, a * tl.load(x_ptr + i, mask=i < n), mask=i < n)
 
 
-def _scale_trials(dice: Dice) -> Iterator[Trial]:
-    for n, block in _VECTORS:
-        x, a = dice.values(n), dice.values().item() + 0.5
-        yield Trial((triton.cdiv(n, block),), (x, poisoned(n), a, n, block), {1: a * x})
-
-
-scale = Exercise(
+@KernelExercise.of(
     scale_kernel,
-    _scale_trials,
-    [
-        "This program's indices are `tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)`.",
-        "`n` need not be a multiple of `BLOCK`. Both the load and the store need `mask=i < n`.",
-    ],
+    "This program's indices are `tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)`.",
+    "`n` need not be a multiple of `BLOCK`. Both the load and the store need `mask=i < n`.",
 )
+def scale(rng: Rng) -> Trials:
+    for n, block in _VECTORS:
+        x, a = rng.values(n), rng.values().item() + 0.5
+        yield Trial(x, Output(a * x), a, n, block, grid=triton.cdiv(n, block))
 
 
 @triton.jit
@@ -79,20 +66,15 @@ def reverse_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl
     tl.store(out_ptr + i, tl.load(x_ptr + (n - 1 - i), mask=i < n), mask=i < n)
 
 
-def _reverse_trials(dice: Dice) -> Iterator[Trial]:
-    for n, block in _VECTORS:
-        x = dice.values(n)
-        yield Trial((triton.cdiv(n, block),), (x, poisoned(n), n, block), {1: x.flip(0)})
-
-
-reverse = Exercise(
+@KernelExercise.of(
     reverse_kernel,
-    _reverse_trials,
-    [
-        "A block of pointers may point anywhere, in any order. Which input does `out[i]` need?",
-        "Load from `x_ptr + (n - 1 - i)`. The lanes with `i >= n` point before the tensor's start.",
-    ],
+    "A block of pointers may point anywhere, in any order. Which input does `out[i]` need?",
+    "Load from `x_ptr + (n - 1 - i)`. The lanes with `i >= n` point before the tensor's start.",
 )
+def reverse(rng: Rng) -> Trials:
+    for n, block in _VECTORS:
+        x = rng.values(n)
+        yield Trial(x, Output(x.flip(0)), n, block, grid=triton.cdiv(n, block))
 
 
 @triton.jit
@@ -110,33 +92,27 @@ def row_max_kernel(
     tl.store(out_ptr + row, tl.max(top))  # the lanes meet once, at the end
 
 
-def _row_max_trials(dice: Dice) -> Iterator[Trial]:
+@KernelExercise.of(
+    row_max_kernel,
+    "Row `r` starts at `x_ptr + r * row_stride`, and `row_stride` is not `columns`.",
+    "A row can be longer than `BLOCK`: loop with `for start in range(0, columns, BLOCK)`.",
+    'Keep a running maximum, from `tl.full([BLOCK], float("-inf"), tl.float32)`. A masked lane '
+    'must not win it, so load with `other=float("-inf")`.',
+)
+def row_max(rng: Rng) -> Trials:
     def trial(rows: int, columns: int, block: int) -> Trial:
-        x = dice.values(rows, columns)
+        x = rng.values(rows, columns)
         x[0] = -x[0].abs()  # a row in which a masked lane's 0 would win
         x[-1, -1] += 20 * (rows > 1)  # and one whose largest value comes last
         if rows > 3:
             x[1] = torch.finfo().min  # and one that no large negative constant can stand in for
         x = x if block == 512 else with_gaps(x)
-        arguments = x, poisoned(rows), columns, x.stride(0), block
-        return Trial((rows,), arguments, {1: x.amax(1)}, scored=block == 512)
+        return Trial(x, Output(x.amax(1)), columns, x.stride(0), block, grid=rows)
 
     for shape in [(1, 1, 4), (2, 3, 4), (3, 4, 4), (3, 7, 4), (5, 37, 8)]:
         yield trial(*shape)
-    yield trial(2, dice.long(150), 64)
+    yield trial(2, rng.long(150), 64)
     yield trial(2, 1024, 512)
-
-
-row_max = Exercise(
-    row_max_kernel,
-    _row_max_trials,
-    [
-        "Row `r` starts at `x_ptr + r * row_stride`, and `row_stride` is not `columns`.",
-        "A row can be longer than `BLOCK`: loop with `for start in range(0, columns, BLOCK)`.",
-        'Keep a running maximum, from `tl.full([BLOCK], float("-inf"), tl.float32)`. A masked lane '
-        'must not win it, so load with `other=float("-inf")`.',
-    ],
-)
 
 
 @triton.jit
@@ -148,21 +124,15 @@ def add_up_kernel(
     tl.atomic_add(total_ptr, tl.sum(tl.load(x_ptr + i, mask=i < n, other=0)))
 
 
-def _add_up_trials(dice: Dice) -> Iterator[Trial]:
-    for n, block in _VECTORS:
-        x, start = dice.values(n), dice.values(1)
-        expected = start + torch.sum(x)
-        yield Trial((triton.cdiv(n, block),), (x, start, n, block), {1: expected})
-
-
-add_up = Exercise(
+@KernelExercise.of(
     add_up_kernel,
-    _add_up_trials,
-    [
-        "Keep `i` and `part`. The race is between the load of the total and the store to it.",
-        "Replace both of those lines with one call, and do not load the total at all.",
-    ],
+    "Keep `i` and `part`. The race is between the load of the total and the store to it.",
+    "Replace both of those lines with one call, and do not load the total at all.",
 )
+def add_up(rng: Rng) -> Trials:
+    for n, block in _VECTORS:
+        x, start = rng.values(n), rng.values(1)
+        yield Trial(x, Output(start + x.sum(), start), n, block, grid=triton.cdiv(n, block))
 
 
 @triton.jit
@@ -185,30 +155,19 @@ def doubled_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _doubled_trials(dice: Dice) -> Iterator[Trial]:
-    for x in [
-        dice.values(1, 1),
-        dice.values(2, 0),
-        dice.values(2, 3),
-        with_gaps(dice.values(3, 4)),
-        dice.values(3, 2).T,
-        dice.values(1, 5000),
-        dice.values(2, 1024),
-    ]:
-        yield Trial((), (x,), {RESULT: 2 * x})
-
-
-doubled = LauncherExercise(
+@LauncherExercise.of(
     doubled_answer,
-    double_rows,
-    _doubled_trials,
-    [
-        "Make `out`, launch with `double_rows[grid](...)`, and return `out`. Axis 0 of the grid "
-        "has a program for each row, and axis 1 for each block of columns.",
-        "`triton.cdiv(columns, BLOCK)` rounds up. `x.stride(0)` and `x.stride(1)` are the strides.",
-        "A program has 128 threads, and each can load four floats at once. What BLOCK fills them?",
-    ],
+    "Make `out`, launch with `double_rows[grid](...)`, and return `out`. Axis 0 of the grid "
+    "has a program for each row, and axis 1 for each block of columns.",
+    "`triton.cdiv(columns, BLOCK)` rounds up. `x.stride(0)` and `x.stride(1)` are the strides.",
+    "A program has 128 threads, and each can load four floats at once. What BLOCK fills them?",
+    helpers=[double_rows],
 )
+def doubled(rng: Rng) -> Trials:
+    small = rng.values(1, 1), rng.values(2, 0), rng.values(2, 3)
+    strided = with_gaps(rng.values(3, 4)), rng.values(3, 2).T
+    for x in *small, *strided, rng.values(1, 5000), rng.values(2, 1024):
+        yield Trial(x, result=2 * x)
 
 
 @triton.jit
@@ -232,23 +191,18 @@ def outer_sum_answer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _outer_sum_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns in [(1, 1), (0, 0), (2, 3), (3, 2), (131, 3), (2, 1100), (32, 64)]:
-        a, b = dice.values(rows), dice.values(columns)
-        yield Trial((), (a, b), {RESULT: a[:, None] + b})
-
-
-outer_sum = LauncherExercise(
+@LauncherExercise.of(
     outer_sum_answer,
-    outer_sum_tiles,
-    _outer_sum_trials,
-    [
-        "Start from `clear`, with its column `r` of row numbers and row `c` of column numbers.",
-        "Load `a_ptr + r` and `b_ptr + c`, each with its own mask. Their sum broadcasts to a tile.",
-        "The launcher makes `out` with `a.new_empty(len(a), len(b))`, whose row stride is "
-        "`len(b)`. Each axis of the grid is a `triton.cdiv`, in the order that the kernel uses.",
-    ],
+    "Start from `clear`, with its column `r` of row numbers and row `c` of column numbers.",
+    "Load `a_ptr + r` and `b_ptr + c`, each with its own mask. Their sum broadcasts to a tile.",
+    "The launcher makes `out` with `a.new_empty(len(a), len(b))`, whose row stride is "
+    "`len(b)`. Each axis of the grid is a `triton.cdiv`, in the order that the kernel uses.",
+    helpers=[outer_sum_tiles],
 )
+def outer_sum(rng: Rng) -> Trials:
+    for rows, columns in [(1, 1), (0, 0), (2, 3), (3, 2), (131, 3), (2, 1100), (32, 64)]:
+        a, b = rng.values(rows), rng.values(columns)
+        yield Trial(a, b, result=a[:, None] + b)
 
 
 def _every_fourth() -> None:

@@ -1,7 +1,8 @@
 """Chapter 1's exercises, with their answers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,54 +15,62 @@ from labkit.lessons.conv1d import figures
 from labkit.lessons.conv1d import steps as lesson
 from labkit.sim import Launch
 from labkit.tasks import (
-    Dice,
-    Exercise,
+    Attempt,
+    KernelExercise,
     LauncherExercise,
+    Output,
     Prediction,
+    Rng,
     Trial,
-    loaded_at_most,
-    poisoned,
+    Trials,
 )
-from labkit.tasks.launchers import RESULT
-from labkit.tasks.rules import Rule, accesses_to, every, shared_out
+from labkit.tasks.rules import Rule, shared_out
 
 _SCORED = 6, 384, 128
 
 
-def _shapes(dice: Dice) -> Iterator[tuple[int, int, int]]:
+def _shapes(rng: Rng) -> Iterator[tuple[int, int, int]]:
     """T, N and BLOCK_N."""
     yield from [(1, 1, 4), (0, 3, 4), (3, 4, 4), (3, 5, 4), (11, 19, 8)]
-    yield dice.long(40), 2, 4
+    yield rng.long(40), 2, 4
     yield _SCORED
 
 
-def _loaded_once(launch: Launch, trial: Trial) -> str | None:
-    size = trial.arguments[0].numel()
-    return loaded_at_most(launch, 0, size, f"{size} would do: load each element once, and keep it")
+def _loaded_at_most(attempt: Attempt, allowed: int, why: str) -> str | None:
+    name, accesses = attempt.accesses_to(0)
+    loaded = sum(access.offsets.size for access in accesses if access.kind != "store")
+    return f"the kernel makes {loaded} loads from {name}, and {why}." if loaded > allowed else None
 
 
-_each_input_once = every(_loaded_once, shared_out(0))
+def _loaded_once(attempt: Attempt) -> str | None:
+    size = attempt.trial.arguments[0].numel()
+    return _loaded_at_most(attempt, size, f"{size} would do: load each element once, and keep it")
 
 
-def _in_time_blocks(span: int, history: int) -> Rule:
-    """For a kernel of (x, w, y, T, N, ...), whose programs each write `span` rows of `y`."""
+_EACH_INPUT_ONCE = _loaded_once, shared_out(0)
 
-    def block_and_halo_once(launch: Launch, trial: Trial) -> str | None:
-        steps, channels = trial.arguments[0].shape
-        halos = sum(min(start, history) for start in range(0, steps, span))
-        allowed = (steps + halos) * channels
+
+def _in_time_blocks(span_and_halo: Callable[..., tuple[int, int]]) -> Rule:
+    """Each program writes its own block of time, and loads only that and its halo.
+
+    `span_and_halo` gives the rows of each, from the kernel's constants.
+    """
+
+    def rule(attempt: Attempt) -> str | None:
+        trial, (name, stores) = attempt.trial, attempt.accesses_to(2)
+        _, _, _, steps, channels, *constants = trial.arguments
+        span, halo = span_and_halo(*constants)
+        allowed = (steps + sum(min(start, halo) for start in range(0, steps, span))) * channels
         why = f"each time block and its halo make at most {allowed}"
-        return loaded_at_most(launch, 0, allowed, why)
-
-    def own_time_block(launch: Launch, trial: Trial) -> str | None:
-        name, accesses = accesses_to(launch, 2)
-        for access in accesses:
-            if (access.indices[0] // span != access.program // trial.grid[0]).any():
-                who = launch.program_id(access.program)
-                return f"program {who} writes {name} outside its own block of time.\n{access.site}"
+        if problem := _loaded_at_most(attempt, allowed, why):
+            return problem
+        for store in stores:
+            if (store.indices[0] // span != store.program // trial.grid[0]).any():
+                who = attempt.launch.program_id(store.program)
+                return f"program {who} writes {name} outside its own block of time.\n{store.site}"
         return None
 
-    return every(block_and_halo_once, own_time_block, shared_out(0))
+    return rule
 
 
 @triton.jit
@@ -167,40 +176,33 @@ def dilated_kernel(
         tl.store(y_ptr + t * N + n, ll.ring_dot(ring[::D], taps), mask=n < N)
 
 
-def _replace_row_trials(dice: Dice) -> Iterator[Trial]:
-    for steps, channels, block, r in [
-        (1, 1, 4, 0),
-        (2, 2, 4, 0),
-        (3, 4, 4, 2),
-        (3, 5, 4, 1),
-        (11, 19, 8, 9),
-        (*_SCORED, 3),
-    ]:
-        x, row = dice.values(steps, channels), dice.values(channels)
-        expected = x.clone()
-        expected[r] = row
-        blocks = max(triton.next_power_of_2(steps), 2), block
-        arguments = x, row, poisoned(steps, channels), r, steps, channels, *blocks
-        yield Trial((triton.cdiv(channels, block),), arguments, {2: expected}, scored=block == 128)
+def _by_channels(x: torch.Tensor, *rest: Any) -> Trial:
+    """A trial with a program for each block of channels. Its last argument is BLOCK_N."""
+    return Trial(x, *rest, grid=triton.cdiv(x.shape[1], rest[-1]), scored=rest[-1] == 128)
 
 
-def _stored_at_once(launch: Launch, _: Trial) -> str | None:
-    name, accesses = accesses_to(launch, 2)
+def _stored_at_once(attempt: Attempt) -> str | None:
+    name, accesses = attempt.accesses_to(2)
     if len(accesses) > len({access.program for access in accesses}):
         return f"a program goes to {name} more than once. Build the whole tile, and store that."
     return None
 
 
-replace_row = Exercise(
+@KernelExercise.of(
     replace_row_kernel,
-    _replace_row_trials,
-    [
-        "`tl.where(condition, a, b)` takes `a` where the condition holds, and `b` elsewhere. "
-        "It broadcasts as `torch.where` does.",
-        "`t` is a column of row numbers, so `t == r` is true in just the row that you want.",
-    ],
-    every(_stored_at_once, _each_input_once),
+    "`tl.where(condition, a, b)` takes `a` where the condition holds, and `b` elsewhere. "
+    "It broadcasts as `torch.where` does.",
+    "`t` is a column of row numbers, so `t == r` is true in just the row that you want.",
+    rules=[_stored_at_once, *_EACH_INPUT_ONCE],
 )
+def replace_row(rng: Rng) -> Trials:
+    small = [(1, 1, 4, 0), (2, 2, 4, 0), (3, 4, 4, 2), (3, 5, 4, 1), (11, 19, 8, 9)]
+    for steps, channels, block, r in *small, (*_SCORED, 3):
+        x, row = rng.values(steps, channels), rng.values(channels)
+        expected = x.clone()
+        expected[r] = row
+        blocks = max(triton.next_power_of_2(steps), 2), block
+        yield _by_channels(x, row, Output(expected), r, steps, channels, *blocks)
 
 
 def _loads_of_a_channel(launch: Launch) -> int:
@@ -221,33 +223,20 @@ reloaded_rows = Prediction(
 )
 
 
-def _delay_line_trials(dice: Dice) -> Iterator[Trial]:
-    for steps, channels, block, delay in [
-        (2, 1, 4, 1),
-        (3, 4, 4, 2),
-        (3, 5, 4, 4),
-        (11, 9, 8, 5),
-        (dice.long(20), 2, 4, 9),
-        (*_SCORED, 3),
-    ]:
-        x = dice.values(steps, channels)
-        arguments = x, poisoned(steps, channels), steps, channels, delay, block
-        expected = F.pad(x, (0, 0, delay, 0))[:steps]
-        grid = (triton.cdiv(channels, block),)
-        yield Trial(grid, arguments, {1: expected}, scored=block == 128)
-
-
-delay_line = Exercise(
+@KernelExercise.of(
     delay_line_kernel,
-    _delay_line_trials,
-    [
-        "When it is stored, `ring[0]` must be `x[t - D]`, and the last row is `x[t]`. "
-        "How many rows is that?",
-        "`(tl.zeros([BLOCK_N], tl.float32),) * 3` is a tuple of three rows. Mind the comma.",
-        "The new ring is all of the old but its first row, and then `row`: `ring[1:] + (row,)`.",
-    ],
-    _each_input_once,
+    "When it is stored, `ring[0]` must be `x[t - D]`, and the last row is `x[t]`. "
+    "How many rows is that?",
+    "`(tl.zeros([BLOCK_N], tl.float32),) * 3` is a tuple of three rows. Mind the comma.",
+    "The new ring is all of the old but its first row, and then `row`: `ring[1:] + (row,)`.",
+    rules=_EACH_INPUT_ONCE,
 )
+def delay_line(rng: Rng) -> Trials:
+    small = [(2, 1, 4, 1), (3, 4, 4, 2), (3, 5, 4, 4), (11, 9, 8, 5)]
+    for steps, channels, block, delay in *small, (rng.long(20), 2, 4, 9), (*_SCORED, 3):
+        x = rng.values(steps, channels)
+        y = Output(F.pad(x, (0, 0, delay, 0))[:steps])
+        yield _by_channels(x, y, steps, channels, delay, block)
 
 
 ring_moves = Prediction(
@@ -267,34 +256,26 @@ def _convolved(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return reference.causal_conv1d(x, w) if len(x) else x
 
 
-def _conv_trial(x: torch.Tensor, w: torch.Tensor, span: int, block: int, *constants: int) -> Trial:
-    steps, channels = x.shape
-    grid = triton.cdiv(channels, block), triton.cdiv(steps, span)
-    arguments = x, w, poisoned(steps, channels), steps, channels, *constants
-    return Trial(grid, arguments, {2: _convolved(x, w)}, scored=block == 128)
+def _by_tiles(
+    span: int, block: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *constants: int
+) -> Trial:
+    """A trial with a program for each `block` of channels and `span` of time."""
+    grid = triton.cdiv(x.shape[1], block), triton.cdiv(len(x), span)
+    return Trial(x, w, Output(y), *x.shape, *constants, grid=grid, scored=block == 128)
 
 
-def _two_tap_halo_trials(dice: Dice) -> Iterator[Trial]:
-    for steps, channels, span, block in [
-        (1, 1, 2, 4),
-        (2, 4, 1, 4),
-        (3, 1, 2, 4),
-        (7, 5, 4, 4),
-        (8, 256, 4, 128),
-    ]:
-        yield _conv_trial(dice.values(steps, channels), dice.values(2), span, block, span, block)
-
-
-two_tap_halo = Exercise(
+@KernelExercise.of(
     two_tap_halo_kernel,
-    _two_tap_halo_trials,
-    [
-        "The block's first output needs row `start - 1`. Load it as the loop loads `row`.",
-        "For the first block that row does not exist. Add `start > 0` to the mask with `&`, "
-        "and pass `other=0`.",
-    ],
-    lambda launch, trial: _in_time_blocks(trial.arguments[5], 1)(launch, trial),
+    "The block's first output needs row `start - 1`. Load it as the loop loads `row`.",
+    "For the first block that row does not exist. Add `start > 0` to the mask with `&`, "
+    "and pass `other=0`.",
+    rules=[_in_time_blocks(lambda span, _: (span, 1)), shared_out(0)],
 )
+def two_tap_halo(rng: Rng) -> Trials:
+    shapes = [(1, 1, 2, 4), (2, 4, 1, 4), (3, 1, 2, 4), (7, 5, 4, 4), (8, 256, 4, 128)]
+    for steps, channels, span, block in shapes:
+        x, w = rng.values(steps, channels), rng.values(2)
+        yield _by_tiles(span, block, x, w, _convolved(x, w), span, block)
 
 
 halo_rows = Prediction(
@@ -313,25 +294,11 @@ halo_rows = Prediction(
 )
 
 
-def _ring_conv1d_trials(dice: Dice) -> Iterator[Trial]:
-    for steps, channels, width, span, block, unroll in [
-        (1, 1, 1, 2, 4, 1),
-        (3, 4, 2, 4, 4, 1),
-        (3, 1, 3, 2, 4, 2),
-        (8, 5, 2, 4, 4, 2),
-        (9, 2, 6, 4, 2, 4),
-        (dice.long(18), 2, 2, 32, 2, 16),
-        (16, 256, 3, 8, 128, 4),
-    ]:
-        x, w = dice.values(steps, channels), dice.values(width)
-        yield _conv_trial(x, w, span, block, width, span, block, unroll)
-
-
-def _loads_ahead(launch: Launch, trial: Trial) -> str | None:
-    steps, unroll = len(trial.arguments[0]), trial.arguments[-1]
-    x_name, _, y_name, *_ = launch.kernel.arg_names
+def _loads_ahead(attempt: Attempt) -> str | None:
+    steps, unroll = len(attempt.trial.arguments[0]), attempt.trial.arguments[-1]
+    x_name, _, y_name, *_ = attempt.launch.kernel.arg_names
     loaded: dict[int, set[int]] = defaultdict(set)
-    for access in launch.accesses:
+    for access in attempt.accesses:
         if access.argument == x_name:
             loaded[access.program].update(access.indices[0].tolist())
         elif access.argument == y_name and access.offsets.size:
@@ -345,117 +312,101 @@ def _loads_ahead(launch: Launch, trial: Trial) -> str | None:
     return None
 
 
-def _ring_conv1d_rule(launch: Launch, trial: Trial) -> str | None:
-    *_, width, span, _, _ = trial.arguments
-    return every(_in_time_blocks(span, width), _loads_ahead)(launch, trial)
-
-
-ring_conv1d = Exercise(
+@KernelExercise.of(
     lesson.ring_conv1d,
-    _ring_conv1d_trials,
-    [
-        "Copy the body of `unrolled_ring`. Work out `start` as `two_tap_halo` does, and loop from "
-        "there to `end = tl.minimum(start + BLOCK_T, T)`. The check then says what is missing.",
-        "The halo: start the ring as a tuple of one row of zeros, which the first push drops. In "
-        "a `tl.static_range(K - 1)`, add rows `start - (K - 1)` to `start - 1` with `ring += "
-        "(tl.load(...),)`. Mask off those before row 0, with `other=0`.",
-        "Loading ahead: split the loop over `u` in two, as `copy_down` does. The first fills a "
-        "tuple `rows`. The second pushes `rows[u]`, sums and stores.",
-    ],
-    _ring_conv1d_rule,
+    "Copy the body of `unrolled_ring`. Work out `start` as `two_tap_halo` does, and loop from "
+    "there to `end = tl.minimum(start + BLOCK_T, T)`. The check then says what is missing.",
+    "The halo: start the ring as a tuple of one row of zeros, which the first push drops. In "
+    "a `tl.static_range(K - 1)`, add rows `start - (K - 1)` to `start - 1` with `ring += "
+    "(tl.load(...),)`. Mask off those before row 0, with `other=0`.",
+    "Loading ahead: split the loop over `u` in two, as `copy_down` does. The first fills a "
+    "tuple `rows`. The second pushes `rows[u]`, sums and stores.",
+    rules=[_in_time_blocks(lambda width, span, *_: (span, width)), shared_out(0), _loads_ahead],
 )
+def ring_conv1d(rng: Rng) -> Trials:
+    for steps, channels, width, span, block, unroll in [
+        (1, 1, 1, 2, 4, 1),
+        (3, 4, 2, 4, 4, 1),
+        (3, 1, 3, 2, 4, 2),
+        (8, 5, 2, 4, 4, 2),
+        (9, 2, 6, 4, 2, 4),
+        (rng.long(18), 2, 2, 32, 2, 16),
+        (16, 256, 3, 8, 128, 4),
+    ]:
+        x, w = rng.values(steps, channels), rng.values(width)
+        yield _by_tiles(span, block, x, w, _convolved(x, w), width, span, block, unroll)
 
 
-def _ring_launcher_trials(dice: Dice) -> Iterator[Trial]:
-    shapes = [(1, 1, 1), (8, 16, 2), (2, 259, 3), (35, 3, 5), (33, 1, 33), (64, 256, 2)]
-    for steps, channels, width in shapes:
-        x, w = dice.values(steps, channels), dice.values(width)
-        yield Trial((), (x, w), {RESULT: _convolved(x, w)})
-
-
-ring_launcher = LauncherExercise(
+@LauncherExercise.of(
     lesson.ring_launcher,
-    lesson.ring_conv1d,
-    _ring_launcher_trials,
-    [
-        "Make `y` with `torch.empty_like`, launch `ring_conv1d[grid](...)`, and return `y`. "
-        "`K` is `len(w)`.",
-        "The grid is a pair: the blocks of channels, and then the blocks of time. "
-        "`triton.cdiv` divides and rounds up.",
-    ],
+    "Make `y` with `torch.empty_like`, launch `ring_conv1d[grid](...)`, and return `y`. "
+    "`K` is `len(w)`.",
+    "The grid is a pair: the blocks of channels, and then the blocks of time. "
+    "`triton.cdiv` divides and rounds up.",
+    helpers=[lesson.ring_conv1d],
 )
+def ring_launcher(rng: Rng) -> Trials:
+    # The unrolled kernel is slow to compile, so these shapes share three specialisations.
+    for steps, channels, width in [(1, 1, 1), (16, 16, 2), (2, 259, 3), (35, 3, 3), (64, 256, 2)]:
+        x, w = rng.values(steps, channels), rng.values(width)
+        yield Trial(x, w, result=_convolved(x, w))
 
 
-def _difference_trials(dice: Dice) -> Iterator[Trial]:
-    for shape in _shapes(dice):
-        steps, channels, block = shape
-        x = dice.values(steps, channels)
-        arguments = x, poisoned(steps, channels), steps, channels, block
-        expected = x.diff(dim=0, prepend=torch.zeros(1, channels))
-        grid = (triton.cdiv(channels, block),)
-        yield Trial(grid, arguments, {1: expected}, scored=shape == _SCORED)
-
-
-difference = Exercise(
+@KernelExercise.of(
     difference_kernel,
-    _difference_trials,
-    [
-        "Keep the last row in a variable. At first it is `tl.zeros([BLOCK_N], tl.float32)`.",
-        "In the loop: load `row`, store `row - previous`, and set `previous = row`. Mask both.",
-    ],
-    _each_input_once,
+    "Keep the last row in a variable. At first it is `tl.zeros([BLOCK_N], tl.float32)`.",
+    "In the loop: load `row`, store `row - previous`, and set `previous = row`. Mask both.",
+    rules=_EACH_INPUT_ONCE,
 )
+def difference(rng: Rng) -> Trials:
+    for steps, channels, block in _shapes(rng):
+        x = rng.values(steps, channels)
+        y = Output(x.diff(dim=0, prepend=torch.zeros(1, channels)))
+        yield _by_channels(x, y, steps, channels, block)
 
 
-def _subtract_row_trials(dice: Dice) -> Iterator[Trial]:
-    for shape in [(1, 1, 4), (2, 2, 4), (3, 4, 4), (3, 5, 4), (11, 19, 8), (70, 3, 2), _SCORED]:
-        steps, channels, block = shape
-        x, r = dice.values(steps, channels), steps - 1 if steps % 2 else int(dice.below(steps))
-        blocks = max(triton.next_power_of_2(steps), 2), block
-        arguments = x, poisoned(steps, channels), r, steps, channels, *blocks
-        grid = (triton.cdiv(channels, block),)
-        yield Trial(grid, arguments, {1: x - x[r]}, scored=shape == _SCORED)
-
-
-subtract_row = Exercise(
+@KernelExercise.of(
     subtract_row_kernel,
-    _subtract_row_trials,
-    [
-        "Load one `(BLOCK_T, BLOCK_N)` tile, masked on both axes. `tile[r]` does not compile.",
-        "Zero every row but `r` with `tl.where(t == r, tile, 0)`, then sum over the rows.",
-    ],
-    _each_input_once,
+    "Load one `(BLOCK_T, BLOCK_N)` tile, masked on both axes. `tile[r]` does not compile.",
+    "Zero every row but `r` with `tl.where(t == r, tile, 0)`, then sum over the rows.",
+    rules=_EACH_INPUT_ONCE,
 )
+def subtract_row(rng: Rng) -> Trials:
+    small = [(1, 1, 4), (2, 2, 4), (3, 4, 4), (3, 5, 4), (11, 19, 8), (70, 3, 2)]
+    for steps, channels, block in *small, _SCORED:
+        x, r = rng.values(steps, channels), steps - 1 if steps % 2 else int(rng.below(steps))
+        blocks = max(triton.next_power_of_2(steps), 2), block
+        yield _by_channels(x, Output(x - x[r]), r, steps, channels, *blocks)
 
 
-def _moving_max_trials(dice: Dice) -> Iterator[Trial]:
-    for shape, width in zip(_shapes(dice), (1, 2, 3, 2, 5, 18, 3), strict=True):
-        steps, channels, block = shape
-        x = dice.values(steps, channels)
+@KernelExercise.of(
+    moving_max_kernel,
+    "Start from a ring in a tuple. Loop over `ring[j]` with `tl.static_range`, which makes "
+    "`j` a constant, and combine the rows with `tl.maximum`.",
+    "A ring of zeros is wrong when the first inputs are negative. Start from "
+    '`(tl.full([BLOCK_N], float("-inf"), tl.float32),) * K`.',
+    rules=_EACH_INPUT_ONCE,
+)
+def moving_max(rng: Rng) -> Trials:
+    for (steps, channels, block), width in zip(_shapes(rng), (1, 2, 3, 2, 5, 18, 3), strict=True):
+        x = rng.values(steps, channels)
         x[:1, 0] = -x[:1, 0].abs()  # so that a history of zeros would win
         if width > 3:
             x[0, 1] = torch.finfo().min  # and so would any finite one
             x[1, 0] = 10  # which must hold for the whole width, and no longer
-        expected = F.pad(x, (0, 0, width, 0), value=-torch.inf).unfold(0, width, 1).amax(-1)[1:]
-        arguments = x, poisoned(steps, channels), steps, channels, width, block
-        grid = (triton.cdiv(channels, block),)
-        yield Trial(grid, arguments, {1: expected}, scored=shape == _SCORED)
+        y = Output(F.pad(x, (0, 0, width, 0), value=-torch.inf).unfold(0, width, 1).amax(-1)[1:])
+        yield _by_channels(x, y, steps, channels, width, block)
 
 
-moving_max = Exercise(
-    moving_max_kernel,
-    _moving_max_trials,
-    [
-        "Start from a ring in a tuple. Loop over `ring[j]` with `tl.static_range`, which makes "
-        "`j` a constant, and combine the rows with `tl.maximum`.",
-        "A ring of zeros is wrong when the first inputs are negative. Start from "
-        '`(tl.full([BLOCK_N], float("-inf"), tl.float32),) * K`.',
-    ],
-    _each_input_once,
+@KernelExercise.of(
+    dilated_kernel,
+    "Start from `ring_conv1d`. How far back does the oldest tap reach? That is the halo.",
+    "The halo is `(K - 1) * D` rows and the ring one more. Name it with "
+    "`HALO: tl.constexpr = ...`, or it becomes a run-time value.",
+    "A tuple can be sliced with a step: `ring[::D]` has the `K` rows that meet a tap.",
+    rules=[_in_time_blocks(lambda k, gap, span, _: (span, (k - 1) * gap + 1)), shared_out(0)],
 )
-
-
-def _dilated_trials(dice: Dice) -> Iterator[Trial]:
+def dilated(rng: Rng) -> Trials:
     for steps, channels, block, width, gap, span in [
         (1, 1, 4, 1, 1, 2),
         (0, 3, 4, 2, 1, 2),
@@ -465,27 +416,7 @@ def _dilated_trials(dice: Dice) -> Iterator[Trial]:
         (35, 2, 2, 5, 4, 16),
         (8, 256, 128, 3, 1, 4),
     ]:
-        x, w = dice.values(steps, channels), dice.values(width)
+        x, w = rng.values(steps, channels), rng.values(width)
         spread = torch.zeros((width - 1) * gap + 1)
         spread[::gap] = w
-        arguments = x, w, poisoned(steps, channels), steps, channels, width, gap, span, block
-        grid = triton.cdiv(channels, block), triton.cdiv(steps, span)
-        yield Trial(grid, arguments, {2: _convolved(x, spread)}, scored=block == 128)
-
-
-def _dilated_rule(launch: Launch, trial: Trial) -> str | None:
-    *_, width, gap, span, _ = trial.arguments
-    return _in_time_blocks(span, (width - 1) * gap + 1)(launch, trial)
-
-
-dilated = Exercise(
-    dilated_kernel,
-    _dilated_trials,
-    [
-        "Start from `ring_conv1d`. How far back does the oldest tap reach? That is the halo.",
-        "The halo is `(K - 1) * D` rows and the ring one more. Name it with "
-        "`HALO: tl.constexpr = ...`, or it becomes a run-time value.",
-        "A tuple can be sliced with a step: `ring[::D]` has the `K` rows that meet a tap.",
-    ],
-    _dilated_rule,
-)
+        yield _by_tiles(span, block, x, w, _convolved(x, spread), width, gap, span, block)

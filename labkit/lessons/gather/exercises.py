@@ -1,7 +1,6 @@
 """Chapter 2's exercises, with their answers."""
 
 import re
-from collections.abc import Iterator
 
 import torch
 import triton
@@ -9,18 +8,19 @@ import triton.language as tl
 
 from labkit import reference
 from labkit.lessons.gather import figures, steps
-from labkit.sim import Compiled, Launch
+from labkit.sim import Launch
 from labkit.tasks import (
-    Dice,
-    Exercise,
+    Attempt,
+    KernelExercise,
     LauncherExercise,
+    Output,
     Prediction,
+    Rng,
     Trial,
-    poisoned,
+    Trials,
     vast,
     with_gaps,
 )
-from labkit.tasks.launchers import RESULT
 
 
 @triton.jit
@@ -116,34 +116,33 @@ def take_rows_answer(src: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _last_rows(dice: Dice, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """A vast table, the numbers of two of its last rows, and an output for those."""
-    src = vast(dice.values(3, width))
+def _past_int32(rng: Rng) -> tuple[Output, torch.Tensor, torch.Tensor]:
+    """The output, the table and the indices of a gather of two last rows of a vast table."""
+    src = vast(rng.values(3, 4))
     rows = len(src) - torch.tensor([1, 3], dtype=torch.int32)
-    return src, rows, poisoned(2, width)
+    return Output(src[rows]), src, rows
 
 
-def _pick_rows_trials(dice: Dice) -> Iterator[Trial]:
-    for picked, width in [([2, 0], 4), ([3], 1), ([1, 3, 1, 0, 2], 8), ([3, 1], 512)]:
-        src, rows = dice.values(4, width), torch.tensor(picked, dtype=torch.int32)
-        arguments = poisoned(len(rows), width), src, rows, width
-        yield Trial((len(rows),), arguments, {0: src[rows]}, scored=width == 512)
-    src, rows, out = _last_rows(dice, 4)
-    yield Trial((2,), (out, src, rows, 4), {0: src[rows]})
-
-
-pick_rows = Exercise(
+@KernelExercise.of(
     pick_rows_kernel,
-    _pick_rows_trials,
-    [
-        "Program `i` needs `rows[i]`, whose address is `rows_ptr + i`.",
-        "`tl.load` of one pointer gives one number, and needs no mask here.",
-        "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
-    ],
+    "Program `i` needs `rows[i]`, whose address is `rows_ptr + i`.",
+    "`tl.load` of one pointer gives one number, and needs no mask here.",
+    "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
 )
+def pick_rows(rng: Rng) -> Trials:
+    for picked, width in [([2, 0], 4), ([3], 1), ([1, 3, 1, 0, 2], 8), ([3, 1], 512)]:
+        src, rows = rng.values(4, width), torch.tensor(picked, dtype=torch.int32)
+        yield Trial(Output(src[rows]), src, rows, width, grid=len(rows), scored=width == 512)
+    yield Trial(*_past_int32(rng), 4, grid=2)
 
 
-def _gather_trials(dice: Dice) -> Iterator[Trial]:
+@KernelExercise.of(
+    gather_kernel,
+    "Load one index, `rows_ptr + tl.program_id(0)`. The columns come from `tl.program_id(1)`.",
+    "The source's rows are `src_stride` apart, and the output's are `width` apart.",
+    "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+)
+def gather(rng: Rng) -> Trials:
     for length, count, width, block in [
         (2, 1, 1, 4),
         (2, 0, 3, 4),
@@ -153,70 +152,35 @@ def _gather_trials(dice: Dice) -> Iterator[Trial]:
         (3, 2, 300, 128),
         (5, 2, 1024, 512),
     ]:
-        src, rows = dice.values(length, width), dice.below(length, count)
-        src = src if block == 512 else with_gaps(src)
-        arguments = poisoned(count, width), src, rows, width, src.stride(0), block
-        grid = count, triton.cdiv(width, block)
-        yield Trial(grid, arguments, {0: src[rows]}, scored=block == 512)
-    src, rows, out = _last_rows(dice, 4)
-    yield Trial((2, 1), (out, src, rows, 4, 4, 4), {0: src[rows]})
+        src, rows, scored = rng.values(length, width), rng.below(length, count), block == 512
+        src, grid = src if scored else with_gaps(src), (count, triton.cdiv(width, block))
+        out = Output(src[rows])
+        yield Trial(out, src, rows, width, src.stride(0), block, grid=grid, scored=scored)
+    yield Trial(*_past_int32(rng), 4, 4, 4, grid=(2, 1))
 
 
-gather = Exercise(
-    gather_kernel,
-    _gather_trials,
-    [
-        "Load one index, `rows_ptr + tl.program_id(0)`. The columns come from `tl.program_id(1)`.",
-        "The source's rows are `src_stride` apart, and the output's are `width` apart.",
-        "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
-    ],
-)
-
-
-def _padded_trials(dice: Dice) -> Iterator[Trial]:
-    for count, width, blocks in [
-        (1, 1, (2, 2)),
-        (0, 2, (2, 2)),
-        (2, 2, (2, 2)),
-        (5, 3, (4, 4)),
-        (21, 6, (8, 8)),
-        (3, 130, (2, 256)),
-        (96, 16, (32, 16)),
-    ]:
-        src, rows = dice.values(4, width), dice.below(4, count)
-        rows[1::3], rows[2::5] = -1, 0
-        expected = reference.gather_rows(src, rows, pad=-1)
-        arguments = poisoned(count, width), src, rows, count, width, *blocks
-        yield Trial((triton.cdiv(count, blocks[0]),), arguments, {0: expected}, scored=count == 96)
-    src, rows, out = _last_rows(dice, 4)
-    yield Trial((1,), (out, src, rows, 2, 4, 2, 4), {0: src[rows]})
-
-
-padded = Exercise(
+@KernelExercise.of(
     padded_kernel,
-    _padded_trials,
-    [
-        "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`; "
-        "load it with `other=-1`, so that the spare lanes count as padding.",
-        "The load and the store need different masks: a padded row is not read, but is written.",
-        "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
-        "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
-    ],
+    "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`; "
+    "load it with `other=-1`, so that the spare lanes count as padding.",
+    "The load and the store need different masks: a padded row is not read, but is written.",
+    "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
+    "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
 )
+def padded(rng: Rng) -> Trials:
+    small = [(1, 1, 2, 2), (0, 2, 2, 2), (2, 2, 2, 2), (5, 3, 4, 4), (21, 6, 8, 8)]
+    for count, width, *blocks in *small, (3, 130, 2, 256), (96, 16, 32, 16):
+        src, rows = rng.values(4, width), rng.below(4, count)
+        rows[1::3], rows[2::5] = -1, 0
+        out, grid = Output(reference.gather_rows(src, rows, pad=-1)), triton.cdiv(count, blocks[0])
+        yield Trial(out, src, rows, count, width, *blocks, grid=grid, scored=count == 96)
+    yield Trial(*_past_int32(rng), 2, 4, 2, 4, grid=1)
 
 
-def _wide_trials(dice: Dice) -> Iterator[Trial]:
-    for count, width, block in [(1, 4, 4), (0, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
-        src, rows = dice.values(5, width), dice.below(5, count)
-        rows[1:2] = 3  # an odd row starts at no rounder an address than the width makes it
-        arguments = poisoned(count, width), src, rows, width, block
-        yield Trial((count,), arguments, {0: src[rows]}, scored=width == 1000)
-    src, rows, out = _last_rows(dice, 4)
-    yield Trial((2,), (out, src, rows, 4, 4), {0: src[rows]})
-
-
-def _loads_16_bytes(compiled: Compiled) -> str | None:
-    if compiled.load_width < 16:
+def _moves_16_bytes(attempt: Attempt) -> str | None:
+    if not attempt.trial.scored:
+        return None
+    if (compiled := attempt.launch.compile()).load_width < 16:
         return (
             f"at width=1000 each thread loads {compiled.load_width} bytes at a time, not 16. The "
             "compiler must see a factor of 4 both in the addresses and in the mask's limit. It "
@@ -227,94 +191,76 @@ def _loads_16_bytes(compiled: Compiled) -> str | None:
     return None
 
 
-wide = Exercise(
+@KernelExercise.of(
     wide_kernel,
-    _wide_trials,
-    [
-        "Triton notes only whether an argument is a multiple of 16, and 1000 is not. But the "
-        "compiler does follow factors through arithmetic.",
-        "Anything times 4 is a multiple of 4. Can you write `width` as something times 4?",
-        "Do it once, to `width` itself, so that the masks get it too: four lanes can share a load "
-        "only if they are on or off together. (`tl.multiple_of` has no effect on an argument.)",
-    ],
-    compiled_rule=_loads_16_bytes,
+    "Triton notes only whether an argument is a multiple of 16, and 1000 is not. But the "
+    "compiler does follow factors through arithmetic.",
+    "Anything times 4 is a multiple of 4. Can you write `width` as something times 4?",
+    "Do it once, to `width` itself, so that the masks get it too: four lanes can share a load "
+    "only if they are on or off together. (`tl.multiple_of` has no effect on an argument.)",
+    rules=[_moves_16_bytes],
 )
+def wide(rng: Rng) -> Trials:
+    for count, width, block in [(1, 4, 4), (0, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
+        src, rows = rng.values(5, width), rng.below(5, count)
+        rows[1:2] = 3  # an odd row starts at no rounder an address than the width makes it
+        yield Trial(Output(src[rows]), src, rows, width, block, grid=count, scored=width == 1000)
+    yield Trial(*_past_int32(rng), 4, 4, grid=2)
 
 
-def _append_trial(dice: Dice, batch: int, most: int, size: int, width: int) -> Trial:
-    pages = batch * most + 1
-    cache, new = dice.values(pages, size, width), 10 * dice.values(batch, width)
-    table = dice.distinct(pages, batch * most).view(batch, most)
-    lengths = dice.below(most * size, batch)
-    lengths[:1], lengths[2::3] = most * size - 1, -1
-    if batch == 2:  # an empty place, next to no page that is written
-        lengths[0], lengths[1] = 0, -1
-    expected = cache.clone()
-    for sequence, position in enumerate(lengths.tolist()):
-        if position >= 0:
-            expected[table[sequence, position // size], position % size] = new[sequence]
-    block = max(triton.next_power_of_2(width), 2)
-    arguments = cache, new, table, lengths, most, width, size, block
-    return Trial((batch,), arguments, {0: expected}, scored=width == 512)
-
-
-def _append_trials(dice: Dice) -> Iterator[Trial]:
-    for shape in [
-        (1, 1, 2, 2),
-        (0, 1, 2, 2),
-        (2, 2, 2, 2),
-        (3, 2, 2, 3),
-        (6, 3, 3, 5),
-        (5, 2, 2, 512),
-    ]:
-        yield _append_trial(dice, *shape)
-    small = _append_trial(dice, 1, 2, 2, 4)
-    pages, new, table, *rest = small.arguments
-    cache = vast(pages)
-    arguments = cache, new, table + len(cache) - len(pages), *rest
-    yield Trial(small.grid, arguments, small.expected)
-
-
-append = Exercise(
+@KernelExercise.of(
     append_kernel,
-    _append_trials,
-    [
-        "Token `p` of a sequence lives in its page number `p // PAGE`, at slot `p % PAGE`.",
-        "Two loads find the place: the length, and then `table[sequence, length // PAGE]`.",
-        "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
-        "someone else's page. Mask the store with `length >= 0`.",
-        "A page's number times its size can pass 2³¹. Convert it first: `.to(tl.int64)`.",
-    ],
+    "Token `p` of a sequence lives in its page number `p // PAGE`, at slot `p % PAGE`.",
+    "Two loads find the place: the length, and then `table[sequence, length // PAGE]`.",
+    "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
+    "someone else's page. Mask the store with `length >= 0`.",
+    "A page's number times its size can pass 2³¹. Convert it first: `.to(tl.int64)`.",
 )
+def append(rng: Rng) -> Trials:
+    def trial(batch: int, most: int, size: int, width: int, is_vast: bool = False) -> Trial:
+        pages, new = rng.values(batch * most + 1, size, width), 10 * rng.values(batch, width)
+        table = rng.distinct(len(pages), batch * most).view(batch, most)
+        lengths = rng.below(most * size, batch)
+        lengths[:1], lengths[2::3] = most * size - 1, -1
+        if batch == 2:  # an empty place, next to no page that is written
+            lengths[0], lengths[1] = 0, -1
+        expected = pages.clone()
+        for sequence, position in enumerate(lengths.tolist()):
+            if position >= 0:
+                expected[table[sequence, position // size], position % size] = new[sequence]
+        cache = vast(pages) if is_vast else pages
+        tensors = Output(expected, cache), new, table + len(cache) - len(pages), lengths
+        block = max(triton.next_power_of_2(width), 2)
+        return Trial(*tensors, most, width, size, block, grid=batch, scored=width == 512)
+
+    for shape in [(1, 1, 2, 2), (0, 1, 2, 2), (2, 2, 2, 2), (3, 2, 2, 3), (6, 3, 3, 5)]:
+        yield trial(*shape)
+    yield trial(5, 2, 2, 512)
+    yield trial(1, 2, 2, 4, is_vast=True)
 
 
-def _take_rows_trials(dice: Dice) -> Iterator[Trial]:
-    for src, count in [
-        (dice.values(3, 1), 1),
-        (dice.values(4, 3), 2),
-        (with_gaps(dice.values(4, 5)), 7),
-        (dice.values(4, 3), 0),
-        (with_gaps(dice.values(3, 2500)), 2),
-        (dice.values(9, 3), 300),
-        (vast(dice.values(1, 4)), 1),
-        (dice.values(512, 16), 256),
-    ]:
-        rows = dice.below(len(src), count)
-        rows[:1] = len(src) - 1
-        yield Trial((), (src, rows), {RESULT: src[rows]})
-
-
-take_rows = LauncherExercise(
+@LauncherExercise.of(
     take_rows_answer,
-    take_tiles,
-    _take_rows_trials,
-    [
-        "The kernel is `tile_of_rows` with no `dst_rows`: row `i` of the tile goes to `out[i]`.",
-        "The rows of `src` are `src.stride(0)` apart. `out` is `src.new_empty(count, width)`.",
-        "`copy_rows` in this chapter shows how to shape a tile from the width, and size the grid.",
-        "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
-    ],
+    "The kernel is `tile_of_rows` with no `dst_rows`: row `i` of the tile goes to `out[i]`.",
+    "The rows of `src` are `src.stride(0)` apart. `out` is `src.new_empty(count, width)`.",
+    "`copy_rows` in this chapter shows how to shape a tile from the width, and size the grid.",
+    "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    helpers=[take_tiles],
 )
+def take_rows(rng: Rng) -> Trials:
+    for src, count in [
+        (rng.values(3, 1), 1),
+        (rng.values(4, 3), 2),
+        (with_gaps(rng.values(4, 5)), 7),
+        (rng.values(4, 3), 0),
+        (with_gaps(rng.values(3, 2500)), 2),
+        (rng.values(9, 3), 300),
+        (vast(rng.values(1, 4)), 1),
+        (rng.values(512, 16), 256),
+    ]:
+        rows = rng.below(len(src), count)
+        rows[:1] = len(src) - 1
+        yield Trial(src, rows, result=src[rows])
 
 
 def _copy(kernel: object, rows: list[int], width: int, **config: int) -> None:

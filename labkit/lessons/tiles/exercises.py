@@ -1,6 +1,5 @@
 """Chapter 3's exercises, with their answers."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,21 +10,20 @@ import triton.language as tl
 import labkit.language as ll
 from labkit.lessons.gather.figures import warp_by_warp
 from labkit.lessons.tiles import figures, steps
-from labkit.sim import Launch
 from labkit.tasks import (
-    Dice,
-    Exercise,
+    KernelExercise,
     LauncherExercise,
+    Output,
     Prediction,
+    Rng,
     Trial,
-    poisoned,
+    Trials,
     vast,
     with_gaps,
 )
-from labkit.tasks.launchers import RESULT
-from labkit.tasks.rules import every, loaded_through, shared_out
+from labkit.tasks.rules import reached_through, shared_out
 
-_X_IN_TILES = every(loaded_through(1, "block pointer", "tensor descriptor"), shared_out(1))
+_X_IN_TILES = reached_through(1, "block pointer", "tensor descriptor"), shared_out(1)
 
 
 @triton.jit
@@ -153,7 +151,14 @@ def turned_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _crop_trials(dice: Dice) -> Iterator[Trial]:
+@KernelExercise.of(
+    crop_by_pointers_kernel,
+    "Lane `(i, j)` wants `x[top + i, left + j]`, at `(top + i) * x_stride + left + j`.",
+    "Mask both axes, `(top + i < M) & (left + j < N)`, and give `other=0`.",
+    "The rows of `out` are `BLOCK_N` apart. All of it is written, so the store has no mask.",
+    rules=[reached_through(1, "plain pointer")],
+)
+def crop_by_pointers(rng: Rng) -> Trials:
     for shape, (top, left), (tall, wide) in [
         ((3, 4), (1, 2), (2, 2)),
         ((3, 4), (0, 3), (2, 4)),
@@ -162,208 +167,132 @@ def _crop_trials(dice: Dice) -> Iterator[Trial]:
         ((5, 3), (3, 2), (4, 8)),
         ((32, 96), (16, 32), (16, 64)),
     ]:
-        scored = wide == 64
-        x = dice.values(*shape) if scored else with_gaps(dice.values(*shape))
-        expected = F.pad(x, (0, wide, 0, tall))[top : top + tall, left : left + wide]
-        arguments = poisoned(tall, wide), x, *shape, x.stride(0), top, left, tall, wide
-        yield Trial((1,), arguments, {0: expected}, scored=scored)
+        x = rng.values(*shape) if wide == 64 else with_gaps(rng.values(*shape))
+        out = Output(F.pad(x, (0, wide, 0, tall))[top : top + tall, left : left + wide])
+        yield Trial(out, x, *shape, x.stride(0), top, left, tall, wide, grid=1)
 
 
-crop_by_pointers = Exercise(
-    crop_by_pointers_kernel,
-    _crop_trials,
-    [
-        "Lane `(i, j)` wants `x[top + i, left + j]`, at `(top + i) * x_stride + left + j`.",
-        "Mask both axes, `(top + i < M) & (left + j < N)`, and give `other=0`.",
-        "The rows of `out` are `BLOCK_N` apart. All of it is written, so the store has no mask.",
-    ],
-    loaded_through(1, "plain pointer"),
-)
-
-crop_by_window = Exercise(
+@KernelExercise.of(
     crop_by_window_kernel,
-    _crop_trials,
-    [
-        "`shape` and `strides` describe `x`: they are `(M, N)` and `(x_stride, 1)`.",
-        "`offsets` is `(top, left)`, `block_shape` is `(BLOCK_M, BLOCK_N)`, `order` is `(1, 0)`.",
-        'Load with `ll.load(x, boundary_check=(0, 1), padding_option="zero")`. Store as before.',
-    ],
-    loaded_through(1, "block pointer"),
+    "`shape` and `strides` describe `x`: they are `(M, N)` and `(x_stride, 1)`.",
+    "`offsets` is `(top, left)`, `block_shape` is `(BLOCK_M, BLOCK_N)`, `order` is `(1, 0)`.",
+    'Load with `ll.load(x, boundary_check=(0, 1), padding_option="zero")`. Store as before.',
+    rules=[reached_through(1, "block pointer")],
 )
+def crop_by_window(rng: Rng) -> Trials:
+    return crop_by_pointers.trials(rng)
 
 
-def _far_apart(dice: Dice) -> torch.Tensor:
+def _far_apart(rng: Rng) -> torch.Tensor:
     """A small matrix whose last row starts 2**31 elements after its first."""
-    return vast(dice.values(1, 4)).as_strided((3, 4), (2**30, 1)).copy_(dice.values(3, 4))
+    return vast(rng.values(1, 4)).as_strided((3, 4), (2**30, 1)).copy_(rng.values(3, 4))
 
 
-def _port_matvec_trials(dice: Dice) -> Iterator[Trial]:
-    def trial(a: torch.Tensor, *blocks: int) -> Trial:
-        (rows, columns), x = a.shape, dice.values(a.shape[1])
-        arguments = poisoned(rows), a, x, rows, columns, a.stride(0), *blocks
-        grid = (triton.cdiv(rows, blocks[0]),)
-        return Trial(grid, arguments, {0: (a * x).sum(1)}, scored=blocks == (4, 128))
+@KernelExercise.of(
+    port_matvec_kernel,
+    "Make the rows `i` once, before the loop. Make the columns `j` inside it, on each trip.",
+    "Each `boundary_check` becomes a mask, and each `padding_option` an `other=0`. The store "
+    "has a check too.",
+    "`i * a_stride` can pass 2³¹, which the block pointer took care of. Use `.to(tl.int64)`.",
+    rules=[*(reached_through(tensor, "plain pointer") for tensor in range(3)), shared_out(1)],
+)
+def port_matvec(rng: Rng) -> Trials:
+    def trial(a: torch.Tensor, *blocks: int, scored: bool = False) -> Trial:
+        x, grid = rng.values(a.shape[1]), triton.cdiv(len(a), blocks[0])
+        y = Output((a * x).sum(1))
+        return Trial(y, a, x, *a.shape, a.stride(0), *blocks, grid=grid, scored=scored)
 
     for rows, columns, *blocks in [(2, 2, 2, 2), (1, 1, 2, 2), (3, 5, 2, 4), (6, 19, 4, 8)]:
-        yield trial(with_gaps(dice.values(rows, columns)), *blocks)
-    yield trial(dice.values(2, dice.long(70)), 2, 64)
-    yield trial(dice.values(12, 256), 4, 128)
-    yield trial(_far_apart(dice), 4, 4)
+        yield trial(with_gaps(rng.values(rows, columns)), *blocks)
+    yield trial(rng.values(2, rng.long(70)), 2, 64)
+    yield trial(rng.values(12, 256), 4, 128, scored=True)
+    yield trial(_far_apart(rng), 4, 4)
 
 
-def _plain_pointers_only(launch: Launch, _: Trial) -> str | None:
-    for access in launch.accesses:
-        if (way := launch.pointer_kinds[access.place]) != "plain pointer":
-            return f"{access.argument} is still reached through a {way}.\n{access.site}"
-    return None
-
-
-port_matvec = Exercise(
-    port_matvec_kernel,
-    _port_matvec_trials,
-    [
-        "Make the rows `i` once, before the loop. Make the columns `j` inside it, on each trip.",
-        "Each `boundary_check` becomes a mask, and each `padding_option` an `other=0`. The store "
-        "has a check too.",
-        "`i * a_stride` can pass 2³¹, which the block pointer took care of. Use `.to(tl.int64)`.",
-    ],
-    every(_plain_pointers_only, shared_out(1)),
-)
-
-
-def _bordered_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns, border, block in [
-        (1, 1, 0, 2),
-        (2, 2, 1, 4),
-        (0, 1, 1, 2),
-        (3, 5, 1, 4),
-        (7, 4, 3, 2),
-        (28, 28, 2, 16),
-    ]:
-        x = with_gaps(dice.values(rows, columns))
-        expected = F.pad(x, (border,) * 4)
-        grid = tuple(triton.cdiv(side, block) for side in expected.shape)
-        arguments = poisoned(*expected.shape), x, rows, columns, x.stride(0), border, block
-        yield Trial(grid, arguments, {0: expected}, scored=block == 16)
-
-
-bordered = Exercise(
+@KernelExercise.of(
     bordered_kernel,
-    _bordered_trials,
-    [
-        "Make two block pointers, with different shapes and strides. `out` has `N + 2 * border` "
-        "columns.",
-        "The tile of `out` at `(m, n)` shows `x` from `(m - border, n - border)`, which may be "
-        "negative.",
-        'Check both axes on both sides, and ask for the zeros: `padding_option="zero"`.',
-    ],
-    _X_IN_TILES,
+    "Make two block pointers, with different shapes and strides. `out` has `N + 2 * border` "
+    "columns.",
+    "The tile of `out` at `(m, n)` shows `x` from `(m - border, n - border)`, which may be "
+    "negative.",
+    'Check both axes on both sides, and ask for the zeros: `padding_option="zero"`.',
+    rules=_X_IN_TILES,
 )
+def bordered(rng: Rng) -> Trials:
+    shapes = [(1, 1, 0, 2), (2, 2, 1, 4), (0, 1, 1, 2), (3, 5, 1, 4), (7, 4, 3, 2), (28, 28, 2, 16)]
+    for rows, columns, border, block in shapes:
+        x = with_gaps(rng.values(rows, columns))
+        out = Output(F.pad(x, (border,) * 4))
+        grid = tuple(triton.cdiv(side + 2 * border, block) for side in x.shape)
+        yield Trial(out, x, *x.shape, x.stride(0), border, block, grid=grid, scored=block == 16)
 
 
-def _row_sums_trials(dice: Dice) -> Iterator[Trial]:
-    def trial(rows: int, columns: int, *blocks: int) -> Trial:
-        x, grid = dice.values(rows, columns), (triton.cdiv(rows, blocks[0]),)
-        arguments = poisoned(rows), x, rows, columns, *blocks
-        return Trial(grid, arguments, {0: x.sum(1)}, scored=blocks == (4, 128))
+@KernelExercise.of(
+    row_sums_kernel,
+    "Start at `(tl.program_id(0) * BLOCK_M, 0)`, and loop over `range(0, N, BLOCK_N)`.",
+    "`ll.advance` returns a new block pointer, and leaves the old one where it was.",
+    "Padding is added in with the rest, so it must be zero. `tl.sum(total, axis=1)` ends the "
+    "job, and a block pointer can have a single axis.",
+    rules=_X_IN_TILES,
+)
+def row_sums(rng: Rng) -> Trials:
+    def trial(rows: int, columns: int, *blocks: int, scored: bool = False) -> Trial:
+        x, grid = rng.values(rows, columns), triton.cdiv(rows, blocks[0])
+        return Trial(Output(x.sum(1)), x, rows, columns, *blocks, grid=grid, scored=scored)
 
     for shape in [(1, 1, 1, 2), (2, 0, 2, 2), (2, 4, 2, 2), (3, 5, 2, 4), (9, 21, 4, 8)]:
         yield trial(*shape)
-    yield trial(2, dice.long(150), 2, 64)
-    yield trial(12, 256, 4, 128)
+    yield trial(2, rng.long(150), 2, 64)
+    yield trial(12, 256, 4, 128, scored=True)
 
 
-row_sums = Exercise(
-    row_sums_kernel,
-    _row_sums_trials,
-    [
-        "Start at `(tl.program_id(0) * BLOCK_M, 0)`, and loop over `range(0, N, BLOCK_N)`.",
-        "`ll.advance` returns a new block pointer, and leaves the old one where it was.",
-        "Padding is added in with the rest, so it must be zero. `tl.sum(total, axis=1)` ends the "
-        "job, and a block pointer can have a single axis.",
-    ],
-    _X_IN_TILES,
-)
-
-
-def _plus_transpose_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns, *blocks in [
-        (1, 1, 1, 1),
-        (0, 2, 2, 2),
-        (2, 2, 2, 2),
-        (3, 5, 2, 4),
-        (13, 6, 4, 2),
-        (32, 64, 16, 32),
-    ]:
-        a, b = dice.values(rows, columns), 10 * dice.values(columns, rows)
-        grid = triton.cdiv(rows, blocks[0]), triton.cdiv(columns, blocks[1])
-        arguments = poisoned(rows, columns), a, b, rows, columns, *blocks
-        yield Trial(grid, arguments, {0: a + b.T}, scored=rows == 32)
-
-
-plus_transpose = Exercise(
+@KernelExercise.of(
     plus_transpose_kernel,
-    _plus_transpose_trials,
-    [
-        "Describe `b.T` instead of `b`. Then all three windows have the same shape and offsets.",
-        "`b` is `(N, M)` with strides `(M, 1)`. Transposing swaps both.",
-        "Changing `order` alone changes nothing: only the strides say where an element is.",
-    ],
-    shared_out(1),
+    "Describe `b.T` instead of `b`. Then all three windows have the same shape and offsets.",
+    "`b` is `(N, M)` with strides `(M, 1)`. Transposing swaps both.",
+    "Changing `order` alone changes nothing: only the strides say where an element is.",
+    rules=[shared_out(1)],
 )
+def plus_transpose(rng: Rng) -> Trials:
+    small = [(1, 1, 1, 1), (0, 2, 2, 2), (2, 2, 2, 2), (3, 5, 2, 4), (13, 6, 4, 2)]
+    for rows, columns, *blocks in *small, (32, 64, 16, 32):
+        a, b = rng.values(rows, columns), 10 * rng.values(columns, rows)
+        grid = triton.cdiv(rows, blocks[0]), triton.cdiv(columns, blocks[1])
+        yield Trial(Output(a + b.T), a, b, rows, columns, *blocks, grid=grid, scored=rows == 32)
 
 
-def _ported_trials(dice: Dice) -> Iterator[Trial]:
-    def trial(rows: int, columns: int, *blocks: int) -> Trial:
-        x, grid = dice.values(rows, columns), (triton.cdiv(columns, blocks[1]),)
-        arguments = poisoned(columns), x, rows, columns, *blocks
-        return Trial(grid, arguments, {0: x.sum(0)}, scored=blocks == (16, 32))
+@KernelExercise.of(
+    ported_kernel,
+    "`tl.make_tensor_descriptor(base, shape, strides, block_shape)` takes no offsets or order.",
+    "There is nothing to advance. Pass the position to each load: `x.load([m, n])`.",
+    "A descriptor always checks every axis, and pads with zeros.",
+    rules=[reached_through(1, "tensor descriptor"), shared_out(1)],
+)
+def ported(rng: Rng) -> Trials:
+    def trial(rows: int, columns: int, *blocks: int, scored: bool = False) -> Trial:
+        x, grid = rng.values(rows, columns), triton.cdiv(columns, blocks[1])
+        return Trial(Output(x.sum(0)), x, rows, columns, *blocks, grid=grid, scored=scored)
 
     for shape in [(2, 4, 2, 4), (1, 4, 2, 4), (3, 4, 2, 4), (5, 12, 4, 8), (21, 20, 8, 8)]:
         yield trial(*shape)
-    yield trial(dice.long(150), 4, 32, 4)
-    yield trial(32, 96, 16, 32)
+    yield trial(rng.long(150), 4, 32, 4)
+    yield trial(32, 96, 16, 32, scored=True)
 
 
-ported = Exercise(
-    ported_kernel,
-    _ported_trials,
-    [
-        "`tl.make_tensor_descriptor(base, shape, strides, block_shape)` takes no offsets or order.",
-        "There is nothing to advance. Pass the position to each load: `x.load([m, n])`.",
-        "A descriptor always checks every axis, and pads with zeros.",
-    ],
-    every(loaded_through(1, "tensor descriptor"), shared_out(1)),
-)
-
-
-def _turned_trials(dice: Dice) -> Iterator[Trial]:
-    for x in [
-        dice.values(1, 1),
-        dice.values(2, 0),
-        dice.values(2, 3),
-        with_gaps(dice.values(3, 4)),
-        dice.values(3, 2).T,
-        dice.values(3, 300),
-        dice.values(300, 3),
-        _far_apart(dice),
-        _far_apart(dice).T,
-        dice.values(128, 128),
-    ]:
-        yield Trial((), (x,), {RESULT: x.T.contiguous()})
-
-
-turned = LauncherExercise(
+@LauncherExercise.of(
     turned_answer,
-    turn_tiles,
-    _turned_trials,
-    [
-        "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
-        "`x[i, j]` goes to `out[j, i]`, which is `j * rows + i` elements from the start of `out`.",
-        "Give the tile some length both ways, such as 64 × 64, and round the grid up on both axes.",
-        "An index times either stride can pass 2³¹. Convert both with `.to(tl.int64)`.",
-    ],
+    "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
+    "`x[i, j]` goes to `out[j, i]`, which is `j * rows + i` elements from the start of `out`.",
+    "Give the tile some length both ways, such as 64 × 64, and round the grid up on both axes.",
+    "An index times either stride can pass 2³¹. Convert both with `.to(tl.int64)`.",
+    helpers=[turn_tiles],
 )
+def turned(rng: Rng) -> Trials:
+    small = rng.values(1, 1), rng.values(2, 0), rng.values(2, 3)
+    strided = with_gaps(rng.values(3, 4)), rng.values(3, 2).T
+    long = rng.values(3, 300), rng.values(300, 3), _far_apart(rng), _far_apart(rng).T
+    for x in *small, *strided, *long, rng.values(128, 128):
+        yield Trial(x, result=x.T.contiguous())
 
 
 def _one_tile(kernel: Any, side: int, **config: int) -> None:

@@ -33,19 +33,6 @@ def block_pointer(
 
 
 @triton.jit
-def walk(
-    dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
-    src = ll.make_block_ptr(src_ptr, (M, N), (N, 1), (0, 0), (BLOCK_M, BLOCK_N), (1, 0))
-    dst = ll.make_block_ptr(dst_ptr, (M, N), (N, 1), (0, 0), (BLOCK_M, BLOCK_N), (1, 0))
-    for _ in range(0, M, BLOCK_M):
-        ll.store(dst, ll.load(src, boundary_check=(0, 1)), boundary_check=(0, 1))
-        src = ll.advance(src, (BLOCK_M, 0))
-        dst = ll.advance(dst, (BLOCK_M, 0))
-
-
-@triton.jit
 def grid_of_tiles(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -54,17 +41,6 @@ def grid_of_tiles(
     src = ll.make_block_ptr(src_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))
     dst = ll.make_block_ptr(dst_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))
     ll.store(dst, ll.load(src, boundary_check=(0, 1)), boundary_check=(0, 1))
-
-
-@triton.jit
-def descriptor_tiles(
-    dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
-    n, m = tl.program_id(0) * BLOCK_N, tl.program_id(1) * BLOCK_M
-    src = tl.make_tensor_descriptor(src_ptr, [M, N], [N, 1], [BLOCK_M, BLOCK_N])
-    dst = tl.make_tensor_descriptor(dst_ptr, [M, N], [N, 1], [BLOCK_M, BLOCK_N])
-    dst.store([m, n], src.load([m, n]))
 
 
 @triton.jit

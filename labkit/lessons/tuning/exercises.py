@@ -1,21 +1,28 @@
 """The exercises on debugging and tuning, with their answers."""
 
-from collections.abc import Iterator
-
 import torch
 import triton
 import triton.language as tl
 
-from labkit.lessons.tuning.tasks import TuningExercise, has_a_fitting_key
-from labkit.tasks import Dice, Exercise, Prediction, Trial, poisoned
-from labkit.tasks.launchers import RESULT
+from labkit.lessons.tuning.keys import problem_with_key
+from labkit.tasks import (
+    Attempt,
+    KernelExercise,
+    LauncherExercise,
+    Output,
+    Prediction,
+    Rng,
+    Trial,
+    Trials,
+)
 from labkit.ui.footprint import touched
 from labkit.ui.request import request
+from labkit.ui.text import describe
 
 
-def _activations(dice: Dice, rows: int, columns: int) -> torch.Tensor:
+def _activations(rng: Rng, rows: int, columns: int) -> torch.Tensor:
     """In float16, with one value whose square does not fit in it."""
-    x = dice.values(rows, columns).half()
+    x = rng.values(rows, columns).half()
     x[-1, -1] = -300
     return x
 
@@ -65,22 +72,16 @@ def mended_energy_kernel(
     tl.atomic_add(out_ptr + c, tl.sum(x * x), sem="relaxed")
 
 
-def _mended_trials(dice: Dice) -> Iterator[Trial]:
-    for rows, columns, block in [(4, 1, 4), (1, 2, 4), (8, 2, 4), (10, 3, 4), (256, 2, 128)]:
-        x = _activations(dice, rows, columns)
-        arguments = x, torch.zeros(columns), rows, columns, block
-        yield Trial((columns, triton.cdiv(rows, block)), arguments, {1: _energy(x)})
-
-
-mended_energy = Exercise(
+@KernelExercise.of(
     mended_energy_kernel,
-    _mended_trials,
-    [
-        "One mistake is in `r`, one in the load, and one in the order of the product and the cast.",
-        "Each program takes `BLOCK` rows, so how many rows come before those of program 2?",
-        "Load with `other=0`, and call `.to(tl.float32)` on what you load, before you square it.",
-    ],
+    "One mistake is in `r`, one in the load, and one in the order of the product and the cast.",
+    "Each program takes `BLOCK` rows, so how many rows come before those of program 2?",
+    "Load with `other=0`, and call `.to(tl.float32)` on what you load, before you square it.",
 )
+def mended_energy(rng: Rng) -> Trials:
+    for rows, columns, block in [(4, 1, 4), (1, 2, 4), (8, 2, 4), (10, 3, 4), (256, 2, 128)]:
+        x, grid = _activations(rng, rows, columns), (columns, triton.cdiv(rows, block))
+        yield Trial(x, Output(_energy(x), torch.zeros(columns)), rows, columns, block, grid=grid)
 
 
 def _one_column_each() -> None:
@@ -114,24 +115,18 @@ def tiled_energy_kernel(
     tl.atomic_add(out_ptr + c, tl.sum(x * x, axis=0), mask=c < columns, sem="relaxed")
 
 
-def _tiled_trials(dice: Dice) -> Iterator[Trial]:
-    shapes = [(1, 1, 2, 4), (2, 4, 2, 4), (3, 3, 2, 4), (9, 5, 4, 2), (64, 128, 32, 64)]
-    for rows, columns, block_r, block_c in shapes:
-        x = _activations(dice, rows, columns)
-        grid = triton.cdiv(columns, block_c), triton.cdiv(rows, block_r)
-        arguments = x, torch.zeros(columns), rows, columns, block_r, block_c
-        yield Trial(grid, arguments, {1: _energy(x)})
-
-
-tiled_energy = Exercise(
+@KernelExercise.of(
     tiled_energy_kernel,
-    _tiled_trials,
-    [
-        "`r` has shape `(BLOCK_R, 1)` and `c` has `(BLOCK_C,)`, so `r * columns + c` is a tile.",
-        "Mask both axes of the load. Keep `other=0`, and the cast before the product.",
-        "`tl.sum(x * x, axis=0)` has a value for each column. Add it at `out_ptr + c`, masked.",
-    ],
+    "`r` has shape `(BLOCK_R, 1)` and `c` has `(BLOCK_C,)`, so `r * columns + c` is a tile.",
+    "Mask both axes of the load. Keep `other=0`, and the cast before the product.",
+    "`tl.sum(x * x, axis=0)` has a value for each column. Add it at `out_ptr + c`, masked.",
 )
+def tiled_energy(rng: Rng) -> Trials:
+    shapes = [(1, 1, 2, 4), (2, 4, 2, 4), (3, 3, 2, 4), (9, 5, 4, 2), (64, 128, 32, 64)]
+    for rows, columns, *blocks in shapes:
+        x = _activations(rng, rows, columns)
+        grid = triton.cdiv(columns, blocks[1]), triton.cdiv(rows, blocks[0])
+        yield Trial(x, Output(_energy(x), torch.zeros(columns)), rows, columns, *blocks, grid=grid)
 
 
 def _flat_tiles() -> None:
@@ -178,25 +173,28 @@ def tuned_energy_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-_SHAPES = [(1, 1), (3, 2), (150, 3), (2, 150), (64, 128)]
-_TUNED_SHAPE = 272, 144  # it needs several tiles each way, and ends inside one
+_SCORED = 64, 128
+_SHAPES = [(1, 1), (3, 2), (150, 3), (2, 150), _SCORED, (272, 144)]  # the last ends inside a tile
 
 
-def _energy_trial(x: torch.Tensor) -> Trial:
-    return Trial((), (x,), {RESULT: _energy(x)})
+def _has_a_choice(attempt: Attempt) -> str | None:
+    if attempt.trial.scored and not attempt.configurations:
+        return "no kernel is autotuned over two configurations or more."
+    return None
 
 
-tuned_energy = TuningExercise(
+@LauncherExercise.of(
     tuned_energy_answer,
-    tuned_kernel,
-    lambda dice: (_energy_trial(_activations(dice, *shape)) for shape in _SHAPES),
-    [
-        "The grid is worked out for the first configuration. What does it cover with the second?",
-        "Pass a function of `meta` as the grid, and read both block sizes from `meta`.",
-        "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
-    ],
-    lambda dice: _energy_trial(_activations(dice, *_TUNED_SHAPE)),
+    "The grid is worked out for the first configuration. What does it cover with the second?",
+    "Pass a function of `meta` as the grid, and read both block sizes from `meta`.",
+    "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
+    helpers=[tuned_kernel],
+    rules=[_has_a_choice],
 )
+def tuned_energy(rng: Rng) -> Trials:
+    for shape in _SHAPES:
+        x = _activations(rng, *shape)
+        yield Trial(x, result=_energy(x), scored=shape == _SCORED)
 
 
 @triton.jit
@@ -210,21 +208,15 @@ def rolled_vector_kernel(
     tl.store(out_ptr + i, tl.load(x_ptr + j), mask=i < n)
 
 
-def _rolled_trials(dice: Dice) -> Iterator[Trial]:
-    for n, shift, block in [(1, 0, 4), (4, 0, 4), (5, 2, 4), (23, 9, 8), (1001, 3, 512)]:
-        x = dice.values(n)
-        arguments = x, poisoned(n), n, shift, block
-        yield Trial((triton.cdiv(n, block),), arguments, {1: x.roll(-shift)})
-
-
-rolled_vector = Exercise(
+@KernelExercise.of(
     rolled_vector_kernel,
-    _rolled_trials,
-    [
-        "Write out `j` for `n=5`, `shift=2` and a block of 4. Which promises does it keep?",
-        "Neither is true for every `n` and `shift`. Take the line away.",
-    ],
+    "Write out `j` for `n=5`, `shift=2` and a block of 4. Which promises does it keep?",
+    "Neither is true for every `n` and `shift`. Take the line away.",
 )
+def rolled_vector(rng: Rng) -> Trials:
+    for n, shift, block in [(1, 0, 4), (4, 0, 4), (5, 2, 4), (23, 9, 8), (1001, 3, 512)]:
+        x = rng.values(n)
+        yield Trial(x, Output(x.roll(-shift)), n, shift, block, grid=triton.cdiv(n, block))
 
 
 @triton.autotune(
@@ -256,21 +248,25 @@ def column_magnitude_answer(x: torch.Tensor, start: float) -> torch.Tensor:
     return out
 
 
-def _magnitude_trial(dice: Dice, shape: tuple[int, int]) -> Trial:
-    x, start = _activations(dice, *shape), dice.values().item() + 0.5
-    x[:2, 0] = 40_000  # two of them are too much for a float16 sum
-    return Trial((), (x, start), {RESULT: start + x.float().abs().sum(0)})
+def _has_a_fitting_key(attempt: Attempt) -> str | None:
+    if not (attempt.trial.scored and attempt.tunes):
+        return None
+    try:
+        return problem_with_key(lambda x: attempt.answer(x, *attempt.trial.arguments[1:]))
+    except Exception as error:
+        return f"its key cannot be read from a large x that has no data.\n{describe(error)}"
 
 
-column_magnitude = TuningExercise(
+@LauncherExercise.of(
     column_magnitude_answer,
-    magnitude_kernel,
-    lambda dice: (_magnitude_trial(dice, shape) for shape in _SHAPES),
-    [
-        "Start from `energy_kernel` and its launcher, with `tl.abs(x)` in place of `x * x`.",
-        "Fill `out` with `torch.full`. Now it does not start as zeros: what must undo the trials?",
-        'Use `restore_value=["out_ptr"]`, and key on `columns` and a bucket of `rows`.',
-    ],
-    lambda dice: _magnitude_trial(dice, _TUNED_SHAPE),
-    has_a_fitting_key,
+    "Start from `energy_kernel` and its launcher, with `tl.abs(x)` in place of `x * x`.",
+    "Fill `out` with `torch.full`. Now it does not start as zeros: what must undo the trials?",
+    'Use `restore_value=["out_ptr"]`, and key on `columns` and a bucket of `rows`.',
+    helpers=[magnitude_kernel],
+    rules=[_has_a_choice, _has_a_fitting_key],
 )
+def column_magnitude(rng: Rng) -> Trials:
+    for shape in _SHAPES:
+        x, start = _activations(rng, *shape), rng.values().item() + 0.5
+        x[:2, 0] = 40_000  # two of them are too much for a float16 sum
+        yield Trial(x, start, result=start + x.float().abs().sum(0), scored=shape == _SCORED)

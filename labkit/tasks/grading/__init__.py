@@ -1,18 +1,22 @@
 """`labkit grade`: who has passed which tasks. It runs the code in their notebooks."""
 
+import asyncio
 import json
 import os
 import re
-import signal
-import subprocess
-import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from subprocess import DEVNULL
+
+from jupyter_client.kernelspec import KernelSpecManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, CellTimeoutError
+from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import lab
 from labkit.copies import Version
@@ -54,46 +58,33 @@ def notebooks_in(paths: Sequence[Path]) -> list[Path]:
 
 def grade_all(notebooks: Sequence[Path], seconds: float) -> Iterator[Grades]:
     names = {chapter: list(tasks) for chapter, tasks in catalogue.tasks().items()}
-    running: list[subprocess.Popen[bytes]] = []
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE))
-    try:
-        yield from pool.map(lambda path: _grade(path, names, seconds, running), notebooks)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for process in list(running):
-            _kill(process)
+    # After a Ctrl-C this pool is not waited for, and nbclient ends its kernels as Python exits.
+    with ThreadPool(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as pool:
+        yield from pool.imap(partial(_grade, names, seconds), notebooks)
 
 
-def _grade(
-    path: Path, names: dict[str, list[str]], seconds: float, running: list[subprocess.Popen[bytes]]
-) -> Grades:
-    grades = Grades(path)
+def _grade(names: dict[str, list[str]], seconds: float, path: Path) -> Grades:
     try:
-        cells = _code_cells(path)
+        cells = json.loads(path.read_bytes())["cells"]
+        code = ["".join(cell["source"]) if cell["cell_type"] == "code" else "" for cell in cells]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        grades.stopped = f"cannot be read as a notebook ({type(error).__name__}: {error})"
-        return grades
-    events, ending = _run(path, cells, seconds, running)
-    code = "\n".join(cells.values())
-    verdicts = [event for event in events if "task" in event]
-    verdicts.sort(key=lambda verdict: -RESULTS.index(verdict["result"]))
-    best = {verdict["task"]: verdict for verdict in verdicts}
-    own_cells = Version.of(path).cells
-    for name, verdict in best.items():
-        if verdict["result"] == "wrong" and _is_untouched(name, own_cells):
-            verdict.update(result="unsolved", details="")
-    grades.details = {name: verdict["details"] for name, verdict in best.items()}
+        problem = f"cannot be read as a notebook ({type(error).__name__}: {error})"
+        return Grades(path, stopped=problem)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (log := Path(folder, "verdicts.jsonl")).touch()
+        grades = Grades(path, stopped=_run(code, path.resolve().parent, log, seconds))
+        verdicts = map(json.loads, log.read_text().split("\n")[:-1])
+    best, text, own_cells = {}, "\n".join(code), Version.of(path).cells
+    for name, result, details in sorted(verdicts, key=lambda each: -RESULTS.index(each[1])):
+        untouched = result == "wrong" and _is_untouched(name, own_cells)
+        best[name], grades.details[name] = ("unsolved", "") if untouched else (result, details)
     for chapter, tasks in names.items():
-        if f"lessons.{chapter}" in code or best.keys() & tasks:
+        if f"lessons.{chapter}" in text or best.keys() & tasks:
             results = grades.results[chapter] = {}
             for name in tasks:
-                missing = "not reached" if re.search(rf"\b{name}\.check\(", code) else "absent"
-                results[name] = best[name]["result"] if name in best else missing
-    last = events[-1] if events else {}
-    if "end" not in last:
-        cell = next((f" in cell {each['cell']}" for each in reversed(events) if "cell" in each), "")
-        grades.stopped = f"stopped{cell}: {last.get('error', ending)}"
-    elif not grades.results:
+                missing = "not reached" if re.search(rf"\b{name}\.check\(", text) else "absent"
+                results[name] = best.get(name, missing)
+    if not grades.results and not grades.stopped:
         grades.stopped = "has none of the book's tasks"
     return grades
 
@@ -109,46 +100,39 @@ def _our_cells() -> set[str]:
     return {text for notebook in lab.notebooks() for _, text in Version.of_ours(notebook).cells}
 
 
-def _code_cells(path: Path) -> dict[int, str]:
-    """By their number among all the cells, from 1."""
-    cells = enumerate(json.loads(path.read_bytes())["cells"], 1)
-    return {
-        number: "".join(cell["source"]) for number, cell in cells if cell["cell_type"] == "code"
-    }
+class _Client(NotebookClient):
+    def output(self, *_: object) -> None:
+        """Outputs are dropped, since a cell that prints for ever would fill the memory."""
 
 
-def _run(
-    path: Path, cells: dict[int, str], seconds: float, running: list[subprocess.Popen[bytes]]
-) -> tuple[list[dict[str, str]], str]:
-    """What the notebook's process noted as it went, and how it ended."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        job, log, scratch = (Path(folder, name) for name in ("cells.json", "log.jsonl", "work"))
-        job.write_text(json.dumps(cells))
-        log.touch()
-        scratch.mkdir()
-        module = "labkit.tasks.grading.student"
-        process = subprocess.Popen(
-            [sys.executable, "-m", module, job, log, path.resolve().parent],
-            cwd=scratch,
-            env=os.environ
-            | {"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": folder, "MPLBACKEND": "Agg"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        running.append(process)
-        try:
-            ending = f"its process ended with status {process.wait(seconds)}"
-        except subprocess.TimeoutExpired:
-            ending = f"still running at the time limit of {seconds:g} s"
-        _kill(process)
-        running.remove(process)
-        return [json.loads(line) for line in log.read_text().split("\n")[:-1]], ending
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With anything that it started."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _run(code: list[str], modules: Path, log: Path, seconds: float) -> str:
+    """Run the cells in a new folder beside the `log` of verdicts. Gives why they stopped early."""
+    opening = (
+        f"import sys; sys.path.append({str(modules)!r}); sys.dont_write_bytecode = True\n"
+        f"from labkit.tasks.grading import verdict_log; verdict_log.start({str(log)!r})"
+    )
+    started, deadline = [0], time.monotonic() + seconds
+    client = _Client(
+        new_notebook(cells=[new_code_cell(source) for source in [opening, *code]]),
+        timeout_func=lambda _: max(deadline - time.monotonic(), 0.1),
+        on_cell_execute=lambda cell, cell_index: started.append(cell_index),
+        shutdown_kernel="immediate",
+        store_widget_state=False,
+    )
+    manager = client.create_kernel_manager()
+    manager.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])  # so the kernel is this Python
+    manager.transport, manager.ip = "ipc", str(log.with_name("kernel"))
+    (scratch := log.with_name("work")).mkdir()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": str(log.parent)}
+    try:
+        asyncio.run(client.async_execute(cwd=scratch, env=env, stdout=DEVNULL, stderr=DEVNULL))
+    except CellExecutionError as error:
+        first_line = error.evalue.partition("\n")[0][:200]
+        reason = f"{error.ename}: {first_line}".removesuffix(": ")
+    except CellTimeoutError:
+        reason = f"still running at the time limit of {seconds:g} s"
+    except RuntimeError:  # the kernel has died, or never started
+        reason = "its process ended"
+    else:
+        return ""
+    return f"stopped in cell {started[-1]}: {reason}"

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Sequence
 from typing import TextIO
 
+from labkit import _tables
 from labkit.lessons import CHAPTERS
 from labkit.tasks.grading import Grades
 
@@ -16,15 +17,14 @@ def as_text(everyone: Sequence[Grades]) -> str:
     for chapter in CHAPTERS:
         if not (present := [each for each in everyone if chapter in each.results]):
             continue
-        rows = [[chapter, "passed", *present[0].results[chapter]]]
+        rows = []
         for grades in present:
             results = list(grades.results[chapter].values())
             passed = f"{sum(result in _PASSING for result in results)} of {len(results)}"
-            rows.append([_printable(grades.notebook), passed, *results])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        parts.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
-    if stopped := [each for each in everyone if each.stopped]:
-        parts.append("\n".join(_printable(f"{each.notebook} {each.stopped}") for each in stopped))
+            rows.append([grades.notebook, passed, *results])
+        parts.append(_tables.as_text([chapter, "passed", *present[0].results[chapter]], rows))
+    if stopped := [f"{each.notebook} {each.stopped}" for each in everyone if each.stopped]:
+        parts.append("\n".join(map(_tables.printable, stopped)))
     return "\n\n".join(parts)
 
 
@@ -43,11 +43,6 @@ def write_csv(everyone: Sequence[Grades], file: TextIO) -> None:
             writer.writerow([name, chapter, task, result, *flags, details, problem])
 
 
-def _printable(text: object) -> str:
-    """A student's text must not steer the terminal."""
-    return "".join(c if c.isprintable() else "?" for c in str(text))
-
-
 def _never_a_formula(text: object) -> str:
-    text = _printable(text)
+    text = _tables.printable(str(text))
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[:1].isdigit() else text

@@ -1,0 +1,208 @@
+"""Says what went wrong in an attempt, from its findings and its record alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from labkit.sim import Access, KernelError, absolute_errors
+from labkit.tasks.rules import Rule
+from labkit.tasks.task import Cause, Verdict
+from labkit.tasks.trials import Attempt
+from labkit.ui import marks
+from labkit.ui.text import describe
+from labkit.ui.timeline import timeline
+
+HUGE = 1e30  # garbage that, unlike NaN, survives a maximum
+_DRAWN = 4096  # elements
+_PRINTED = 8  # lines
+_RTOL, _ATOL = 1e-5, 3e-4  # enough for sums in any order, and not for 16 bits
+# A finding of one of these kinds fails an answer, even if its values came out right this time.
+_CAUSES: dict[str, Cause] = {
+    "out-of-bounds": "out of bounds",
+    "deadlock": "deadlock",
+    **dict.fromkeys(["compile", "resources"], "compile"),
+    **dict.fromkeys(["race", "colliding-store", "lane-race", "descriptor-race"], "race"),
+    **dict.fromkeys(["masked-lanes", "false-hint", "unwritten-read", "autotune-in-place"], "wrong"),
+}
+_CAPTIONS = {
+    "out of bounds": "outside the tensor",
+    "race": "the subject of a race",
+    "deadlock": "waited on for ever",
+}
+
+
+def in_full(fault: Verdict, attempt: Attempt) -> Verdict:
+    """The whole message: what was seen, on what input, and what the answer printed."""
+    call = ""
+    if attempt.tunes:
+        call = "On the first call, which tunes:\n"
+    elif attempt.configurations:
+        call = f"On the second call, after {attempt.configurations[-1]} has won the tuning:\n"
+    message = f"✗ {call}{fault.message}\n\nThe smallest input that fails: {attempt.given}"
+    if lines := attempt.printed.splitlines():
+        shown = lines if len(lines) <= _PRINTED else [*lines[:_PRINTED], "..."]
+        message += "\n".join(["\n\nOn that input it printed:", *shown])
+    return replace(fault, message=message)
+
+
+def raised(attempt: Attempt) -> Verdict | None:
+    """The error that ended the attempt, or that a launcher caught, with a picture of its place."""
+    trace = attempt.trace
+    if (error := next(iter(trace.errors), trace.exception)) is None:
+        return None
+    if not isinstance(error, KernelError) or not (finding := error.finding):
+        return Verdict("error", describe(error))
+    cause, picture, name = _CAUSES.get(finding.kind, "error"), None, finding.argument or ""
+    if cause in _CAPTIONS and finding.index and name in attempt.launch.arguments:
+        tensor, caption = attempt.launch.arguments[name], _CAPTIONS[cause]
+        if cause != "out of bounds" and tensor.numel() <= 2:
+            # A cell or two make a poor picture. Who touched them when makes a better one.
+            title = f"{name}{list(finding.index)} is {caption}"
+            picture = timeline(attempt.launch, name, title=title)
+        elif 0 < tensor.numel() <= _DRAWN:
+            picture = marks.culprit(name, tuple(tensor.shape), finding.index, caption)
+    message = describe(error)
+    for warning in trace.warnings:
+        # Undefined lanes can steer a store out of bounds, but not by being the values that it has.
+        only_stored = warning.reaches == "value" and warning.reaches_at == finding.site
+        if warning.kind == "masked-lanes" and not only_stored:
+            return Verdict(cause, f"{message}\nBefore that, {warning}", picture)
+    return Verdict(cause, message, picture)
+
+
+def lucky(attempt: Attempt) -> Verdict | None:
+    """A finding that makes an answer wrong, though its values were right."""
+    for finding in attempt.trace.all_findings:
+        if cause := _CAUSES.get(finding.kind):
+            return Verdict(cause, f"The values came out right, but only by luck: {finding}")
+    return None
+
+
+def broken(rules: Sequence[Rule], attempt: Attempt) -> Verdict | None:
+    """The first rule that a right attempt breaks, or else a check that it has escaped."""
+    for rule in rules:
+        if problem := rule(attempt):
+            return Verdict("rule", f"The values are right, but {problem}")
+    for finding in attempt.trace.all_findings:
+        if finding.severity == "unchecked":
+            return Verdict("error", f"The values are right, but {finding}")
+    return None
+
+
+def in_outputs(attempt: Attempt) -> Verdict | None:
+    """What is wrong with the tensors that a kernel was given."""
+    trial, names = attempt.trial, attempt.launch.kernel.arg_names
+    inputs = {names[position] for position in trial.tensors.keys() - trial.outputs.keys()}
+    for access in _writes(attempt):
+        if access.argument in inputs and access.offsets.size:
+            problem = f"The kernel writes to {access.argument}, which is an input."
+            return Verdict("input changed", f"{problem}\n{access.site}")
+    for position, output in trial.outputs.items():
+        if (expected := output.expected) is None:
+            continue
+        name, actual = names[position], trial.arguments[position]
+        if skipped := len(actual) - len(expected):
+            name, actual = f"{name}[{skipped}:]", actual[skipped:]
+        if output.any_order:
+            expected = expected.sort().values[actual.argsort().argsort()]
+        if (fault := _compare(name, actual, expected, attempt)) is not None:
+            return fault
+    return None
+
+
+def in_result(attempt: Attempt, names: Sequence[str]) -> Verdict | None:
+    """What is wrong with the tensor that a launcher returned, or with how it came by it."""
+    result, expected = attempt.trace.result, attempt.trial.result
+    assert expected is not None
+    if attempt.on_host:
+        problem = (
+            f"The tensor passed as {attempt.on_host[0]} is on the CPU, where a GPU's kernel cannot "
+            f"reach it. Make it with device={names[0]}.device."
+        )
+        return Verdict("error", problem)
+    if not isinstance(result, torch.Tensor):
+        return Verdict("wrong", f"The launcher returns {type(result).__name__}, and not a tensor.")
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (result, expected))
+        return Verdict("wrong", f"The result is {got}, and should be {wanted}.")
+    inputs = {names[position]: tensor for position, tensor in attempt.trial.tensors.items()}
+    changed = {a.buffer.tensor.untyped_storage() for a in _writes(attempt) if a.offsets.size}
+    for name, tensor in inputs.items():
+        if tensor.untyped_storage() in changed:
+            return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
+    if result.numel() and not _written(result, attempt).any():
+        return Verdict("rule", "No kernel writes the tensor that the launcher returns.")
+    if (fault := _compare("result", result.detach(), expected, attempt)) is not None:
+        return fault
+    read = {access.buffer.address for access in attempt.accesses if access.kind == "load"}
+    for name, tensor in inputs.items():
+        if result.numel() and tensor.numel() and tensor.data_ptr() not in read:
+            problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
+            return Verdict("rule", f"The values are right, but {problem}")
+    return None
+
+
+def _compare(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, attempt: Attempt
+) -> Verdict | None:
+    wrong = absolute_errors(actual, expected) > _ATOL + _RTOL * expected.abs().nan_to_num(0, 0)
+    if not wrong.any():
+        return None
+    unwritten = wrong & ~_written(actual, attempt)
+    picture = None
+    if actual.numel() <= _DRAWN:
+        picture = marks.wrong_elements(name, actual, expected, wrong, unwritten)
+    index = tuple((unwritten if unwritten.any() else wrong).nonzero()[0].tolist())
+    element, address = f"{name}{list(index)}", _addresses(actual)[index]
+    right = f"should be {expected[index].item():.7g}"
+    if unwritten.any():
+        why = _why_unwritten(address, attempt)
+        return Verdict(
+            "unwritten", f"No program writes to {element}, which {right}. {why}", picture
+        )
+    last = next(access for access in reversed(_writes(attempt)) if address in access.addresses)
+    launch = next(launch for launch in attempt.trace.launches if last in launch.accesses)
+    message = (
+        f"{element} is {actual[index].item():.7g}, and {right}. Program "
+        f"{launch.program_id(last.program)} wrote it:\n{last.site}"
+    )
+    if suspects := [each for each in attempt.trace.warnings if each.severity == "warning"]:
+        message += f"\nA likely cause: {suspects[0]}"
+    elif not actual[index].abs() < HUGE / 2:
+        message += "\nThat looks like the garbage that an output holds until it is written."
+    return Verdict("wrong", message, picture)
+
+
+def _why_unwritten(address: int, attempt: Attempt) -> str:
+    if not (stores := _writes(attempt)):
+        return "On this input the kernel makes no tl.store at all."
+    for finding in attempt.launch.findings:
+        who = attempt.launch.name_programs(finding.programs)
+        return (
+            f"But {who} both write {finding.argument}{list(finding.index or ())}, so their blocks "
+            f"overlap. Does each start a whole block after the last?\n{finding.accesses[-1].site}"
+        )
+    for access in stores:
+        if access.block is not None and address in access.block + access.buffer.address:
+            return f"A lane points there, but the mask switches it off:\n{access.site}"
+    return f"The last write was here:\n{stores[-1].site}"
+
+
+def _writes(attempt: Attempt) -> list[Access]:
+    return [access for access in attempt.accesses if access.kind != "load"]
+
+
+def _written(tensor: torch.Tensor, attempt: Attempt) -> torch.Tensor:
+    """For each element, whether a kernel wrote it."""
+    targets = np.concatenate([np.zeros(0, int), *(a.addresses for a in _writes(attempt))])
+    return torch.as_tensor(np.isin(_addresses(tensor), targets))
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The address of each element, in the tensor's shape."""
+    steps = [np.arange(n) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    offsets = sum(np.ix_(*steps), np.zeros((), np.int64))
+    return np.asarray(tensor.data_ptr() + offsets * tensor.element_size())
