@@ -14,7 +14,7 @@ from labkit.sim.internals.fake_gpu import cuda, mode, operators, placement, self
 from labkit.sim.internals.fake_gpu.state import FakeGpu, Observer, gpus, selected, timed
 from labkit.sim.internals.patching import Patch, despite_interrupt
 
-_lock = threading.RLock()
+_lock = threading.Condition()  # held to open or close a fake GPU, and told when one has closed
 _patches: list[Patch] = []  # the one that is in place, while any fake GPU is open
 
 
@@ -27,6 +27,17 @@ def opened(arch: str, observer: Observer) -> Iterator[None]:
     if not gpus:
         self_test.run_once(_opened)
     with _opened(arch, observer):
+        yield
+
+
+@contextmanager
+def no_other_fake_gpu() -> Iterator[None]:
+    """Wait until no other thread has a fake GPU open, and let none open one inside the block.
+
+    A fake GPU answers for the whole process, so a measurement on a real one belongs in here.
+    """
+    with _lock:
+        _lock.wait_for(lambda: all(gpu.opener is threading.current_thread() for gpu in gpus))
         yield
 
 
@@ -59,6 +70,7 @@ def _close(gpu: FakeGpu, restore_thread: Callable[[], None]) -> None:
             operators.forget()
             placement.forget()
         _forget_the_card()
+        _lock.notify_all()
 
 
 def _remember_thread() -> Callable[[], None]:

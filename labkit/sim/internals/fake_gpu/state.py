@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +25,7 @@ class Observer(Protocol):
 class FakeGpu:
     arch: int
     observer: Observer
+    opener: threading.Thread = field(default_factory=threading.current_thread)
 
 
 class _Selected(threading.local):
