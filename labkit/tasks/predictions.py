@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from labkit.sim import Launch, run
 from labkit.tasks.task import Task, Verdict
@@ -22,6 +22,11 @@ class Prediction(Task):
     picture: Callable[[Launch], Picture]
     hints: Sequence[str]
     resident: int | None = None  # how many programs run at once, if not as many as on a GPU
+
+    @classmethod
+    def of(cls, *hints: str, **fields: Any) -> Callable[[Any], Self]:
+        """A decorator that turns a function which makes the launch into the task of its name."""
+        return lambda start: cls(start, hints=hints, **fields)
 
     def solution(self) -> Markdown:
         """The real figure, and the reason for it."""

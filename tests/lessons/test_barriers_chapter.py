@@ -10,7 +10,7 @@ import triton.language as tl
 import labkit
 import labkit.language as ll
 from labkit.lessons.barriers import exercises, figures, pieces, steps
-from labkit.tasks import KernelExercise
+from labkit.tasks import KernelTask
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import race_rates
 from tools.cells import defined, edited
@@ -19,7 +19,7 @@ NOTEBOOK = "05_barriers"
 SAME_KERNELS = [
     steps.one_step, steps.with_grid_barrier, steps.chained_scan, pieces.rally, pieces.scramble,
 ]  # fmt: skip
-KERNEL_TASKS = [name for name, task in vars(exercises).items() if isinstance(task, KernelExercise)]
+KERNEL_TASKS = [name for name, task in vars(exercises).items() if isinstance(task, KernelTask)]
 FENCES = hasattr(tl, "atomic_poll")  # Triton 3.9 puts a barrier before a release
 
 

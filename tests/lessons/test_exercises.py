@@ -9,12 +9,13 @@ import labkit
 from labkit import ui
 from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
-from labkit.tasks import KernelExercise, Prediction, Rng, catalogue
+from labkit.tasks import KernelTask, Prediction, catalogue
+from labkit.tasks.trials import Rng
 from tests.lessons.notebook_cells import check_solution
 from tools.cells import defined, edited, solution_code
 
 TASKS = {name: task for tasks in catalogue.tasks().values() for name, task in tasks.items()}
-EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, KernelExercise)}
+EXERCISES = {name: task for name, task in TASKS.items() if isinstance(task, KernelTask)}
 PART = "tl.sum(tl.load(x_ptr + i, mask=i < n, other=0))"
 OLD_LOAD = (
     "ll.make_block_ptr(x_ptr, (M, N), (N, 1), (m, n), (BLOCK_M, BLOCK_N), (1, 0))"
@@ -392,7 +393,7 @@ def test_stubs_and_wrong_signatures():
 
 
 def test_hints_come_one_at_a_time():
-    exercise = KernelExercise(basics.scale.answer, basics.scale.trials, ["first", "second"])
+    exercise = KernelTask(basics.scale.answer, basics.scale.trials, ["first", "second"])
     one, two, rest = (exercise.hint().text for _ in range(3))
     assert "first" in one and "second" not in one
     assert "second" in two

@@ -10,17 +10,9 @@ import labkit.language as ll
 from labkit import reference
 from labkit.lessons.atomics import figures, inline, steps
 from labkit.lessons.atomics.assembled import Assembled
-from labkit.tasks import (
-    Attempt,
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
 from labkit.tasks.rules import shared_out
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.contention import contention
 
 _MOST_BINS = 8000  # that fit in shared memory
@@ -89,7 +81,7 @@ def runs_kernel(
     tl.atomic_add(sums_ptr + index, so_far, mask=index != following, sem="relaxed")
 
 
-@KernelExercise.of(
+@KernelTask.of(
     histogram_kernel,
     "The values are the indices: `tl.atomic_add(counts_ptr + x, 1, mask=...)`.",
     "A masked load still gives its lanes *some* value, so the atomic needs `i < n` too.",
@@ -125,7 +117,7 @@ def _one_flush(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     on_chip_kernel,
     "There are fewer programs than blocks. Loop from `tl.program_id(0) * BLOCK` to `n`, in "
     "steps of `tl.num_programs(0) * BLOCK`.",
@@ -153,7 +145,7 @@ def _one_atomic_each(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     positives_kernel,
     "`tl.atomic_add` returns what the cell held before. Add your block's count to `count_ptr`, "
     "and the value returned is where your part of `out` starts.",
@@ -181,7 +173,7 @@ def _two_per_run(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     runs_kernel,
     "A lane ends a run if the next index differs, or if it is the block's last. Load the "
     "indices a second time, one further on.",
@@ -207,22 +199,19 @@ def runs(rng: Rng) -> Trials:
     yield trial(rng.below(12, 384), rng.values(384), 128)
 
 
-def _count_squares() -> None:
+@Prediction.of(
+    "Atomics on one address take turns, whichever program they come from.",
+    "Write out `i * i % 4` for `i` from 0 to 5. Which bins are ever hit?",
+    figure=lambda launch: launch.counts().busiest_address,
+    saying="The longest queue has {} atomics.",
+    why="Every square leaves 0 or 1, so two bins take all the atomics, from both programs alike.",
+    picture=lambda launch: contention(
+        {"squares": launch}, "counts_ptr", title="Two bins take them all"
+    ),
+)
+def queue() -> None:
     x = (torch.arange(64, dtype=torch.int32) ** 2) % 4
     histogram_kernel[(2,)](torch.zeros(4, dtype=torch.int32), x, 64, 4, BLOCK=32)
-
-
-queue = Prediction(
-    _count_squares,
-    lambda launch: launch.counts().busiest_address,
-    "The longest queue has {} atomics.",
-    "Every square leaves 0 or 1, so two bins take all the atomics, from both programs alike.",
-    lambda launch: contention({"squares": launch}, "counts_ptr", title="Two bins take them all"),
-    [
-        "Atomics on one address take turns, whichever program they come from.",
-        "Write out `i * i % 4` for `i` from 0 to 5. Which bins are ever hit?",
-    ],
-)
 
 
 declare_bins = Assembled(
@@ -287,36 +276,31 @@ bins_with_barriers = Assembled(
 )
 
 
-def _add_32_ones() -> None:
+@Prediction.of(
+    "Four warps are 128 threads, and all of them run every instruction.",
+    "No thread is left empty-handed. What do threads 32 to 127 hold?",
+    figure=lambda launch: inline.holders(inline.by_hand, **launch.arguments).size,
+    saying="By the compiler's layout, the bins add up to {} in all.",
+    why="There are more threads than elements, so each of the four warps holds the whole block, "
+    "and each adds it.",
+    picture=lambda launch: figures.holders(inline.holders(inline.by_hand, **launch.arguments)),
+)
+def small_block_total() -> None:
     index = torch.arange(32, dtype=torch.int32)
     steps.run(steps.global_atomics, index, torch.ones_like(index), 128, BLOCK=32)
 
 
-small_block_total = Prediction(
-    _add_32_ones,
-    lambda launch: inline.holders(inline.by_hand, **launch.arguments).size,
-    "By the compiler's layout, the bins add up to {} in all.",
-    "There are more threads than elements, so each of the four warps holds the whole block, and "
-    "each adds it.",
-    lambda launch: figures.holders(inline.holders(inline.by_hand, **launch.arguments)),
-    [
-        "Four warps are 128 threads, and all of them run every instruction.",
-        "No thread is left empty-handed. What do threads 32 to 127 hold?",
-    ],
-)
-
-bank_turns = Prediction(
-    lambda: figures.add_once(12 * torch.arange(32)),
-    figures.turns,
-    "The add takes {} turns.",
-    "Bins 0, 96, 192 and 288 all lie in bank 0. Only every fourth bank is used, so 32 threads "
+@Prediction.of(
+    "Bin `b` lies in bank `b % 32`.",
+    "Write out `12 * t % 32` for `t` from 0 to 8. When does it come back to 0?",
+    figure=figures.turns,
+    saying="The add takes {} turns.",
+    why="Bins 0, 96, 192 and 288 all lie in bank 0. Only every fourth bank is used, so 32 threads "
     "share 8 banks.",
-    lambda launch: figures.queues({"thread t adds to bin 12 t": launch}),
-    [
-        "Bin `b` lies in bank `b % 32`.",
-        "Write out `12 * t % 32` for `t` from 0 to 8. When does it come back to 0?",
-    ],
+    picture=lambda launch: figures.queues({"thread t adds to bin 12 t": launch}),
 )
+def bank_turns() -> None:
+    figures.add_once(12 * torch.arange(32))
 
 
 @triton.jit
@@ -341,7 +325,7 @@ def bias_gradient_answer(grad: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     bias_gradient_answer,
     "Give each program a tile of `(m, n)`, on a grid of two axes, with a mask for the edges.",
     "Loop over `z` inside the program, and add the tiles up in a block of zeros.",

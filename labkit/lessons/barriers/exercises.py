@@ -10,20 +10,12 @@ import triton.language as tl
 
 import labkit.language as ll
 from labkit.sim import Access, Launch
-from labkit.tasks import (
-    Attempt,
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
 from labkit.tasks.rules import Rule, own_block
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.timeline import timeline
 
-_waiting = partial(KernelExercise.of, waits=True)
+_waiting = partial(KernelTask.of, waits=True)
 
 
 @triton.jit
@@ -411,14 +403,17 @@ def _last_to_signal(launch: Launch) -> int:
     return launch.select("flags_ptr", "atomic")[-1].program
 
 
-waiter = Prediction(
-    lambda: relay[(4,)](_flags(4), torch.tensor([2, 0, 3, -1], dtype=torch.int32)),
-    _last_to_signal,
-    "Program {} waits until all the others have signalled.",
-    "The flags set the order, on every schedule, and the programs' numbers do not.",
-    lambda launch: timeline(launch, "flags_ptr", title="Each program waits for the one it names"),
-    ["Which program waits for nobody? Start there, and ask who is waiting for that one."],
+@Prediction.of(
+    "Which program waits for nobody? Start there, and ask who is waiting for that one.",
+    figure=_last_to_signal,
+    saying="Program {} waits until all the others have signalled.",
+    why="The flags set the order, on every schedule, and the programs' numbers do not.",
+    picture=lambda launch: timeline(
+        launch, "flags_ptr", title="Each program waits for the one it names"
+    ),
 )
+def waiter() -> None:
+    relay[(4,)](_flags(4), torch.tensor([2, 0, 3, -1], dtype=torch.int32))
 
 
 @triton.jit
@@ -427,18 +422,17 @@ def meet(passed_ptr: tl.tensor, count_ptr: tl.tensor) -> None:
     tl.store(passed_ptr + tl.program_id(0), 1)
 
 
-past_the_barrier = Prediction(
-    lambda: meet[(6,)](_flags(6), _flags()),
-    lambda launch: len(launch.select("passed_ptr", "store")),
-    "Of the six programs, {} get past the barrier.",
-    "Four wait for the other two, which cannot start until one of the four has ended.",
-    lambda launch: timeline(launch, title="Four programs wait for two that never start"),
-    [
-        "What must the count reach before anybody goes on?",
-        "A program that is spinning has not ended. When do programs 4 and 5 get a place?",
-    ],
+@Prediction.of(
+    "What must the count reach before anybody goes on?",
+    "A program that is spinning has not ended. When do programs 4 and 5 get a place?",
+    figure=lambda launch: len(launch.select("passed_ptr", "store")),
+    saying="Of the six programs, {} get past the barrier.",
+    why="Four wait for the other two, which cannot start until one of the four has ended.",
+    picture=lambda launch: timeline(launch, title="Four programs wait for two that never start"),
     resident=4,
 )
+def past_the_barrier() -> None:
+    meet[(6,)](_flags(6), _flags())
 
 
 @triton.jit
@@ -480,7 +474,7 @@ def _one_launch_of_small_tiles(attempt: Attempt) -> str | None:
     return None
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     sums_to_the_end_answer,
     "Start from `chained_scan`. The launcher makes the ticket and the flags, all zero.",
     "A tile needs the tiles to its right, so give ticket 0 the last tile. "

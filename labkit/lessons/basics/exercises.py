@@ -6,16 +6,8 @@ import triton.language as tl
 
 from labkit.lessons.basics import figures
 from labkit.lessons.basics.steps import add_relu
-from labkit.tasks import (
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-    with_gaps,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks.trials import Output, Rng, Trial, Trials, with_gaps
 from labkit.ui.request import request
 
 _VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)
@@ -28,7 +20,7 @@ def index_squares_kernel(out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) 
     tl.store(out_ptr + i, i * i, mask=i < n)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     index_squares_kernel,
     "Nothing needs loading. The line is `tl.store(pointers, values, mask=...)`.",
     "The pointers are `out_ptr + i`, and the values `i * i`. Which lanes lie inside `out`?",
@@ -48,7 +40,7 @@ def scale_kernel(
     tl.store(out_ptr + i, a * tl.load(x_ptr + i, mask=i < n), mask=i < n)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     scale_kernel,
     "This program's indices are `tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)`.",
     "`n` need not be a multiple of `BLOCK`. Both the load and the store need `mask=i < n`.",
@@ -66,7 +58,7 @@ def reverse_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl
     tl.store(out_ptr + i, tl.load(x_ptr + (n - 1 - i), mask=i < n), mask=i < n)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     reverse_kernel,
     "A block of pointers may point anywhere, in any order. Which input does `out[i]` need?",
     "Load from `x_ptr + (n - 1 - i)`. The lanes with `i >= n` point before the tensor's start.",
@@ -92,7 +84,7 @@ def row_max_kernel(
     tl.store(out_ptr + row, tl.max(top))  # the lanes meet once, at the end
 
 
-@KernelExercise.of(
+@KernelTask.of(
     row_max_kernel,
     "Row `r` starts at `x_ptr + r * row_stride`, and `row_stride` is not `columns`.",
     "A row can be longer than `BLOCK`: loop with `for start in range(0, columns, BLOCK)`.",
@@ -124,7 +116,7 @@ def add_up_kernel(
     tl.atomic_add(total_ptr, tl.sum(tl.load(x_ptr + i, mask=i < n, other=0)))
 
 
-@KernelExercise.of(
+@KernelTask.of(
     add_up_kernel,
     "Keep `i` and `part`. The race is between the load of the total and the store to it.",
     "Replace both of those lines with one call, and do not load the total at all.",
@@ -155,7 +147,7 @@ def doubled_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     doubled_answer,
     "Make `out`, launch with `double_rows[grid](...)`, and return `out`. Axis 0 of the grid "
     "has a program for each row, and axis 1 for each block of columns.",
@@ -191,7 +183,7 @@ def outer_sum_answer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     outer_sum_answer,
     "Start from `clear`, with its column `r` of row numbers and row `c` of column numbers.",
     "Load `a_ptr + r` and `b_ptr + c`, each with its own mask. Their sum broadcasts to a tile.",
@@ -205,44 +197,40 @@ def outer_sum(rng: Rng) -> Trials:
         yield Trial(a, b, result=a[:, None] + b)
 
 
-def _every_fourth() -> None:
+@Prediction.of(
+    "A sector is 32 bytes, and memory moves only whole ones. How many floats is that?",
+    "Taking every fourth float, how many of the 128 fall in one sector?",
+    figure=lambda launch: launch.profile().load_sectors,
+    saying="The load asks for {} sectors.",
+    why="A sector holds 8 floats, of which only 2 are wanted, so memory moves "
+    "four times the bytes.",
+    picture=lambda launch: request(launch, "x_ptr"),
+)
+def sectors() -> None:
     double_rows[1, 1](torch.ones(1, 512), torch.zeros(1, 128), 128, 512, 4, BLOCK=128)
 
 
-sectors = Prediction(
-    _every_fourth,
-    lambda launch: launch.profile().load_sectors,
-    "The load asks for {} sectors.",
-    "A sector holds 8 floats, of which only 2 are wanted, so memory moves four times the bytes.",
-    lambda launch: request(launch, "x_ptr"),
-    [
-        "A sector is 32 bytes, and memory moves only whole ones. How many floats is that?",
-        "Taking every fourth float, how many of the 128 fall in one sector?",
-    ],
+@Prediction.of(
+    "The floats are neighbours and `n` is a multiple of 16, so these are vector loads.",
+    "A thread takes 16 bytes at once, and a warp has 32 threads. How many floats is that?",
+    figure=lambda launch: sum(x.requests for x in launch.profile().lines if x.argument == "x_ptr"),
+    saying="Loading x takes {} requests.",
+    why="A request is 32 threads of 4 floats each, or 128 floats, so each of the "
+    "4 warps makes two.",
+    picture=lambda launch: request(launch, "x_ptr"),
 )
+def requests_for_x() -> None:
+    add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=4)
 
 
-requests_for_x = Prediction(
-    lambda: add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=4),
-    lambda launch: sum(x.requests for x in launch.profile().lines if x.argument == "x_ptr"),
-    "Loading x takes {} requests.",
-    "A request is 32 threads of 4 floats each, or 128 floats, so each of the 4 warps makes two.",
-    lambda launch: request(launch, "x_ptr"),
-    [
-        "The floats are neighbours and `n` is a multiple of 16, so these are vector loads.",
-        "A thread takes 16 bytes at once, and a warp has 32 threads. How many floats is that?",
-    ],
+@Prediction.of(
+    "Work out how many programs each limit allows. The smallest number wins.",
+    "A program takes 8 of the 64 warps, and 8 × 32 × 24 of the 65,536 registers at most.",
+    figure=lambda launch: launch.profile().occupancy.programs_per_sm,
+    saying="An SM holds {} programs.",
+    why="Its 64 warps run out first: there would be room for more programs, "
+    "and for their registers.",
+    picture=lambda launch: figures.occupancy(launch.profile().occupancy),
 )
-
-
-programs_that_fit = Prediction(
-    lambda: add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=8),
-    lambda launch: launch.profile().occupancy.programs_per_sm,
-    "An SM holds {} programs.",
-    "Its 64 warps run out first: there would be room for more programs, and for their registers.",
-    lambda launch: figures.occupancy(launch.profile().occupancy),
-    [
-        "Work out how many programs each limit allows. The smallest number wins.",
-        "A program takes 8 of the 64 warps, and 8 × 32 × 24 of the 65,536 registers at most.",
-    ],
-)
+def programs_that_fit() -> None:
+    add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=8)

@@ -65,11 +65,6 @@ def shared_weights(length: int, channels: int, width: int, name: str) -> Case:
     )
 
 
-def per_channel(shape: tuple[int, int, int], name: str) -> Case:
-    """The short convolution of a Mamba-style block."""
-    return model_cases.forward(name, shape)
-
-
 @halving("channels")
 def shared_gradients(length: int, channels: int, width: int, name: str) -> Case:
     """The backward pass of the asker's problem."""

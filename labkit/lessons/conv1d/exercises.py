@@ -14,17 +14,9 @@ from labkit import reference
 from labkit.lessons.conv1d import figures
 from labkit.lessons.conv1d import steps as lesson
 from labkit.sim import Launch
-from labkit.tasks import (
-    Attempt,
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
 from labkit.tasks.rules import Rule, shared_out
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 
 _SCORED = 6, 384, 128
 
@@ -188,7 +180,7 @@ def _stored_at_once(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     replace_row_kernel,
     "`tl.where(condition, a, b)` takes `a` where the condition holds, and `b` elsewhere. "
     "It broadcasts as `torch.where` does.",
@@ -209,21 +201,22 @@ def _loads_of_a_channel(launch: Launch) -> int:
     return int(figures.loads_by_block(launch).sum())
 
 
-reloaded_rows = Prediction(
-    lambda: lesson.run(lesson.reload_taps, torch.ones(8, 16), torch.ones(4), BLOCK_T=4, BLOCK_N=4),
-    _loads_of_a_channel,
-    "A channel's 8 inputs take {} loads.",
-    "Each output loads 4, except that the first three reach before the start, where the mask "
+@Prediction.of(
+    "Count by outputs. How many inputs does `y[7]` load?",
+    "A lane that is masked off loads nothing. How many do `y[0]`, `y[1]` and `y[2]` load?",
+    figure=_loads_of_a_channel,
+    saying="A channel's 8 inputs take {} loads.",
+    why="Each output loads 4, except that the first three reach before the start, where the mask "
     "is off: 1 + 2 + 3 + 5 × 4.",
-    lambda launch: figures.loads(launch, "Reloading fetches a row once for each output it is in"),
-    [
-        "Count by outputs. How many inputs does `y[7]` load?",
-        "A lane that is masked off loads nothing. How many do `y[0]`, `y[1]` and `y[2]` load?",
-    ],
+    picture=lambda launch: figures.loads(
+        launch, "Reloading fetches a row once for each output it is in"
+    ),
 )
+def reloaded_rows() -> None:
+    lesson.run(lesson.reload_taps, torch.ones(8, 16), torch.ones(4), BLOCK_T=4, BLOCK_N=4)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     delay_line_kernel,
     "When it is stored, `ring[0]` must be `x[t - D]`, and the last row is `x[t]`. "
     "How many rows is that?",
@@ -239,17 +232,19 @@ def delay_line(rng: Rng) -> Trials:
         yield _by_channels(x, y, steps, channels, delay, block)
 
 
-ring_moves = Prediction(
-    lambda: lesson.run(lesson.register_ring, torch.ones(16, 512), torch.ones(16), BLOCK_N=512),
-    lambda launch: launch.compile().opcodes(loop=True)["MOV"],
-    "The loop has {} moves.",
-    "The oldest of the 16 rows is dropped. Each of the other 15 moves up, in each of 4 channels.",
-    lambda _: figures.trips("With K = 4, a trip ends with three moves for each channel", [1]),
-    [
-        "512 channels over 128 threads: how many registers does a thread need for one row?",
-        "Every row moves up one place, except the one that is dropped.",
-    ],
+@Prediction.of(
+    "512 channels over 128 threads: how many registers does a thread need for one row?",
+    "Every row moves up one place, except the one that is dropped.",
+    figure=lambda launch: launch.compile().opcodes(loop=True)["MOV"],
+    saying="The loop has {} moves.",
+    why="The oldest of the 16 rows is dropped. Each of the other 15 moves up, "
+    "in each of 4 channels.",
+    picture=lambda _: figures.trips(
+        "With K = 4, a trip ends with three moves for each channel", [1]
+    ),
 )
+def ring_moves() -> None:
+    lesson.run(lesson.register_ring, torch.ones(16, 512), torch.ones(16), BLOCK_N=512)
 
 
 def _convolved(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -264,7 +259,7 @@ def _by_tiles(
     return Trial(x, w, Output(y), *x.shape, *constants, grid=grid, scored=block == 128)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     two_tap_halo_kernel,
     "The block's first output needs row `start - 1`. Load it as the loop loads `row`.",
     "For the first block that row does not exist. Add `start > 0` to the mask with `&`, "
@@ -278,20 +273,19 @@ def two_tap_halo(rng: Rng) -> Trials:
         yield _by_tiles(span, block, x, w, _convolved(x, w), span, block)
 
 
-halo_rows = Prediction(
-    lambda: lesson.run(
-        lesson.ring_conv1d, torch.ones(24, 4), torch.ones(4), BLOCK_T=8, BLOCK_N=4, UNROLL=1
-    ),
-    _loads_of_a_channel,
-    "A channel's 24 inputs take {} loads.",
-    "Each row is loaded by its own block, and every block but the first adds a halo of 3. "
+@Prediction.of(
+    "How many blocks of time are there, and how many rows are in a halo?",
+    "The first block's halo lies before the start, so it is masked off.",
+    figure=_loads_of_a_channel,
+    saying="A channel's 24 inputs take {} loads.",
+    why="Each row is loaded by its own block, and every block but the first adds a halo of 3. "
     "On a long input, halos add about (K - 1) / BLOCK_T.",
-    lambda launch: figures.loads(launch, "Only the K - 1 rows before a block are loaded again"),
-    [
-        "How many blocks of time are there, and how many rows are in a halo?",
-        "The first block's halo lies before the start, so it is masked off.",
-    ],
+    picture=lambda launch: figures.loads(
+        launch, "Only the K - 1 rows before a block are loaded again"
+    ),
 )
+def halo_rows() -> None:
+    lesson.run(lesson.ring_conv1d, torch.ones(24, 4), torch.ones(4), BLOCK_T=8, BLOCK_N=4, UNROLL=1)
 
 
 def _loads_ahead(attempt: Attempt) -> str | None:
@@ -312,7 +306,7 @@ def _loads_ahead(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     lesson.ring_conv1d,
     "Copy the body of `unrolled_ring`. Work out `start` as `two_tap_halo` does, and loop from "
     "there to `end = tl.minimum(start + BLOCK_T, T)`. The check then says what is missing.",
@@ -337,7 +331,7 @@ def ring_conv1d(rng: Rng) -> Trials:
         yield _by_tiles(span, block, x, w, _convolved(x, w), width, span, block, unroll)
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     lesson.ring_launcher,
     "Make `y` with `torch.empty_like`, launch `ring_conv1d[grid](...)`, and return `y`. "
     "`K` is `len(w)`.",
@@ -352,7 +346,7 @@ def ring_launcher(rng: Rng) -> Trials:
         yield Trial(x, w, result=_convolved(x, w))
 
 
-@KernelExercise.of(
+@KernelTask.of(
     difference_kernel,
     "Keep the last row in a variable. At first it is `tl.zeros([BLOCK_N], tl.float32)`.",
     "In the loop: load `row`, store `row - previous`, and set `previous = row`. Mask both.",
@@ -365,7 +359,7 @@ def difference(rng: Rng) -> Trials:
         yield _by_channels(x, y, steps, channels, block)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     subtract_row_kernel,
     "Load one `(BLOCK_T, BLOCK_N)` tile, masked on both axes. `tile[r]` does not compile.",
     "Zero every row but `r` with `tl.where(t == r, tile, 0)`, then sum over the rows.",
@@ -379,7 +373,7 @@ def subtract_row(rng: Rng) -> Trials:
         yield _by_channels(x, Output(x - x[r]), r, steps, channels, *blocks)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     moving_max_kernel,
     "Start from a ring in a tuple. Loop over `ring[j]` with `tl.static_range`, which makes "
     "`j` a constant, and combine the rows with `tl.maximum`.",
@@ -398,7 +392,7 @@ def moving_max(rng: Rng) -> Trials:
         yield _by_channels(x, y, steps, channels, width, block)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     dilated_kernel,
     "Start from `ring_conv1d`. How far back does the oldest tap reach? That is the halo.",
     "The halo is `(K - 1) * D` rows and the ring one more. Name it with "

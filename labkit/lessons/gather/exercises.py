@@ -9,18 +9,8 @@ import triton.language as tl
 from labkit import reference
 from labkit.lessons.gather import figures, steps
 from labkit.sim import Launch
-from labkit.tasks import (
-    Attempt,
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-    vast,
-    with_gaps,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials, vast, with_gaps
 
 
 @triton.jit
@@ -123,7 +113,7 @@ def _past_int32(rng: Rng) -> tuple[Output, torch.Tensor, torch.Tensor]:
     return Output(src[rows]), src, rows
 
 
-@KernelExercise.of(
+@KernelTask.of(
     pick_rows_kernel,
     "Program `i` needs `rows[i]`, whose address is `rows_ptr + i`.",
     "`tl.load` of one pointer gives one number, and needs no mask here.",
@@ -136,7 +126,7 @@ def pick_rows(rng: Rng) -> Trials:
     yield Trial(*_past_int32(rng), 4, grid=2)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     gather_kernel,
     "Load one index, `rows_ptr + tl.program_id(0)`. The columns come from `tl.program_id(1)`.",
     "The source's rows are `src_stride` apart, and the output's are `width` apart.",
@@ -159,7 +149,7 @@ def gather(rng: Rng) -> Trials:
     yield Trial(*_past_int32(rng), 4, 4, 4, grid=(2, 1))
 
 
-@KernelExercise.of(
+@KernelTask.of(
     padded_kernel,
     "Start from `tile_of_rows`. The indices are a `(BLOCK_R, 1)` column, masked by `count`; "
     "load it with `other=-1`, so that the spare lanes count as padding.",
@@ -191,7 +181,7 @@ def _moves_16_bytes(attempt: Attempt) -> str | None:
     return None
 
 
-@KernelExercise.of(
+@KernelTask.of(
     wide_kernel,
     "Triton notes only whether an argument is a multiple of 16, and 1000 is not. But the "
     "compiler does follow factors through arithmetic.",
@@ -208,7 +198,7 @@ def wide(rng: Rng) -> Trials:
     yield Trial(*_past_int32(rng), 4, 4, grid=2)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     append_kernel,
     "Token `p` of a sequence lives in its page number `p // PAGE`, at slot `p % PAGE`.",
     "Two loads find the place: the length, and then `table[sequence, length // PAGE]`.",
@@ -239,7 +229,7 @@ def append(rng: Rng) -> Trials:
     yield trial(1, 2, 2, 4, is_vast=True)
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     take_rows_answer,
     "The kernel is `tile_of_rows` with no `dst_rows`: row `i` of the tile goes to `out[i]`.",
     "The rows of `src` are `src.stride(0)` apart. `out` is `src.new_empty(count, width)`.",
@@ -278,42 +268,39 @@ def _source_sectors(launch: Launch) -> int:
     return sum(line.sectors for line in launch.profile().lines if line.argument == "src_ptr")
 
 
-index_traffic = Prediction(
-    lambda: _copy(steps.index_per_element, [1, 3], 512, BLOCK=512),
-    _bytes_per_float,
-    "The kernel loads and stores {} bytes for each float.",
-    "The float is loaded and stored, which is 8, and each of its two indices is 4 more.",
-    lambda launch: figures.traffic(launch, "Half of the traffic is indices"),
-    [
-        "Count the calls of `tl.load` and `tl.store`. Each moves one value for each float.",
-        "A float32 is 4 bytes, and so is an int32.",
-    ],
+@Prediction.of(
+    "Count the calls of `tl.load` and `tl.store`. Each moves one value for each float.",
+    "A float32 is 4 bytes, and so is an int32.",
+    figure=_bytes_per_float,
+    saying="The kernel loads and stores {} bytes for each float.",
+    why="The float is loaded and stored, which is 8, and each of its two indices is 4 more.",
+    picture=lambda launch: figures.traffic(launch, "Half of the traffic is indices"),
 )
+def index_traffic() -> None:
+    _copy(steps.index_per_element, [1, 3], 512, BLOCK=512)
 
-odd_row_sectors = Prediction(
-    lambda: _copy(steps.index_per_row, [1], 31, BLOCK_C=32, num_warps=1),
-    _source_sectors,
-    "The request touches {} sectors.",
-    "The row is bytes 124 to 247. Its first float is the last of one sector, and the other 30 "
+
+@Prediction.of(
+    "Sectors start at bytes 0, 32, 64, and so on, wherever a row starts.",
+    "Row 0 takes 31 × 4 bytes. In which sectors are the first and the last byte of row 1?",
+    figure=_source_sectors,
+    saying="The request touches {} sectors.",
+    why="The row is bytes 124 to 247. Its first float is the last of one sector, and the other 30 "
     "need four more.",
-    lambda launch: figures.warp_by_warp(launch, "src_ptr"),
-    [
-        "Sectors start at bytes 0, 32, 64, and so on, wherever a row starts.",
-        "Row 0 takes 31 × 4 bytes. In which sectors are the first and the last byte of row 1?",
-    ],
+    picture=lambda launch: figures.warp_by_warp(launch, "src_ptr"),
 )
+def odd_row_sectors() -> None:
+    _copy(steps.index_per_row, [1], 31, BLOCK_C=32, num_warps=1)
 
-short_row_sectors = Prediction(
-    lambda: _copy(
-        steps.tile_of_rows, list(range(0, 160, 10)), 2, BLOCK_R=16, BLOCK_C=2, num_warps=1
-    ),
-    _source_sectors,
-    "The request touches {} sectors.",
-    "Each row is 8 bytes in a sector of its own, so three quarters of what moves is wasted. No "
+
+@Prediction.of(
+    "A row is 8 bytes, and a sector is 32. Can a row lie across two sectors?",
+    "Rows 0 and 10 start 80 bytes apart. Can they share a sector?",
+    figure=_source_sectors,
+    saying="The request touches {} sectors.",
+    why="Each row is 8 bytes in a sector of its own, so three quarters of what moves is wasted. No "
     "tile can mend that.",
-    lambda launch: figures.warp_by_warp(launch, "src_ptr"),
-    [
-        "A row is 8 bytes, and a sector is 32. Can a row lie across two sectors?",
-        "Rows 0 and 10 start 80 bytes apart. Can they share a sector?",
-    ],
+    picture=lambda launch: figures.warp_by_warp(launch, "src_ptr"),
 )
+def short_row_sectors() -> None:
+    _copy(steps.tile_of_rows, list(range(0, 160, 10)), 2, BLOCK_R=16, BLOCK_C=2, num_warps=1)

@@ -10,18 +10,9 @@ import triton.language as tl
 import labkit.language as ll
 from labkit.lessons.gather.figures import warp_by_warp
 from labkit.lessons.tiles import figures, steps
-from labkit.tasks import (
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-    vast,
-    with_gaps,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
 from labkit.tasks.rules import reached_through, shared_out
+from labkit.tasks.trials import Output, Rng, Trial, Trials, vast, with_gaps
 
 _X_IN_TILES = reached_through(1, "block pointer", "tensor descriptor"), shared_out(1)
 
@@ -151,7 +142,7 @@ def turned_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@KernelExercise.of(
+@KernelTask.of(
     crop_by_pointers_kernel,
     "Lane `(i, j)` wants `x[top + i, left + j]`, at `(top + i) * x_stride + left + j`.",
     "Mask both axes, `(top + i < M) & (left + j < N)`, and give `other=0`.",
@@ -172,7 +163,7 @@ def crop_by_pointers(rng: Rng) -> Trials:
         yield Trial(out, x, *shape, x.stride(0), top, left, tall, wide, grid=1)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     crop_by_window_kernel,
     "`shape` and `strides` describe `x`: they are `(M, N)` and `(x_stride, 1)`.",
     "`offsets` is `(top, left)`, `block_shape` is `(BLOCK_M, BLOCK_N)`, `order` is `(1, 0)`.",
@@ -188,7 +179,7 @@ def _far_apart(rng: Rng) -> torch.Tensor:
     return vast(rng.values(1, 4)).as_strided((3, 4), (2**30, 1)).copy_(rng.values(3, 4))
 
 
-@KernelExercise.of(
+@KernelTask.of(
     port_matvec_kernel,
     "Make the rows `i` once, before the loop. Make the columns `j` inside it, on each trip.",
     "Each `boundary_check` becomes a mask, and each `padding_option` an `other=0`. The store "
@@ -209,7 +200,7 @@ def port_matvec(rng: Rng) -> Trials:
     yield trial(_far_apart(rng), 4, 4)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     bordered_kernel,
     "Make two block pointers, with different shapes and strides. `out` has `N + 2 * border` "
     "columns.",
@@ -227,7 +218,7 @@ def bordered(rng: Rng) -> Trials:
         yield Trial(out, x, *x.shape, x.stride(0), border, block, grid=grid, scored=block == 16)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     row_sums_kernel,
     "Start at `(tl.program_id(0) * BLOCK_M, 0)`, and loop over `range(0, N, BLOCK_N)`.",
     "`ll.advance` returns a new block pointer, and leaves the old one where it was.",
@@ -246,7 +237,7 @@ def row_sums(rng: Rng) -> Trials:
     yield trial(12, 256, 4, 128, scored=True)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     plus_transpose_kernel,
     "Describe `b.T` instead of `b`. Then all three windows have the same shape and offsets.",
     "`b` is `(N, M)` with strides `(M, 1)`. Transposing swaps both.",
@@ -261,7 +252,7 @@ def plus_transpose(rng: Rng) -> Trials:
         yield Trial(Output(a + b.T), a, b, rows, columns, *blocks, grid=grid, scored=rows == 32)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     ported_kernel,
     "`tl.make_tensor_descriptor(base, shape, strides, block_shape)` takes no offsets or order.",
     "There is nothing to advance. Pass the position to each load: `x.load([m, n])`.",
@@ -279,7 +270,7 @@ def ported(rng: Rng) -> Trials:
     yield trial(32, 96, 16, 32, scored=True)
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     turned_answer,
     "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
     "`x[i, j]` goes to `out[j, i]`, which is `j * rows + i` elements from the start of `out`.",
@@ -299,27 +290,26 @@ def _one_tile(kernel: Any, side: int, **config: int) -> None:
     kernel[1, 1](torch.zeros(side, side), torch.ones(side, side), side, side, **config)
 
 
-floats_per_thread = Prediction(
-    lambda: _one_tile(steps.block_of_pointers, 256, BLOCK_M=256, BLOCK_N=256),
-    figures.held_by_a_thread,
-    "Each thread holds {} floats.",
-    "That is 256 × 256 over 128 threads, and twice as many as a thread has registers.",
-    figures.registers,
-    [
-        "A warp has 32 threads, and the tile is shared out evenly among all of the program's.",
-        "The tile has 65,536 floats, and the program has 4 × 32 threads.",
-    ],
+@Prediction.of(
+    "A warp has 32 threads, and the tile is shared out evenly among all of the program's.",
+    "The tile has 65,536 floats, and the program has 4 × 32 threads.",
+    figure=figures.held_by_a_thread,
+    saying="Each thread holds {} floats.",
+    why="That is 256 × 256 over 128 threads, and twice as many as a thread has registers.",
+    picture=figures.registers,
 )
+def floats_per_thread() -> None:
+    _one_tile(steps.block_of_pointers, 256, BLOCK_M=256, BLOCK_N=256)
 
-flat_tile_sectors = Prediction(
-    lambda: _one_tile(steps.transposed_tiles, 16, BLOCK_M=1, BLOCK_N=16, num_warps=1),
-    lambda launch: launch.profile().store_sectors,
-    "The store touches {} sectors.",
-    "A row of the source is a column of the destination, so each float lands in another row, and "
-    "in a sector of its own.",
-    lambda launch: warp_by_warp(launch, "dst_ptr"),
-    [
-        "The tile is row 0 of the source. Where in the destination do its 16 floats belong?",
-        "The destination's rows are 64 bytes apart, and a sector is 32 bytes.",
-    ],
+
+@Prediction.of(
+    "The tile is row 0 of the source. Where in the destination do its 16 floats belong?",
+    "The destination's rows are 64 bytes apart, and a sector is 32 bytes.",
+    figure=lambda launch: launch.profile().store_sectors,
+    saying="The store touches {} sectors.",
+    why="A row of the source is a column of the destination, so each float lands in another row, "
+    "and in a sector of its own.",
+    picture=lambda launch: warp_by_warp(launch, "dst_ptr"),
 )
+def flat_tile_sectors() -> None:
+    _one_tile(steps.transposed_tiles, 16, BLOCK_M=1, BLOCK_N=16, num_warps=1)

@@ -5,16 +5,8 @@ import triton
 import triton.language as tl
 
 from labkit.lessons.tuning.keys import problem_with_key
-from labkit.tasks import (
-    Attempt,
-    KernelExercise,
-    LauncherExercise,
-    Output,
-    Prediction,
-    Rng,
-    Trial,
-    Trials,
-)
+from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.footprint import touched
 from labkit.ui.request import request
 from labkit.ui.text import describe
@@ -41,22 +33,21 @@ def found_kernel(
     tl.atomic_add(out_ptr + c, tl.sum((x * x).to(tl.float32)), sem="relaxed")
 
 
-def _twelve_rows() -> None:
-    found_kernel[1, 3](torch.ones(12, 1).half(), torch.zeros(1), 12, 1, BLOCK=4)
-
-
-missed_rows = Prediction(
-    _twelve_rows,
-    lambda launch: 12 - len({row for a in launch.select("x_ptr") for row in a.offsets.tolist()}),
-    "No program loads the last {} rows.",
-    "The three programs start at rows 0, 3 and 6, so rows 3 and 6 are added twice instead. A "
+@Prediction.of(
+    "The grid has `triton.cdiv(12, 4)` programs along axis 1. That is `tl.num_programs(1)`.",
+    "Where does the last program start, and where does its block of 4 end?",
+    figure=lambda launch: (
+        12 - len({row for a in launch.select("x_ptr") for row in a.offsets.tolist()})
+    ),
+    saying="No program loads the last {} rows.",
+    why="The three programs start at rows 0, 3 and 6, so rows 3 and 6 are added twice instead. A "
     "column of ones would still add up to 12, which is why ones make a poor test.",
-    lambda launch: touched(launch, "x_ptr", title="The blocks overlap, and stop short of the end"),
-    [
-        "The grid has `triton.cdiv(12, 4)` programs along axis 1. That is `tl.num_programs(1)`.",
-        "Where does the last program start, and where does its block of 4 end?",
-    ],
+    picture=lambda launch: touched(
+        launch, "x_ptr", title="The blocks overlap, and stop short of the end"
+    ),
 )
+def missed_rows() -> None:
+    found_kernel[1, 3](torch.ones(12, 1).half(), torch.zeros(1), 12, 1, BLOCK=4)
 
 
 @triton.jit
@@ -72,7 +63,7 @@ def mended_energy_kernel(
     tl.atomic_add(out_ptr + c, tl.sum(x * x), sem="relaxed")
 
 
-@KernelExercise.of(
+@KernelTask.of(
     mended_energy_kernel,
     "One mistake is in `r`, one in the load, and one in the order of the product and the cast.",
     "Each program takes `BLOCK` rows, so how many rows come before those of program 2?",
@@ -84,22 +75,17 @@ def mended_energy(rng: Rng) -> Trials:
         yield Trial(x, Output(_energy(x), torch.zeros(columns)), rows, columns, block, grid=grid)
 
 
-def _one_column_each() -> None:
-    mended_energy_kernel[64, 1](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, BLOCK=128)
-
-
-column_sectors = Prediction(
-    _one_column_each,
-    lambda launch: launch.profile().load_sectors,
-    "The loads ask for {} sectors.",
-    "A program's lanes are a whole row apart, so each element costs a sector of its own, of which "
-    "2 bytes in 32 are wanted. That is 16 times the 512 sectors that x fills.",
-    lambda launch: request(launch, "x_ptr"),
-    [
-        "A program loads one column. How many bytes lie between one lane's element and the next?",
-        "Can two lanes of one request share a sector of 32 bytes? Then count the elements.",
-    ],
+@Prediction.of(
+    "A program loads one column. How many bytes lie between one lane's element and the next?",
+    "Can two lanes of one request share a sector of 32 bytes? Then count the elements.",
+    figure=lambda launch: launch.profile().load_sectors,
+    saying="The loads ask for {} sectors.",
+    why="A program's lanes are a whole row apart, so each element costs a sector of its own, of "
+    "which 2 bytes in 32 are wanted. That is 16 times the 512 sectors that x fills.",
+    picture=lambda launch: request(launch, "x_ptr"),
 )
+def column_sectors() -> None:
+    mended_energy_kernel[64, 1](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, BLOCK=128)
 
 
 @triton.jit
@@ -115,7 +101,7 @@ def tiled_energy_kernel(
     tl.atomic_add(out_ptr + c, tl.sum(x * x, axis=0), mask=c < columns, sem="relaxed")
 
 
-@KernelExercise.of(
+@KernelTask.of(
     tiled_energy_kernel,
     "`r` has shape `(BLOCK_R, 1)` and `c` has `(BLOCK_C,)`, so `r * columns + c` is a tile.",
     "Mask both axes of the load. Keep `other=0`, and the cast before the product.",
@@ -129,19 +115,19 @@ def tiled_energy(rng: Rng) -> Trials:
         yield Trial(x, Output(_energy(x), torch.zeros(columns)), rows, columns, *blocks, grid=grid)
 
 
-def _flat_tiles() -> None:
-    tiled_energy_kernel[1, 4](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, 32, 64)
-
-
-tile_atomics = Prediction(
-    _flat_tiles,
-    lambda launch: launch.counts("out_ptr").atomics,
-    "The launch makes {} atomic adds.",
-    "Each of the four tiles adds one value to each of the 64 columns. Tiles twice as tall would "
-    "make half as many, but there would be half as many programs to keep the SMs busy.",
-    lambda launch: touched(launch, "x_ptr", title="Four tiles each have a part of every column"),
-    ["How many tiles cover the matrix?", "A tile makes one add for each of its columns."],
+@Prediction.of(
+    "How many tiles cover the matrix?",
+    "A tile makes one add for each of its columns.",
+    figure=lambda launch: launch.counts("out_ptr").atomics,
+    saying="The launch makes {} atomic adds.",
+    why="Each of the four tiles adds one value to each of the 64 columns. Tiles twice as tall "
+    "would make half as many, but there would be half as many programs to keep the SMs busy.",
+    picture=lambda launch: touched(
+        launch, "x_ptr", title="Four tiles each have a part of every column"
+    ),
 )
+def tile_atomics() -> None:
+    tiled_energy_kernel[1, 4](torch.ones(128, 64).half(), torch.zeros(64), 128, 64, 32, 64)
 
 
 @triton.autotune(
@@ -183,7 +169,7 @@ def _has_a_choice(attempt: Attempt) -> str | None:
     return None
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     tuned_energy_answer,
     "The grid is worked out for the first configuration. What does it cover with the second?",
     "Pass a function of `meta` as the grid, and read both block sizes from `meta`.",
@@ -208,7 +194,7 @@ def rolled_vector_kernel(
     tl.store(out_ptr + i, tl.load(x_ptr + j), mask=i < n)
 
 
-@KernelExercise.of(
+@KernelTask.of(
     rolled_vector_kernel,
     "Write out `j` for `n=5`, `shift=2` and a block of 4. Which promises does it keep?",
     "Neither is true for every `n` and `shift`. Take the line away.",
@@ -257,7 +243,7 @@ def _has_a_fitting_key(attempt: Attempt) -> str | None:
         return f"its key cannot be read from a large x that has no data.\n{describe(error)}"
 
 
-@LauncherExercise.of(
+@LauncherTask.of(
     column_magnitude_answer,
     "Start from `energy_kernel` and its launcher, with `tl.abs(x)` in place of `x * x`.",
     "Fill `out` with `torch.full`. Now it does not start as zeros: what must undo the trials?",

@@ -40,7 +40,7 @@ _VAST = 2**30  # bytes: tuning copies its tensors, so it is left out on any that
 
 
 @dataclass(repr=False)
-class Exercise(Task):
+class CodeTask(Task):
     """The reader's answer takes the same arguments as the model `answer`.
 
     `trials` come smallest first, and each runs on as many `schedules`. The `rules` are on
@@ -148,7 +148,8 @@ class Exercise(Task):
             return Verdict("passed", f"✓ Right, but with no scorecard: {error}")
         times = None
         if torch.cuda.is_available() and not self.waits:  # a wrong wait could hang the GPU
-            times = self._time(scored.answer), self._time(self.answer)
+            with sim.no_other_fake_gpu():
+                times = self._time(scored.answer), self._time(self.answer)
         scorecard = Scorecard(yours, self._model_figures, times)
         efficient = not scorecard.to_improve
         economy = "It is as economical as the model answer." if efficient else "But it is wasteful."
@@ -180,7 +181,7 @@ class Exercise(Task):
         return statistics.median(timing.device(call, 4, reset))
 
 
-class KernelExercise(Exercise):
+class KernelTask(CodeTask):
     """A task whose answer is one kernel, which each trial launches."""
 
     IDLE = "the kernel touches no memory"
@@ -213,7 +214,7 @@ class KernelExercise(Exercise):
 
 
 @dataclass(repr=False)
-class LauncherExercise(Exercise):
+class LauncherTask(CodeTask):
     """A task whose answer is a launcher: the function that picks the grid, blocks and strides."""
 
     schedules: int = 1
