@@ -6,6 +6,7 @@ EQUIVALENT = {
     },
     "ring_launcher": {
         "shift the bound: n < N": "the extra lane reads the next row's start, and is never stored",
+        "shift the bound: past >= 0": "it is right up to 32 taps; the kernel's own task refuses it",
     },
     "take_rows": {
         "drop the cast: tl.program_id(0).to(tl.int64)": "the task's result is under 2³¹ elements",
