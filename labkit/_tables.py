@@ -5,9 +5,13 @@ aligned to the left, by default all of them. The others are aligned to the right
 """
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 Row = Sequence[object]
+
+# Control codes, line separators, changes of writing direction, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def as_text(header: Row, rows: Iterable[Row], left: int | None = None) -> str:
@@ -42,7 +46,7 @@ def as_html(header: Row, rows: Iterable[Row], left: int | None = None) -> str:
 
 def printable(text: str) -> str:
     """The text with a question mark for each control character."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return _UNPRINTABLE.sub("?", text)
 
 
 def counted(count: int, thing: str) -> str:

@@ -13,7 +13,9 @@ from pathlib import Path
 import torch
 
 from labkit import bench, lab
-from labkit.bench import Case, book, entries, report, terminal
+from labkit.bench import Case, report
+from labkit.bench.labbook import display, entries, export
+from labkit.bench.labbook.records import expanded
 from labkit.lessons import BENCHMARKED
 
 
@@ -111,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _lab(arguments: argparse.Namespace) -> bool:
-    folder = arguments.folder and book.expanded(arguments.folder)
+    folder = arguments.folder and expanded(arguments.folder)
     if arguments.update:
         lab.update(folder)
         return False
@@ -133,7 +135,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _grade(arguments: argparse.Namespace) -> bool:
-    _needs_the_lab_extra("grading")
+    _needs_the_lab_extra("grading", "nbclient", "ipykernel")
     from labkit.tasks import grading
     from labkit.tasks.grading import tables
 
@@ -193,7 +195,7 @@ def _bench(arguments: argparse.Namespace) -> bool:
         for record in itertools.chain(first, records):
             if out:
                 bench.append(out, [record])
-            print(terminal.record_line(record, case), flush=True)
+            print(report.line(record, case), flush=True)
             broken |= record.role != "peer" and record.status in ("wrong", "failed")
     return broken
 
@@ -209,14 +211,14 @@ def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
     chosen = [e for e in everything if not wanted or wanted & {e.name, e.first.chapter}]
     if arguments.export:
         _needs_the_lab_extra("exporting")
-        from labkit.ui import export
+        from labkit.ui.charts import chart_html
 
-        print(export.write(arguments.export, arguments.book, chosen, problems))
+        print(export.write(arguments.export, arguments.book, chosen, problems, chart_html))
         return
     for entry in chosen:
-        print(f"\n{terminal.entry_lines(entry, cases.get(entry.name), arguments.sweep)}")
+        print(f"\n{display.as_text(entry, cases.get(entry.name), arguments.sweep)}")
     if not chosen:
-        print(f"{arguments.book} has no runs{' of those cases' * bool(wanted)}")
+        print(f"{arguments.book} has no runs{' of those cases' if wanted else ''}")
 
 
 def _chosen_cases(wanted: Sequence[str]) -> dict[str, Case]:
@@ -234,8 +236,8 @@ def _refuse_unknown(wanted: Sequence[str], names: Sequence[str]) -> None:
         )
 
 
-def _needs_the_lab_extra(doing: str) -> None:
-    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets"))):
+def _needs_the_lab_extra(doing: str, *more: str) -> None:
+    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets", *more))):
         raise ValueError(f'{doing} needs what the notebooks need: pip install "triton-labkit[lab]"')
 
 

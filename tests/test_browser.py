@@ -17,7 +17,7 @@ import nbformat
 import pytest
 
 from labkit import bench
-from labkit.bench import entries
+from labkit.bench.labbook import entries
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))

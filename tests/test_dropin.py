@@ -13,11 +13,11 @@ from torch.testing import assert_close
 
 import labkit
 from labkit._runtime import launch
-from labkit.bench.runner import error_of
 from labkit.bench.suites.conv1d import dropin_cases
 from labkit.dropin import causal_conv1d_fn, causal_conv1d_update
 from labkit.dropin.convolve import causal_conv1d_bwd_function, causal_conv1d_fwd_function
 from labkit.dropin.varlen import causal_conv1d_varlen_states
+from labkit.sim import relative_error
 
 close = partial(assert_close, rtol=1e-4, atol=1e-5)
 
@@ -507,7 +507,7 @@ class TestInHuggingFaceModels:
                 output = model(tokens, labels=tokens, use_cache=False)
             return output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))
 
-        assert error_of(*on_both_paths(family, kernels, train)) < (0.25 if autocast else 1e-3)
+        assert relative_error(*on_both_paths(family, kernels, train)) < (0.25 if autocast else 1e-3)
         assert sum("backward" in name for name in kernels) == 2
 
     @pytest.mark.parametrize("prompt", [5, pytest.param(1, marks=pytest.mark.broad)])
@@ -520,7 +520,7 @@ class TestInHuggingFaceModels:
         generate = partial(model.generate, tokens, attention_mask=mask, do_sample=False, **options)
         ours, theirs = on_both_paths(family, kernels, generate)
         assert torch.equal(ours.sequences, theirs.sequences)
-        assert error_of(ours.logits, theirs.logits) < 1e-3
+        assert relative_error(ours.logits, theirs.logits) < 1e-3
         assert kernels.count("step_kernel") >= (2 * 5 if device.type == "cpu" else 1)
 
     @pytest.mark.broad
@@ -531,5 +531,5 @@ class TestInHuggingFaceModels:
         expected = case.expected(*inputs)
         for method in case.methods[:2]:
             kernels.clear()
-            assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance
+            assert relative_error(method.prepare(*inputs)(), expected) <= case.tolerance
             assert bool(kernels) == (method.role == "labkit")

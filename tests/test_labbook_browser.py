@@ -14,7 +14,7 @@ import nbformat
 import pytest
 
 from labkit import bench
-from labkit.bench import entries
+from labkit.bench.labbook import entries
 
 pytestmark = pytest.mark.broad
 

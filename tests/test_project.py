@@ -23,10 +23,10 @@ MAY_IMPORT = {
     "ops": BASE | {"language"},
     "reference": BASE | {"ops"},
     "dropin": BASE | {"ops"},
-    "sim": set(),
-    "bench": BASE | {"dropin", "reference", "sim"},
+    "sim": {"_tables"},
+    "bench": BASE | {"_tables", "dropin", "reference", "sim"},
     "tasks": BASE | {"_tables", "bench", "copies", "lab", "lessons", "sim", "ui"},
-    "ui": BASE | {"bench", "sim"},
+    "ui": BASE | {"_tables", "bench", "sim"},
 }
 HANDS_OVER = ROOT / "labkit/_runtime/simulated.py"
 PRIVATE = ("triton.runtime", "triton.compiler", "triton.backends", "triton._", "triton.knobs")

@@ -23,7 +23,8 @@ import torch
 
 import labkit
 from labkit._runtime import alarms, launch, repeat
-from labkit.bench import report, timing
+from labkit._tables import as_markdown
+from labkit.bench import timing
 
 ROUNDS, BURST = 40, 50
 # Each column does without one more cache than the last.
@@ -133,9 +134,9 @@ def main() -> None:
         rounds = [[ask(name, dropped) for ask, dropped in variants] for _ in range(ROUNDS)]
         rows.append([name, *(f"{median(times):.1f}" for times in zip(*rounds, strict=True))])
     header = ["µs per call", "as it is", *WITHOUT, *others]
-    print(report.markdown_table(header, rows))
+    print(as_markdown(header, rows))
     parts = [[name, f"{median(timing.wall(part)):.1f}"] for name, part in gather_parts().items()]
-    print("\n" + report.markdown_table(["a gather of 64 rows", "µs"], parts))
+    print("\n" + as_markdown(["a gather of 64 rows", "µs"], parts))
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
 
 

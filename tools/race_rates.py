@@ -19,7 +19,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.bench.report import markdown_table
+from labkit._tables import as_markdown
 from labkit.lessons.barriers import pieces
 
 PROGRAMS = 8192
@@ -174,7 +174,7 @@ def main() -> None:
         parser.error("this needs a CUDA GPU")
     card, wrong = torch.cuda.get_device_name(), measure(PROGRAMS, "cuda")
     header = ["a program", *(f"{warps} warps" for warps in pieces.WARPS)]
-    print(markdown_table(header, [[name, *counts] for name, counts in wrong.items()]))
+    print(as_markdown(header, [[name, *counts] for name, counts in wrong.items()]))
     print(f"\nWrong, of {PROGRAMS:,}. {card}, Triton {triton.__version__}.")
     if record:
         found = pieces.Recording(card=card, triton=triton.__version__, runs=PROGRAMS, wrong=wrong)

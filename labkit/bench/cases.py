@@ -49,12 +49,8 @@ class Case:
     target: float | None = None  # for labkit's time over the copy's, on TARGET_CARD
     clock: Clock = "device"
     memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out
+    needs_bfloat16: bool = False  # if so, it is skipped on a card that has none
     smaller: Callable[[], "Case"] | None = field(default=None, repr=False)  # set by `halving`
-
-    @property
-    def needs_bfloat16(self) -> bool:
-        """A title names its case's types. A reader's own case is tried, whatever it holds."""
-        return "bfloat16" in self.title and any(m.role != "reader" for m in self.methods)
 
     def halved(self) -> "Case | None":
         """This case with the same name and methods, on a smaller problem that has no target."""

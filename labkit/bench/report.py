@@ -1,26 +1,23 @@
-"""Records as tables, for the terminal, the docs and the notebooks."""
+"""Records in words and tables, for the terminal, the docs and the notebooks."""
 
-import math
 from collections.abc import Iterable, Sequence
-from statistics import median
 
-from labkit.bench.book import Record
-
-_UNCHECKED = "labkit, check=False"
-_LARGE_US = 30  # a copy that takes less is mostly its launch
-
-
-def runs(records: Iterable[Record]) -> list[list[Record]]:
-    """The records that were measured together, in the order of the book."""
-    grouped: dict[str, list[Record]] = {}
-    for record in records:
-        grouped.setdefault(record.run, []).append(record)
-    return list(grouped.values())
+from labkit._tables import as_markdown
+from labkit.bench.cases import TARGET_CARD, Case
+from labkit.bench.labbook.records import Record, recordings
 
 
 def latest(records: Iterable[Record]) -> dict[str, list[Record]]:
     """The last run of each case."""
-    return {run[0].case: run for run in runs(records)}
+    runs: dict[str, list[Record]] = {}
+    for record in records:
+        runs.setdefault(record.run, []).append(record)
+    return {run[0].case: run for run in runs.values()}
+
+
+def recorded(chapter: str, case: str) -> list[Record]:
+    """The run of one case that ships with labkit."""
+    return latest(recordings(chapter))[case]
 
 
 def best(run: Iterable[Record]) -> list[Record]:
@@ -34,25 +31,62 @@ def best(run: Iterable[Record]) -> list[Record]:
     return list(chosen.values())
 
 
+def leaders(run: Iterable[Record]) -> list[Record]:
+    """The fastest method, and then any others that are within 2% of it."""
+    timed = [r for r in best(run) if r.median_us and r.role != "ceiling"]
+    timed.sort(key=lambda record: record.median_us or 0)
+    return [r for r in timed if (r.median_us or 0) <= 1.02 * (timed[0].median_us or 0)]
+
+
+def verdict(run: Sequence[Record]) -> str:
+    """What a run found, in a few words."""
+    if len(ahead := leaders(run)) != 1:
+        return f"the fastest {len(ahead)} are within 2%" if ahead else "no result"
+    (winner,) = ahead
+    if leaders(record for record in run if record.method != winner.method):
+        return f"{winner.method} is fastest"
+    if winner.config:
+        return f"{winner.method} is fastest at {block_sizes(winner)}"
+    return f"only {winner.method} has a time"
+
+
+def block_sizes(record: Record, separator: str = ", ") -> str:
+    sizes = sorted((record.config or {}).items())
+    return separator.join(f"{name}={value}" for name, value in sizes)
+
+
 def microseconds(us: float) -> str:
     return f"{us:,.0f}" if us >= 100 else f"{us:.1f}"
 
 
-def cell(record: Record | None, ratio: bool = True) -> str:
+def cell(record: Record | None, ratio: bool = True, unit: str = "×") -> str:
+    """A record's time and, in brackets, its ratio to the copy's. With no time, its status."""
     if record is None or record.median_us is None:
         return record.status if record else ""
     time = f"{microseconds(record.median_us)} µs"
     if record.role == "ceiling" or record.clock == "enqueue" or not (ratio and record.ratio):
         return time
-    return f"{time} ({record.ratio:.2f}×)"
+    return f"{time} ({record.ratio:.2f}{unit})"
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(cells: Iterable[object]) -> str:
-        texts = (f"{c:,}" if isinstance(c, int) else str(c).replace("|", "\\|") for c in cells)
-        return f"| {' | '.join(texts)} |"
+def line(record: Record, case: Case | None) -> str:
+    """A record for the terminal. Its columns are fixed, since each is printed as it is measured."""
+    sizes = block_sizes(record, " ")
+    if record.status != "ok":
+        return f"  {record.method:23} {record.status}: {record.reason}  {sizes}".rstrip()
+    remark = record.origin if record.role == "ceiling" else sizes or _against_target(record, case)
+    low, high = record.p10_us, record.p90_us
+    spread = f"{low:.1f} to {high:.1f}" if low and high else ""
+    return f"  {record.method:24}{cell(record):>22}  {spread:>20}  {remark}".rstrip()
 
-    return "\n".join([line(header), "|:--" * len(header) + "|", *map(line, rows)])
+
+def _against_target(record: Record, case: Case | None) -> str:
+    """A target is for a case's first method, on the problem and the card that it was set for."""
+    if not (case and case.target and record.ratio and record.card == TARGET_CARD):
+        return ""
+    if (record.method, record.title) != (case.methods[0].name, case.title):
+        return ""
+    return f"target {case.target:.2f}×: {'met' if record.ratio <= case.target else 'MISSED'}"
 
 
 def comparison(
@@ -60,8 +94,8 @@ def comparison(
     cases: Sequence[str] = (),
     methods: Sequence[str] = (),
     ratios: bool = True,
-) -> str:
-    """One row per case and one column per method, over a line that says where it was measured.
+) -> tuple[str, str]:
+    """A Markdown table with a row per case and a column per method, and where it was measured.
 
     Without `ratios` the copy is left out, for cases that memory does not limit.
     """
@@ -78,57 +112,14 @@ def comparison(
         [first.title, *(cell(row.get(name), ratios) for name in names)]
         for first, row in zip(firsts, rows, strict=True)
     ]
-    return f"{markdown_table(['case', *names], body)}\n\n{_origins(firsts, ratios)}"
+    return as_markdown(["case", *names], body), origins(firsts, ratios)
 
 
-def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
-    """labkit with its checks on, the copy and the fastest peer, one row per case."""
-    last = latest(records)
-    chosen = [best(last[case]) for case in cases or last]
-    rows = []
-    for run in chosen:
-        ours = next((r for r in run if r.role == "labkit" and r.method != _UNCHECKED), None)
-        peers = [r for r in run if r.role == "peer" and r.median_us]
-        peer = min(peers, key=lambda r: r.median_us or 0, default=None)
-        rival = f"{cell(peer)}, {peer.method}" if peer else ""
-        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours), rival])
-    table = markdown_table(["chapter", "case", "plain copy", "labkit", "fastest peer"], rows)
-    return f"{table}\n\n{_origins(run[0] for run in chosen)}"
-
-
-def summary(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
-    """A sweep of shapes in a few sentences: its median, its worst, and where PyTorch is ahead."""
-    last = latest(records)
-    chosen = [{r.method: r for r in best(last[case])} for case in cases or last]
-
-    def time(run: dict[str, Record], method: str) -> float:
-        return run[method].median_us or math.inf
-
-    def copies(run: dict[str, Record], method: str = "labkit") -> float:
-        return run[method].ratio or math.inf
-
-    large = [run for run in chosen if (run["labkit"].copy_us or 0) >= _LARGE_US]
-    worst = max(large, key=copies)
-    behind = [
-        f"{run['labkit'].title} ({microseconds(ours)} µs, to {microseconds(theirs)})"
-        for run in chosen
-        if (ours := time(run, _UNCHECKED if _UNCHECKED in run else "labkit"))
-        > 1.02 * (theirs := time(run, "PyTorch"))
-    ]
-    return (
-        f"Of {len(chosen)} default calls, the {len(large)} whose copy takes {_LARGE_US} µs or more "
-        f"take a median of **{median(map(copies, large)):.2f} copies**. The worst is "
-        f"{worst['labkit'].title}, at {copies(worst):.1f}, where PyTorch takes "
-        f"{copies(worst, 'PyTorch'):.0f}. Leaving out the check of indices, eager PyTorch is more "
-        f"than 2% ahead in {len(behind)}{': ' if behind else ''}{'; '.join(behind)}."
-    )
-
-
-def _origins(records: Iterable[Record], ratios: bool = True) -> str:
+def origins(records: Iterable[Record], ratios: bool = True) -> str:
+    """The line under a table of times, which says where and when they were measured."""
     days: dict[str, set[str]] = {}
     for record in records:
-        place, _, day = record.origin.rpartition(", ")
-        days.setdefault(place, set()).add(day)
+        days.setdefault(record.machine, set()).add(record.date[:10])
     where = "; ".join(f"{place}, {' and '.join(sorted(each))}" for place, each in days.items())
-    brackets = ", and in brackets the time over that of the copy" * ratios
+    brackets = ", and in brackets the time over that of the copy" if ratios else ""
     return f"Median times{brackets}. Measured on {where}."

@@ -14,8 +14,8 @@ import triton
 
 import labkit
 from labkit.bench import timing
-from labkit.bench.book import Record
 from labkit.bench.cases import Call, Case, Method, Result
+from labkit.bench.labbook.records import Record
 
 COPY = "plain copy"
 
@@ -41,7 +41,7 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         )
     device = torch.device("cuda", torch.cuda.current_device())
     start = _start(case, device, sweep)
-    while start.cramped and (smaller := case.halved()):
+    while start.short_of_memory and (smaller := case.halved()):
         del start  # and with it the inputs, which are in the way
         case, start = smaller, _start(smaller, device, sweep)
     yield start.copy
@@ -64,14 +64,15 @@ class _Start(NamedTuple):
 
     copy: Record
     blank: Record  # for each method to fill in, unless it says why none can run
-    cramped: bool = False  # the GPU ran out of memory, or is likely to
+    short_of_memory: bool = False  # whether the GPU ran out of memory, or is likely to
     inputs: tuple[Any, ...] = ()
     expected: Result = ()
 
 
 def _start(case: Case, device: torch.device, sweep: bool) -> _Start:
     blank = _blank(case, run_size=1 + len(jobs(case, sweep)))
-    if case.needs_bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+    ours = any(method.role != "reader" for method in case.methods)  # a reader's own is always tried
+    if case.needs_bfloat16 and ours and torch.cuda.get_device_capability() < (8, 0):
         reason = "this GPU has no native bfloat16, which came with sm_80"
         blank = dataclasses.replace(blank, status="skipped", reason=reason)
         return _Start(blank, blank)
@@ -85,11 +86,11 @@ def _start(case: Case, device: torch.device, sweep: bool) -> _Start:
         inputs, expected = _set_up(case, device)
     except Exception as error:
         blank = _unmeasured(blank, error, "while making the inputs and the right answer, ")
-        return _Start(copy, blank, cramped=blank.status == "skipped")
-    cramped = copy.status == "skipped"
-    if case.smaller and not cramped:
-        cramped = not _can_allocate(_working_bytes(case, expected), device)
-    return _Start(copy, blank, cramped, inputs, expected)
+        return _Start(copy, blank, short_of_memory=blank.status == "skipped")
+    short_of_memory = copy.status == "skipped"
+    if case.smaller and not short_of_memory:
+        short_of_memory = not _can_allocate(_working_bytes(case, expected), device)
+    return _Start(copy, blank, short_of_memory, inputs, expected)
 
 
 def _blank(case: Case, run_size: int) -> Record:
@@ -123,12 +124,13 @@ def _set_up(case: Case, device: torch.device) -> tuple[tuple[Any, ...], Result]:
 
 def _working_bytes(case: Case, expected: Result) -> int:
     """An estimate of what checking and timing a method takes, beyond the inputs and the answer."""
-    parts = expected if isinstance(expected, tuple) else (expected,)
-    result = sum(part.nbytes for part in parts)
+    result, scratch, flush = _size(expected), 2 * case.bytes, 2**28
     nans = 2 * result
-    comparing = 3 * 4 * sum(part.numel() for part in parts) if case.tolerance else 0
-    scratch, flush = 2 * case.bytes, 2**28
-    return result + max(nans, comparing) + scratch + flush
+    return result + nans + scratch + flush
+
+
+def _size(result: Result) -> int:
+    return sum(part.nbytes for part in result) if isinstance(result, tuple) else result.nbytes
 
 
 def _can_allocate(size: int, device: torch.device) -> bool:
@@ -164,30 +166,12 @@ def _unmeasured(record: Record, error: Exception, when: str = "") -> Record:
     return dataclasses.replace(record, status=status, reason=reason)
 
 
-def error_of(result: Result, expected: Result) -> float:
-    """The largest error over the largest expected value. Infinite for NaN or a wrong shape."""
-    if isinstance(expected, tuple):
-        matching = isinstance(result, tuple) and len(result) == len(expected)
-        return max(map(error_of, result, expected)) if matching else float("inf")
-    if not isinstance(result, torch.Tensor):
-        return float("inf")
-    if result.shape != expected.shape or result.dtype != expected.dtype:
-        return float("inf")
-    if torch.equal(result, expected):
-        return 0.0
-    result, expected = result.detach(), expected.detach()
-    wide = torch.promote_types(expected.dtype, torch.float32)
-    error = (result.to(wide) - expected.to(wide)).abs_().max() / expected.abs().max()
-    return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))
-
-
 def _checked(record: Record, call: Call, expected: Result, tolerance: float) -> Record:
     # Leave the allocator nothing but NaNs, or a method that wrote nothing could be handed the
     # block that still holds the previous method's right answer.
     torch.cuda.empty_cache()
-    size = sum(part.nbytes for part in expected) if isinstance(expected, tuple) else expected.nbytes
-    torch.full((2 * size,), 0xFF, dtype=torch.uint8, device="cuda")
-    error = error_of(call(), expected)
+    torch.full((2 * _size(expected),), 0xFF, dtype=torch.uint8, device="cuda")
+    error = labkit.sim.relative_error(call(), expected)
     if error > tolerance:
         reason = f"error {error:.3g}, where {tolerance:.3g} is allowed"
         return dataclasses.replace(record, status="wrong", reason=reason)

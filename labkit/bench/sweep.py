@@ -1,21 +1,21 @@
-"""One launcher at many settings, and the benchmark cases that time it."""
+"""One launcher at many settings, and the benchmark case that times each."""
 
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
-from labkit.bench.book import Record
 from labkit.bench.cases import Call, Case, Method, Result, Role
+from labkit.bench.labbook.records import Record
 
 Setting = Mapping[str, Any]  # a value for each of a sweep's choices
 
-_UNCHECKED = torch.zeros(1)  # stands for both the result and the answer, if there is no reference
+_UNCHECKED = torch.zeros(1)  # both the result and the answer, if there is no reference
 
 
 class Address(NamedTuple):
@@ -35,6 +35,8 @@ class Sweep:
     """`launcher(*inputs(device, **problem), **options)`, for every mix of the `choices`.
 
     The choices that `inputs` names as arguments are the problem. The others are the options.
+    `inputs` gives a small problem on the CPU, to be simulated and drawn, and a large one on a GPU.
+    Triton compiles differently for a multiple of 16, so the two sizes should agree about that.
     """
 
     name: str
@@ -45,7 +47,7 @@ class Sweep:
     tolerance: float = 0.0
     # A problem's title and bytes on a GPU, as in a `Case`. Without it, they are the tensors' own.
     size: Callable[..., tuple[str, int]] | None = None
-    runs: Callable[[Setting], bool] = lambda _: True  # `cases` leaves out the others
+    runs: Callable[[Setting], bool] = lambda _: True  # the others are not recorded
     chapter: str = "sweeps"
     role: Role = "lesson"
 
@@ -81,38 +83,26 @@ class Sweep:
             )
         return tuple(given)
 
-    def case(self, settings: Sequence[Setting], size: tuple[str, int]) -> Case:
-        """The case for some settings of one problem. Each method's default is its first."""
-        return Case(
-            self.chapter,
-            self.address(settings[0]).case,
-            *size,
-            inputs=lambda device: self.arguments(device, settings[0]),
-            expected=self.reference or (lambda *_: _UNCHECKED),
-            methods=[self._method(alike) for alike in self._grouped(settings, "method")],
-            tolerance=self.tolerance,
-        )
+    def method(self, setting: Setting) -> Method:
+        """The launcher at this setting. A `config` given to `prepare` overrides its integers."""
 
-    def cases(self) -> list[Case]:
-        """A case for each problem. Measured with `sweep=True`, they cover every setting."""
-        assert self.size, "the sizes must be known with no GPU"
-        problems = self._grouped(filter(self.runs, self.settings()), "case")
-        return [self.case(each, self.size(**self.problem(each[0]))) for each in problems]
-
-    def _grouped(self, settings: Iterable[Setting], by: str) -> list[list[Setting]]:
-        groups: dict[str, list[Setting]] = {}
-        for setting in settings:
-            groups.setdefault(getattr(self.address(setting), by), []).append(setting)
-        return list(groups.values())
-
-    def _method(self, settings: Sequence[Setting]) -> Method:
         def prepare(*inputs: Any, config: Mapping[str, int] | None = None) -> Call:
-            options = {**self.options(settings[0]), **(config or {})}
-            launch = partial(self.launcher, *inputs, **options)
+            launch = partial(self.launcher, *inputs, **{**self.options(setting), **(config or {})})
             return launch if self.reference else lambda: (launch(), _UNCHECKED)[1]
 
-        configs = [dict(sorted(self.address(setting).config)) for setting in settings]
-        return Method(self.address(settings[0]).method, self.role, prepare, configs)
+        return Method(self.address(setting).method, self.role, prepare)
+
+    def case(self, setting: Setting, size: tuple[str, int]) -> Case:
+        """The case that times one setting. `size` is its title and its bytes."""
+        return Case(
+            self.chapter,
+            self.address(setting).case,
+            *size,
+            inputs=lambda device: self.arguments(device, setting),
+            expected=self.reference or (lambda *_: _UNCHECKED),
+            methods=[self.method(setting)],
+            tolerance=self.tolerance,
+        )
 
 
 def size_of(arguments: Sequence[Any], result: Any) -> tuple[str, int]:

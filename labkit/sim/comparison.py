@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_AT_A_TIME = 2**22  # elements: comparing takes several copies of them, and a result may fill a GPU
+
 
 def absolute_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """How far each element is from the expected one.
@@ -34,7 +36,13 @@ def relative_error(actual: Any, expected: Any) -> float:
         return math.inf
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return math.inf
-    if not expected.numel() or not (worst := absolute_errors(actual, expected).max()):
+    if not expected.numel():
         return 0.0
-    sizes = expected.detach().abs() if expected.is_complex() else expected.detach().to(worst).abs()
-    return float(worst / sizes.nan_to_num_(0, 0).max())
+    actual, expected = torch.atleast_1d(actual.detach(), expected.detach())
+    split = -(-expected.numel() // _AT_A_TIME), expected.shape.index(max(expected.shape))
+    parts = expected.chunk(*split)
+    worst = max(errors.max() for errors in map(absolute_errors, actual.chunk(*split), parts))
+    if not worst:
+        return 0.0
+    sizes = ((part if part.is_complex() else part.to(worst)).abs() for part in parts)
+    return float(worst / max(size.nan_to_num_(0, 0).max() for size in sizes))

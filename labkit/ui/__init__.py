@@ -4,16 +4,13 @@ from labkit.sim import explain_missing_gpu
 from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
 from labkit.ui.book_view import LabBookView
 from labkit.ui.contention import contention
-from labkit.ui.editing import edited
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
 from labkit.ui.kernel_explorer import explore
 from labkit.ui.request import request
-from labkit.ui.sectors import sectors
 from labkit.ui.text import counts, fails, instructions, source, table
 from labkit.ui.threads import threads
 from labkit.ui.timeline import timeline
-from labkit.ui.window import window
 
 __all__ = [
     "BenchmarkExplorer",
@@ -21,21 +18,18 @@ __all__ = [
     "LabBookView",
     "contention",
     "counts",
-    "edited",
     "errors",
     "explore",
     "fails",
     "growth",
     "instructions",
     "request",
-    "sectors",
     "source",
     "speeds",
     "table",
     "threads",
     "timeline",
     "touched",
-    "window",
 ]
 
 explain_missing_gpu()  # every notebook imports this package

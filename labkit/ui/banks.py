@@ -11,9 +11,10 @@ from labkit.sim import Launch
 from labkit.sim.memory import Ints
 from labkit.sim.placement import OFF, Placement, explained
 from labkit.sim.profile.requests import BANKS, banks_of
-from labkit.ui.picture import ORANGE, PALE, SKY
+from labkit.ui.colours import ORANGE, SKY
+from labkit.ui.picture import centred
 
-_TICKS = [0, 8, 16, 24, 31]
+TICKS = [0, 8, 16, 24, 31]
 
 
 def shared_adds(launch: Launch) -> list[Ints]:
@@ -24,16 +25,6 @@ def shared_adds(launch: Launch) -> list[Ints]:
     with explained(launch):
         placement = Placement(launch, assemble=True)  # as the profile does, so one compile serves
         return [banks_of(add, each) for add in adds for each in placement.instructions(add)]
-
-
-def draw_words(axes: Axes, rows: int) -> None:
-    """Number the first words of shared memory, each above its bank."""
-    for word in range(rows * BANKS):
-        row, bank = divmod(word, BANKS)
-        axes.add_patch(Rectangle((bank - 0.5, row - 0.5), 1, 1, fc=PALE, ec="white"))
-        axes.text(bank, row, str(word), ha="center", va="center", size=8)
-    axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(rows - 0.5, -0.5), xlabel="bank", ylabel="bins")
-    axes.set(xticks=_TICKS, yticks=[])
 
 
 def draw_banks(axes: Axes, banks: Ints, first_thread: int, upright: bool = False) -> None:
@@ -47,8 +38,7 @@ def draw_banks(axes: Axes, banks: Ints, first_thread: int, upright: bool = False
         colour = SKY if queues[bank] == 1 else ORANGE
         axes.add_patch(Rectangle((bank - 0.5, queues[bank] - 0.5), 1, 1, fc=colour, ec="white"))
         if tallest <= 8:
-            number = str(first_thread + lane)
-            axes.text(bank, queues[bank], number, ha="center", va="center", **style)
+            centred(axes, bank, queues[bank], first_thread + lane, **style)
     axes.set(xlim=(-0.5, BANKS - 0.5), ylim=(0.5, tallest + 0.5), xlabel="bank", ylabel="turn")
-    axes.set_xticks(_TICKS)
+    axes.set_xticks(TICKS)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))

@@ -9,14 +9,14 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.bench import Record, report
-from labkit.ui.picture import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY, WIDTH, Picture, Sheet
+from labkit.bench.labbook.entries import Entry
+from labkit.ui.colours import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred
 
 _ROLES = {
-    "ceiling": (GREY, "the copy ceiling"),
     "labkit": (BLUE, "labkit, untuned"),
     "lesson": (SKY, "this chapter's kernels, tuned"),
     "peer": (ORANGE, "PyTorch and others"),
@@ -49,7 +49,7 @@ def run_chart(
     ours, others = _by_method(run, ceiling), _by_method(against, ceiling)
     methods = list(ours | others)
     sweeps, no_sweep = _sweeps(run, against, swept)
-    notes = [*_notes(ours, others), *no_sweep, *remarks]
+    notes = [*_notes(ours, others), *no_sweep, *filter(None, remarks)]
     if len(methods) > _MOST_ROWS:
         notes.append(f"Only the first {_MOST_ROWS} of {len(methods):,} methods are drawn.")
     labels = {method: _wrapped(method, 36) for method in methods[:_MOST_ROWS]}
@@ -58,7 +58,7 @@ def run_chart(
     bars = _BAR * len(labels) * (1.4 if len(lines) > len(labels) else 1.25 if others else 1)
     heights = [_CELL * len(_grid(sweep)[0]) for sweep in sweeps.values()]
 
-    title = f"{_cut(first.title, 200)}: {_cut(verdict(run), 200)}"
+    title = f"{_cut(first.title, 200)}: {_cut(report.verdict(run), 200)}"
     height = bars + 1.0 + sum(heights) + 0.95 * len(heights)
     sheet = Sheet(title, height, [_cut(note, 400) for note in notes])
     _bars(sheet.panel(left, 0.1, 8.8 - left, bars), labels, ours, others, ceiling)
@@ -67,32 +67,24 @@ def run_chart(
         heading = f"{whose} by block size, in µs (darker is slower; the best is bold)"
         _heat(sheet.panel(1.9, top, min(6.9, 1.3 * len(_grid(sweep)[1])), rows, heading), sweep)
         top += rows + 0.95
-    sheet.legend(_legend(ours, bool(others), ceiling))
+    legend: dict[str, str | Artist] = {}
+    if ceiling:
+        legend["the copy ceiling"] = Line2D([], [], color=INK, ls=":")
+    legend |= {_ROLES[r.role][1]: _ROLES[r.role][0] for r in ours.values() if r.role in _ROLES}
+    legend |= {"the other run": INK} if others else {}
     with warnings.catch_warnings():  # a name in a script that the font lacks is whole in the text
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        return sheet.finish()
+        return sheet.finish(legend)
 
 
-def verdict(run: Sequence[Record]) -> str:
-    """What a run found, in a few words."""
-    timed = [r for r in report.best(run) if r.median_us and r.role != "ceiling"]
-    fastest = min((r.median_us or 0 for r in timed), default=0)
-    leaders = [r for r in timed if (r.median_us or 0) <= 1.02 * fastest]
-    if len(leaders) > 1:
-        return f"the fastest {len(leaders)} are within 2%"
-    if len(timed) == 1 and timed[0].config:
-        return f"{timed[0].method} is fastest at {settings(timed[0])}"
-    if len(timed) == 1:
-        return f"only {timed[0].method} has a time"
-    return f"{leaders[0].method} is fastest" if leaders else "no result"
-
-
-def settings(record: Record) -> str:
-    return ", ".join(f"{name}={value}" for name, value in sorted((record.config or {}).items()))
+def chart_html(entry: Entry) -> str:
+    """An entry's chart for an exported page, with its first sweep."""
+    swept = next(iter(swept_methods(entry.records)), None)
+    return run_chart(entry.records, swept, remarks=[entry.gap]).as_html()
 
 
 def swept_methods(records: Iterable[Record]) -> list[str]:
-    """Those that were measured at block sizes of their own, the reader's first."""
+    """The methods that were measured at block sizes of their own, the reader's first."""
     swept = sorted((r for r in records if r.config), key=lambda r: r.role != "reader")
     return list(dict.fromkeys(record.method for record in swept))
 
@@ -148,20 +140,12 @@ def _sweeps(
     return sweeps, notes
 
 
-def _legend(ours: Mapping[str, Record], compared: bool, ceiling: bool) -> list[Artist]:
-    roles = dict.fromkeys(r.role for r in ours.values() if r.role in _ROLES and r.role != "ceiling")
-    entries: list[Artist] = [Patch(color=_ROLES[role][0], label=_ROLES[role][1]) for role in roles]
-    entries += [Patch(color=INK, label="the other run")] * compared
-    line = Line2D([], [], color=INK, ls=":", label=_ROLES["ceiling"][1])
-    return [line, *entries] if ceiling else entries
-
-
 def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def _wrapped(name: str, width: int) -> str:
-    """On two lines if need be, broken after an underscore or a space."""
+    """A name on two lines if need be, broken after an underscore or a space."""
     if len(name) <= width:
         return " ".join(name.split())
     end = max(name.rfind("_", 0, width), name.rfind(" ", 0, width)) + 1 or width
@@ -180,17 +164,16 @@ def growth_chart(runs: Mapping[int, Sequence[Record]], label: str, title: str) -
     axes = sheet.panel(0.8, 0.1, 7.6, 2.9)
     # Methods may tie, so one that could hide another has a hollow marker and a dashed line.
     styles = [(INK, ":"), (SKY, "s-"), (BLUE, "o-"), (ORANGE, "D--"), (GREEN, "^-")]
-    for (method, points), (colour, style) in zip(times.items(), cycle(styles)):
+    for points, (colour, style) in zip(times.values(), cycle(styles)):
         hollow = "none" if "--" in style else colour
-        axes.loglog(*zip(*points.items(), strict=True), style, c=colour, mfc=hollow, label=method)
+        axes.loglog(*zip(*points.items(), strict=True), style, c=colour, mfc=hollow)
     axes.set_xticks(list(runs), [str(size) for size in runs])
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.grid(axis="y", color=PALE)
     axes.set(xlabel=label, ylabel="time in µs (logarithmic)")
-    sheet.legend(axes.lines)
-    return sheet.finish()
+    return sheet.finish(dict(zip(times, axes.lines, strict=True)))
 
 
 def _bars(
@@ -207,7 +190,7 @@ def _bars(
     # One very slow peer must not flatten the differences that matter.
     limit = min(max(*timed, copy), max(5 * copy, 1.5 * float(np.median(timed))))
     limit = max(limit, min(max(rivals), 2 * limit))
-    colours = [_ROLES.get((ours.get(m) or others[m]).role, _ROLES["peer"])[0] for m in labels]
+    colours = [_ROLES.get((ours.get(m) or others[m]).role, (GREY, ""))[0] for m in labels]
     rows = np.arange(len(labels))
     axes.barh(rows, np.minimum(times, limit), 0.5 if others else 0.7, color=colours)
     if others:
@@ -235,7 +218,7 @@ def _bars(
     axes.spines["bottom"].set_bounds(0, limit)
     for_labels = (3.5 if others else 2.45) / (axes.get_position().width * WIDTH)
     axes.set(xlim=(0, limit / (1 - for_labels)), ylim=(len(labels) - 0.45, -0.5))
-    brackets = "; in brackets, the time over that of the copy" * ceiling
+    brackets = "; in brackets, the time over that of the copy" if ceiling else ""
     axes.set_xlabel(f"time in µs (shorter is better){brackets}", loc="left")
 
 
@@ -260,17 +243,9 @@ def _heat(axes: Axes, sweep: Sequence[Record]) -> None:
         x = columns.index(config.get(across, 0))
         us = record.median_us
         shade[y, x] = math.log2(us / fastest) if us else np.nan
-        axes.text(
-            x,
-            y,
-            report.microseconds(us) if us else record.status,
-            ha="center",
-            va="center",
-            size=9,
-            parse_math=False,
-            color="white" if shade[y, x] > 0.62 * darkest else INK,
-            weight="bold" if us == fastest else "normal",
-        )
+        ink = "white" if shade[y, x] > 0.62 * darkest else INK
+        text = report.microseconds(us) if us else record.status
+        centred(axes, x, y, text, color=ink, weight="bold" if us == fastest else "normal")
     axes.imshow(shade, cmap="Greys", vmin=-0.1 * darkest, vmax=1.2 * darkest, aspect="auto")
     axes.set_xticks(range(len(columns)), [str(value) for value in columns])
     axes.set_yticks(range(len(rows)), [", ".join(map(str, row)) for row in rows])

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.sim import Launch
 from labkit.sim.memory import Ints
 from labkit.sim.profile.requests import turns_at
 from labkit.ui.banks import shared_adds
-from labkit.ui.picture import BLUE, GREEN, WIDTH, Picture, Sheet
+from labkit.ui.colours import BLUE, GREEN
+from labkit.ui.picture import WIDTH, Picture, Sheet
 
 _ROW = 1.6  # inches
 
@@ -71,9 +71,8 @@ def contention(
             heading = f"turns that a warp takes: {warps.mean():.1f} on average"
             left, top = (width / 2 + 0.7, top) if beside else (0.85, top + _ROW)
             _draw_turns(sheet.panel(left, top, across, _ROW - 0.8, heading), warps)
-    entries = [Patch(color=GREEN, label="global memory: a bin's busiest address")]
-    sheet.legend(entries + [Patch(color=BLUE, label="shared memory")] * on_chip)
-    return sheet.finish()
+    legend = {"global memory: a bin's busiest address": GREEN}
+    return sheet.finish(legend | {"shared memory": BLUE} if on_chip else legend)
 
 
 def _draw_bins(axes: Axes, queues: Ints, tallest: int) -> None:

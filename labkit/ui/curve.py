@@ -7,7 +7,8 @@ from typing import NamedTuple
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.bench.report import microseconds
-from labkit.ui.picture import BLUE, GREY, INK, RED, Picture, Sheet
+from labkit.ui.colours import BLUE, GREY, INK, RED
+from labkit.ui.picture import Picture, Sheet, centred
 
 WIDTH = 3.7  # inches
 _LOGARITHMIC = 10  # from this ratio of the slowest time to the fastest
@@ -21,7 +22,7 @@ class Point(NamedTuple):
 
 @lru_cache(256)
 def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
-    """At least one point must have a time."""
+    """Draw the points, with a ring round the `chosen` one. At least one must have a time."""
     timed = {point.label: point.us for point in points if point.us}
     title = _verdict(control, [point for point in points if point.us])
     sheet = Sheet(title, 1.15, width=WIDTH)
@@ -44,9 +45,7 @@ def curve(control: str, points: tuple[Point, ...], chosen: int) -> Picture:
     for x, point in enumerate(points):
         if not point.us:
             at = axes.get_xaxis_transform()
-            axes.text(
-                x, 0.5, "no time", transform=at, ha="center", va="center", rotation=90, c=GREY
-            )
+            centred(axes, x, 0.5, "no time", 10, transform=at, rotation=90, color=GREY)
     labels = [point.label for point in points]
     crowded = max(map(len, labels)) * len(labels) > 42
     axes.set_xticks(range(len(points)), labels, parse_math=False, size=6.2 if crowded else 8.5)

@@ -7,8 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from labkit.ui.colours import GREY, RED
 from labkit.ui.live import Live
-from labkit.ui.picture import GREY, RED, Picture
+from labkit.ui.picture import Picture
 from labkit.ui.text import describe
 
 LABEL_STYLE = {"description_width": "85px"}
@@ -34,17 +35,17 @@ def as_text(text: str, error: bool = False, small: bool = False) -> str:
         "white-space: pre-wrap; word-break: normal; overflow-wrap: break-word; line-height: 1.4; "
         f"margin: 0; padding: 4px 8px; border-left: 4px solid {RED if error else GREY}"
     )
-    style += "; font-size: 11.5px" * small
+    style += "; font-size: 11.5px" if small else ""
     return f'<pre style="{style}">{_escaped(text)}</pre>' if text else ""
 
 
 def small_print(text: str, bold: bool = False) -> str:
-    style = "font-size: 12px; line-height: 1.4" + "; font-weight: bold" * bold
+    style = f"font-size: 12px; line-height: 1.4; font-weight: {'bold' if bold else 'normal'}"
     return f'<div style="{style}">{_escaped(text)}</div>'
 
 
 def _captioned(picture: Picture) -> str:
-    return as_text(picture.caption, small=True) + picture._as_html()
+    return as_text(picture.caption, small=True) + picture.as_html()
 
 
 def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
@@ -54,19 +55,27 @@ def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
 
 
 def menu(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
-    """A `choice` that is only as wide as its words."""
-    control = choice(label, options, value)
-    control.style.description_width, control.layout.width = "initial", "max-content"
-    control.layout.margin = "2px 12px 2px 2px"
+    """A drop-down list, of values or of (text, value) pairs. The first is the default."""
+    layout = {"width": "max-content", "margin": "2px 12px 2px 2px"}
+    chosen = {} if value is None else {"value": value}
+    return widgets.Dropdown(
+        description=label, options=options, style=_WHOLE_LABEL, layout=layout, **chosen
+    )
+
+
+def button(label: str, action: Callable[[], None], width: str = "auto") -> widgets.Button:
+    control = widgets.Button(description=label, layout={"width": width})
+    control.on_click(lambda _: action())
     return control
 
 
-def choice(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
-    """A drop-down list, of values or of (text, value) pairs. The first is the default."""
-    menu = widgets.Dropdown(description=label, options=options, style=LABEL_STYLE)
-    if value is not None:
-        menu.value = value
-    return menu
+def row(*parts: widgets.Widget) -> widgets.HBox:
+    """Widgets side by side, which wrap where the page is narrow."""
+    return widgets.HBox(parts, layout={"flex_flow": "row wrap"})
+
+
+def column(*parts: widgets.Widget) -> widgets.VBox:
+    return widgets.VBox(parts, layout={"max_width": "930px"})
 
 
 class Explorer(Live):
@@ -82,17 +91,27 @@ class Explorer(Live):
         self._held = False
         for control in controls.values():
             control.observe(lambda _: self.redraw(), "value")
-        style = widgets.HTML(_BAR_STYLE, layout={"display": "none"})
-        bar = widgets.HBox([*controls.values(), style], layout={"flex_flow": "row wrap"})
-        bar.add_class("labkit-bar")
-        self.widget = widgets.VBox([bar, self._status, self._image], layout={"max_width": "930px"})
+        bar = row(*controls.values(), widgets.HTML(_BAR_STYLE, layout={"display": "none"}))
+        self.widget = column(bar.add_class("labkit-bar"), *self._under_the_controls())
         self.widget.add_class("labkit-explorer")
 
+    def _under_the_controls(self) -> Sequence[widgets.Widget]:
+        return self._status, self._image
+
     def redraw(self) -> None:
-        if not self._held:
-            with self._busy(WORKING):
-                self.picture = self._draw(**self._values())
-                self._image.value = _captioned(self.picture)
+        """A widget's callback has no cell to fail in, so an error is shown in the widget."""
+        if self._held:
+            return
+        self._status.value, self.error = f"<i>{WORKING}</i>", "Interrupted."
+        try:
+            self.picture = self._draw(**self._values())
+            self._image.value, self.error = _captioned(self.picture), None
+        except Exception as error:
+            self.error = describe(error)
+        finally:
+            self._image.layout.display = "none" if self.error else None
+            self._status.value = as_text(self.error or "", error=True)
+            self._update_stills()
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -106,20 +125,5 @@ class Explorer(Live):
         finally:
             self._held = held
 
-    @contextmanager
-    def _busy(self, message: str) -> Iterator[None]:
-        """A widget's callback has no cell to fail in, so its error is shown in the widget."""
-        self._status.value = f"<i>{message}</i>"
-        self.error = "Interrupted."
-        try:
-            yield
-            self.error = None
-        except Exception as error:
-            self.error = describe(error)
-        finally:
-            self._image.layout.display = "none" if self.error else None
-            self._status.value = as_text(self.error or "", error=True)
-            self._update_stills()
-
-    def _still(self) -> tuple[str, Picture | None]:
+    def still(self) -> tuple[str, Picture | None]:
         return as_text(self.error or "", error=True) or self._image.value, self.picture

@@ -1,5 +1,6 @@
 """Which program, warp or thread touched each element of each tensor."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,27 +11,27 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from labkit.sim import Access, Launch, Trace
+from labkit.sim.access import AccessKind
 from labkit.sim.cards import WARP
 from labkit.sim.memory import Buffer, Ints
 from labkit.sim.placement import Placement, explained
-from labkit.ui.picture import GREY, INK, PALE, PART_COLOURS, PROGRAM_COLOURS, WIDTH, Picture, Sheet
+from labkit.ui.colours import GREY, PALE, PART_COLOURS, PROGRAM_COLOURS
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred
 
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
 _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
 _CELL = 0.27  # inches, at most
 _PACKED_HEIGHT = 3.0
-_VERBS = {"load": "loaded", "store": "stored", "atomic": "updated atomically"}
-_SHARED = "#4d4d4d"
-_COLOURS = {
-    "program": PROGRAM_COLOURS,
-    "access": PART_COLOURS,
-    "warp": PROGRAM_COLOURS,
-    "thread": PROGRAM_COLOURS,
+_VERBS: dict[AccessKind, str] = {
+    "load": "loaded",
+    "store": "stored",
+    "atomic": "updated atomically",
 }
+_SHARED = "#4d4d4d"
 _OWNERS = {
     "program": "programs",
     "access": "accesses, in order",
@@ -52,7 +53,7 @@ def last_launch(run: Launch | Trace) -> Launch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Flattened:
     """A tensor as rows and columns: its last axis across, and all the others stacked."""
 
     shape: tuple[int, ...]
@@ -86,12 +87,9 @@ class Layout:
             down, across = "index", "+ offset"
             axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y * self.columns:.0f}"))
         down, across = names or (down, across)
-        axes.xaxis.set_major_locator(
-            MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8], min_n_ticks=1)
-        )
-        axes.yaxis.set_major_locator(
-            MaxNLocator(4, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1)
-        )
+        ticks: dict[str, Any] = {"integer": True, "steps": [1, 2, 4, 8], "min_n_ticks": 1}
+        axes.xaxis.set_major_locator(MaxNLocator("auto", **ticks))
+        axes.yaxis.set_major_locator(MaxNLocator(4, **ticks))
         axes.set_xlabel(across, labelpad=1)
         if len(self.shape) > 1 or self.folded:
             axes.set_ylabel(down, labelpad=2)
@@ -100,7 +98,7 @@ class Layout:
         axes.spines[:].set_visible(False)
 
 
-def _masked_places(access: Access, layout: Layout) -> Ints:
+def _masked_places(access: Access, flat: Flattened) -> Ints:
     """Where the masked lanes would have been. Those past the end of a row stay beside it."""
     buffer = access.buffer
     if access.block is None or access.mask is None or not buffer.nbytes:
@@ -117,10 +115,10 @@ def _masked_places(access: Access, layout: Layout) -> Ints:
     shift = (offsets - anchor[:, None]) // along
     beside = (len(buffer.shape) > 1) & (np.diff(offsets) == along).all(axis=1, keepdims=True)
     shift = np.where(beside, shift, 0)[~on]
-    places = layout.place(_unbounded(buffer, offsets[~on] - shift * along))
+    places = flat.place(_unbounded(buffer, offsets[~on] - shift * along))
     places[1] += shift
-    if len(buffer.shape) <= 1 and not layout.folded:  # one line, which the lanes simply continue
-        places = np.array([0 * shift, places[0] * layout.columns + places[1]])
+    if len(buffer.shape) <= 1 and not flat.folded:  # one line, which the lanes simply continue
+        places = np.array([0 * shift, places[0] * flat.columns + places[1]])
     return places
 
 
@@ -139,15 +137,15 @@ class Footprint:
         self, accesses: list[Access], by: str = "program", threads: Sequence[Ints] = ()
     ) -> None:
         """To go by warp or thread, it needs the `threads` of each access's lanes."""
-        self.colours = _COLOURS[by]
-        self.layout = layout = Layout(accesses[0].buffer.shape)
-        places = np.concatenate([layout.place(a.indices) for a in accesses], axis=1)
+        self.colours = PART_COLOURS if by == "access" else PROGRAM_COLOURS
+        self.flat = flat = Flattened(accesses[0].buffer.shape)
+        places = np.concatenate([flat.place(a.indices) for a in accesses], axis=1)
         owners = [a.program if by == "program" else i for i, a in enumerate(accesses)]
         programs = np.repeat(owners, [a.offsets.size for a in accesses])
         if threads:
             programs = np.concatenate(threads) // (WARP if by == "warp" else 1)
-        masked = np.concatenate([_masked_places(a, layout) for a in accesses], axis=1)
-        size = np.array([[layout.rows], [layout.columns]])
+        masked = np.concatenate([_masked_places(a, flat) for a in accesses], axis=1)
+        size = np.array([[flat.rows], [flat.columns]])
         reach = np.maximum(size, [[8], [128]])  # masked lanes further out are not drawn
         near = ((masked >= -reach) & (masked < size + reach)).all(axis=0)
         masked, self.cut = masked[:, near], not near.all()
@@ -159,9 +157,9 @@ class Footprint:
         self.last = np.full(shape, -1)
         np.maximum.at(self.last, cells, programs)
         # Neighbours that merely share a cell of a shrunken picture share no element.
-        keys = np.unique(np.stack([places[0] * layout.columns + places[1], programs]), axis=1)[0]
-        twice = np.array(np.divmod(keys[1:][np.diff(keys) == 0], layout.columns))
-        self.complete = np.unique(keys).size == math.prod(layout.shape)
+        keys = np.unique(np.stack([places[0] * flat.columns + places[1], programs]), axis=1)[0]
+        twice = np.array(np.divmod(keys[1:][np.diff(keys) == 0], flat.columns))
+        self.complete = np.unique(keys).size == math.prod(flat.shape)
         self.shared = np.zeros(shape, bool)
         self.shared[tuple((twice - self.low[:, None]) // self.scale[:, None])] = True
         masked = np.unique(masked, axis=1)  # one that falls on a touched element is not marked
@@ -182,8 +180,8 @@ class Footprint:
         image[self.shared] = to_rgb(_SHARED)
         image = np.dstack([image, self.last >= 0])
         (top, left), (bottom, right) = self.low - 0.5, self.low + self.scale * self.last.shape - 0.5
-        rows, columns = self.layout.rows, self.layout.columns
-        spare = rows * columns - math.prod(self.layout.shape)
+        rows, columns = self.flat.rows, self.flat.columns
+        spare = rows * columns - math.prod(self.flat.shape)
         axes.add_patch(Rectangle((-0.5, -0.5), columns, rows, color=PALE, lw=0, zorder=0))
         axes.add_patch(
             Rectangle((columns - spare - 0.5, rows - 1.5), spare, 1, color="white", zorder=0)
@@ -197,11 +195,7 @@ class Footprint:
         size = min(8.5, 46 * cell, 100 * cell / len(str(self.last.max())))
         if size > 5.9 and self.last.size <= 512:
             for row, column in np.argwhere((self.last >= 0) & ~self.shared):
-                text: dict[str, Any] = {"size": size, "color": INK, "ha": "center"}
-                number = str(self.last[row, column])
-                axes.text(
-                    column + self.low[1], row + self.low[0], number, va="center_baseline", **text
-                )
+                centred(axes, column + self.low[1], row + self.low[0], self.last[row, column], size)
         side = min(5.0, max(40 * cell, 1.0))
         axes.plot(self.masked[1], self.masked[0], "x", color=GREY, ms=side, mew=side / 5)
         axes.set(xlim=(left, right), ylim=(bottom, top))
@@ -229,21 +223,13 @@ def touched(
     launch = last_launch(run)
     names = arguments or tuple(buffer.name for buffer in launch.buffers)
     by_thread = _first_threads(launch, names, arch) if by in ("warp", "thread") else None
-    panels = [
-        (
-            f"{name}, {verb}",
-            Footprint(accesses, by, [by_thread[a] for a in accesses] if by_thread else ()),
-        )
-        for name in names
-        for kind, verb in _VERBS.items()
-        if (
-            accesses := [
-                a
-                for a in launch.select(name)
-                if a.kind == kind and (by_thread is None or a in by_thread)
-            ]
-        )
-    ]
+    panels = []
+    for name, (kind, verb) in itertools.product(names, _VERBS.items()):
+        if accesses := [
+            a for a in launch.select(name, kind) if by_thread is None or a in by_thread
+        ]:
+            threads = [by_thread[access] for access in accesses] if by_thread else ()
+            panels.append((f"{name}, {verb}", Footprint(accesses, by, threads)))
     programs = math.prod(launch.grid)
     footprints = [footprint for _, footprint in panels]
     boxes, height = _flow(footprints, width) if width >= WIDTH else _pack(footprints, width)
@@ -257,7 +243,7 @@ def touched(
         )
         if len(by_thread) < sum(len(launch.select(name)) for name in names):
             remarks.append("Loads that the compiler drops, and the TMA's accesses, have no thread.")
-    if any(footprint.layout.folded for footprint in footprints):
+    if any(footprint.flat.folded for footprint in footprints):
         remarks.append("A long vector is folded into lines.")
     if any(footprint.cut for footprint in footprints):
         remarks.append("Masked lanes far outside are not drawn.")
@@ -271,9 +257,8 @@ def touched(
         panel = sheet.panel(left, top, across, down, name)
         rows, columns = footprint.high - footprint.low
         footprint.draw(panel, min(across / columns, down / rows))
-        footprint.layout.label(panel, axes if len(footprint.layout.shape) > 1 else None)
-    sheet.legend(_legend(footprints, by))
-    return sheet.finish()
+        footprint.flat.label(panel, axes if len(footprint.flat.shape) > 1 else None)
+    return sheet.finish(_legend(footprints, by))
 
 
 def _first_threads(launch: Launch, names: Sequence[str], arch: str | None) -> dict[Access, Ints]:
@@ -287,7 +272,7 @@ def _flow(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
     """Place panels left to right, then down. Gives their total height too."""
     boxes, left, top, tallest = [], 0.7, 0.3, 0.0
     for footprint in footprints:
-        wide = footprint.high[1] - footprint.low[1] > 24 and footprint.layout.rows < 24
+        wide = footprint.high[1] - footprint.low[1] > 24 and footprint.flat.rows < 24
         across, down = footprint.size(width - 0.9 if wide else width / 2 - 0.85, 3.2)
         if left + max(across, 1.8) > width - 0.1:
             left, top, tallest = 0.7, top + tallest + 0.8, 0.0
@@ -319,21 +304,18 @@ def _pack(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
     return boxes, max(top + down for _, top, _, down in boxes) + 0.4
 
 
-def _legend(footprints: list[Footprint], by: str) -> list[Artist]:
-    owners = {
-        int(p) for footprint in footprints for p in np.unique(footprint.last[~footprint.shared])
-    }
-    programs = sorted(owners - {-1})
-    entries: list[Artist] = [
-        Patch(color=_COLOURS[by][p % len(_COLOURS[by])], label=f"{by} {p}")
-        for p in (programs if len(programs) <= 4 else programs[:2])
-    ]
-    if len(programs) > 4:
-        entries[-1].set_label(f"{by} {programs[1]}, and so on")
+def _legend(footprints: list[Footprint], by: str) -> dict[str, str | Artist]:
+    seen = {int(p) for each in footprints for p in np.unique(each.last[~each.shared])}
+    owners = sorted(seen - {-1})
+    legend: dict[str, str | Artist] = {}
+    for owner in owners if len(owners) <= 4 else owners[:2]:
+        more = ", and so on" if len(owners) > 4 and legend else ""
+        colours = footprints[0].colours
+        legend[f"{by} {owner}{more}"] = colours[owner % len(colours)]
     if any(footprint.shared.any() for footprint in footprints):
-        entries.append(Patch(color=_SHARED, label=f"more than one {by}"))
+        legend[f"more than one {by}"] = _SHARED
     if not all(footprint.complete for footprint in footprints):
-        entries.append(Patch(color=PALE, label="untouched"))
+        legend["untouched"] = PALE
     if any(footprint.masked.size for footprint in footprints):
-        entries.append(Line2D([], [], ls="", marker="x", color=GREY, label="masked lane"))
-    return entries
+        legend["masked lane"] = Line2D([], [], ls="", marker="x", color=GREY)
+    return legend

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,22 +10,23 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 import torch
 
+from labkit._tables import counted
 from labkit.bench import Record
 from labkit.bench.cases import Result
+from labkit.bench.labbook.entries import DEFAULT_BOOK
 from labkit.bench.sweep import Setting, Sweep, size_of
 from labkit.sim import KernelError
 from labkit.sim.cards import CARDS
 from labkit.sim.profile import Profile
 from labkit.ui import reason, stopwatch
-from labkit.ui.explorer import WORKING, Explorer, as_text, menu, slider, small_print
+from labkit.ui.explorer import WORKING, Explorer, as_text, menu, row, slider, small_print
 from labkit.ui.footprint import touched
-from labkit.ui.labbook import BOOK
 from labkit.ui.picture import NARROW, Picture, Sheet
-from labkit.ui.text import counted, describe
+from labkit.ui.simulated import Simulated, simulate
+from labkit.ui.text import describe
 from labkit.ui.times import MeasuredTimes, Times
-from labkit.ui.trial import Trial, attempt
 
-Draw = Callable[[Trial, Mapping[str, Any]], Picture]  # it gets the values of all the controls
+Draw = Callable[[Simulated, Mapping[str, Any]], Picture]  # it gets the values of all the controls
 
 _OWN_CONTROLS = ("picture", "arch")
 _LEFT, _RIGHT = "0 0 370px", "1 1 400px"  # the columns, as CSS flex
@@ -38,16 +39,16 @@ def explore(
     reference: Callable[..., Result] | None = None,
     tolerance: float | None = None,
     start: Setting | None = None,
-    book: str | os.PathLike[str] = BOOK,
+    book: str | os.PathLike[str] = DEFAULT_BOOK,
     **choices: Iterable[Any],
 ) -> "KernelExplorer":
     """An explorer for `launcher(*inputs(device), **setting)`, with a control for each keyword.
 
     Args:
         launcher: A Python function that launches your kernel, and returns its result.
-        inputs: Gives the launcher's positional arguments on a `torch.device`. Those on the CPU are
-            simulated and drawn, so keep them small; those on a GPU are timed. If it has an
-            argument with a control's name, it gets that control, and the launcher does not.
+        inputs: Gives the launcher's positional arguments on a `torch.device`. Those for the CPU go
+            to a fake GPU and are drawn, so keep them small; those on a GPU are timed. If it has
+            an argument with a control's name, it gets that control, and the launcher does not.
         reference: Gives the right result for the same arguments. A wrong one gets no time.
         tolerance: The largest error, over the largest right value. By default it suits the dtype.
         start: The values to open on. By default, the first of each list.
@@ -80,7 +81,7 @@ def explore(
         chapter="explore",
         role="reader",
     )
-    arguments = sweep.arguments(torch.device("cpu"), _opening(sweep, start or {}))
+    arguments = sweep.arguments(torch.device("cpu"), _start_of(sweep, start or {}))
     if reference and tolerance is None:
         sweep = replace(sweep, tolerance=_usual_tolerance(reference(*arguments)))
     return KernelExplorer(sweep, start or {}, book=book)
@@ -97,7 +98,7 @@ def _values_of(name: str, given: Iterable[Any]) -> list[Any]:
     return values
 
 
-def _opening(sweep: Sweep, start: Setting) -> Setting:
+def _start_of(sweep: Sweep, start: Setting) -> Setting:
     for name, value in start.items():
         if value not in sweep.choices.get(name, ()):
             raise ValueError(f"start has {name}={value!r}, which is not among the choices")
@@ -105,7 +106,7 @@ def _opening(sweep: Sweep, start: Setting) -> Setting:
 
 
 def _usual_tolerance(expected: Any) -> float:
-    """Room for a few roundings, and for sums in another order."""
+    """The default tolerance has room for a few roundings, and for sums in another order."""
     parts = expected if isinstance(expected, tuple) else (expected,)
     if not parts or not all(isinstance(part, torch.Tensor) for part in parts):
         raise TypeError("reference must return a tensor, or a tuple of tensors")
@@ -113,13 +114,13 @@ def _usual_tolerance(expected: Any) -> float:
     return max(4 * max(steps), 1e-5) if steps else 0.0
 
 
-def footprints(*tensors: str, title: Callable[[Trial], str] | None = None) -> dict[str, Draw]:
+def footprints(*tensors: str, title: Callable[[Simulated], str] | None = None) -> dict[str, Draw]:
     """Pictures of who touched these tensors, or all of them."""
 
-    def draw(by: Any, trial: Trial, _: Mapping[str, Any]) -> Picture:
-        heading = title(trial) if title else None
-        used = dict.fromkeys(a.argument for a in trial.launch.accesses if not a.buffer.on_chip)
-        return touched(trial.launch, *(tensors or used), by=by, title=heading, width=NARROW)
+    def draw(by: Any, run: Simulated, _: Mapping[str, Any]) -> Picture:
+        heading = title(run) if title else None
+        used = dict.fromkeys(a.argument for a in run.launch.accesses if not a.buffer.on_chip)
+        return touched(run.launch, *(tensors or used), by=by, title=heading, width=NARROW)
 
     return {f"by {by}": partial(draw, by) for by in ("program", "warp", "thread")}
 
@@ -130,16 +131,17 @@ class _View(NamedTuple):
     picture: Picture | None = None
     profile: Profile | None = None
     summary: str = ""
-    remarks: tuple[str, ...] = ()
+    remarks: str = ""  # as HTML
     size: tuple[str, int] = ("", 0)  # of the drawn input
     error: str | None = None
     fails: bool = False  # whether the error is the kernel's, so that it must get no time
 
 
 class KernelExplorer(Explorer):
-    """`controls` has the sweep's choices, then any that are given here, `picture` and `arch`.
+    """The time, the reason and a picture for each setting of a sweep.
 
-    `simulator` names those controls that are options of `labkit.simulate`.
+    `controls` has the sweep's choices, then any that are given here, `picture` and `arch`.
+    `simulator` names those controls that are options of `labkit.sim.run`.
     """
 
     def __init__(
@@ -149,7 +151,7 @@ class KernelExplorer(Explorer):
         pictures: Mapping[str, Draw] | None = None,
         *,
         simulator: Iterable[str] = (),
-        book: str | os.PathLike[str] = BOOK,
+        book: str | os.PathLike[str] = DEFAULT_BOOK,
         **others: widgets.Widget,
     ) -> None:
         self.reason = ""
@@ -160,26 +162,25 @@ class KernelExplorer(Explorer):
         # The last setting that had a profile, that profile, and what was said to have changed.
         self._compared: tuple[dict[str, str], Profile, str] | None = None
         self._views = lru_cache(1024)(self._make_view)
-        self._trials = lru_cache(16)(self._make_trial)
+        self._runs = lru_cache(16)(self._simulate)
         device = stopwatch.gpu()
         self._times = MeasuredTimes(sweep, device, book, self._timed) if device else Times(sweep)
         self._reason, self._remarks, self._caption, self._error = (widgets.HTML() for _ in range(4))
 
-        opening = _opening(sweep, start)
-        controls = {name: _control(name, sweep.choices[name], opening[name]) for name in opening}
+        first = _start_of(sweep, start)
+        controls = {name: _control(name, sweep.choices[name], first[name]) for name in first}
         for name, control in controls.items():  # these run before the redraw that follows
             control.observe(lambda _, name=name: setattr(self, "_axis", name), "value")
-        controls |= others | {"picture": menu("picture", list(self._pictures)), "arch": _archs()}
-        super().__init__(lambda **_: _blank(), **controls)
+        controls |= others | {"picture": menu("picture", list(self._pictures))}
+        super().__init__(lambda **_: _blank(), **controls, arch=_archs(device))
+        self.redraw()
 
+    def _under_the_controls(self) -> Sequence[widgets.Widget]:
         self._left = widgets.VBox([self._times.widget, self._reason, self._remarks])
         self._right = widgets.VBox([self._error, self._image, self._caption])
         self._left.layout.flex, self._right.layout.flex = _LEFT, _RIGHT
-        self._body = widgets.HBox([self._left, self._right], layout={"flex_flow": "row wrap"})
-        bar, status, _ = self.widget.children
-        tools = widgets.HBox([*self._times.buttons, status], layout={"flex_flow": "row wrap"})
-        self.widget.children = bar, tools, self._body
-        self.redraw()
+        self._body = row(self._left, self._right)
+        return row(*self._times.buttons, self._status), self._body
 
     @property
     def time(self) -> Record | None:
@@ -201,37 +202,33 @@ class KernelExplorer(Explorer):
         finally:
             self._show(view)
 
-    def _make_trial(self, indices: tuple[int, ...]) -> Trial:
+    def _simulate(self, indices: tuple[int, ...]) -> Simulated:
         values = self._values()
         setting = {name: values[name] for name in self._sweep.choices}
-        return attempt(self._sweep, setting, **{name: values[name] for name in self._simulator})
+        return simulate(self._sweep, setting, **{name: values[name] for name in self._simulator})
 
     def _make_view(self, indices: tuple[int, ...]) -> _View:
-        """Like `_make_trial`, it reads the controls. Their `indices` are the key of its cache."""
+        """The view for the controls as they stand. Their `indices` only serve as its cache key."""
         names = [*self._sweep.choices, *self._simulator]
-        trial = self._trials(tuple(self.controls[name].index for name in names))
-        view = _View(error=trial.fault or trial.skipped, fails=bool(trial.fault))
-        if not trial.launches:
+        run = self._runs(tuple(self.controls[name].index for name in names))
+        view = _View(error=run.fault or run.skipped, fails=bool(run.fault))
+        if not run.launches:
             return view
-        view = view._replace(size=size_of(trial.arguments, trial.result))
         try:
-            view = _with_reason(view, trial)
-        except Exception as error:  # the simulator takes some kernels that the compiler refuses
-            view = view._replace(error=trial.fault or describe(error), fails=True)
-        try:
+            view = _with_reason(view._replace(size=size_of(run.arguments, run.result)), run)
             values = self._values()
-            return view._replace(picture=self._pictures[values["picture"]](trial, values))
+            return view._replace(picture=self._pictures[values["picture"]](run, values))
         except Exception as error:
             return view._replace(error=view.error or describe(error))
 
     def _show(self, view: _View) -> None:
         self._view, self.error = view, view.error
         self.picture = view.picture or self.picture
-        self._image.value = view.picture._as_html() if view.picture else ""
+        self._image.value = view.picture.as_html() if view.picture else ""
         self._error.value = as_text(view.error or "", error=True, small=True)
         self.reason = "\n".join(filter(None, [view.summary, self._changes(view.profile)]))
         self._reason.value = as_text(self.reason, small=True)
-        self._remarks.value = _folded(view.remarks)
+        self._remarks.value = view.remarks
         values = self._values()
         self._times.show({n: values[n] for n in self._sweep.choices}, self._axis, view.fails)
         self._status.value = ""
@@ -250,14 +247,15 @@ class KernelExplorer(Explorer):
         return text
 
     def _timed(self) -> None:
-        """The caption depends on the time, which may come later than the picture."""
+        """Write the caption, which depends on a time that may come later than the picture."""
         view, (shapes, drawn_bytes) = self._view, self._view.size
-        smaller = "a smaller input than was timed: " * (drawn_bytes < self._times.timed_bytes)
+        is_smaller = drawn_bytes < self._times.timed_bytes
+        smaller = "a smaller input than was timed: " if is_smaller else ""
         caption = small_print(f"The picture and the counts are for {smaller}{shapes}.")
         self._caption.value = caption if view.picture else ""
         self._update_stills()
 
-    def _still(self) -> tuple[str, Picture | None]:
+    def still(self) -> tuple[str, Picture | None]:
         setting = ", ".join(f"{c.description} = {c.value}" for c in self.controls.values())
         columns = "".join(
             f'<div style="flex: {box.layout.flex}; min-width: 0">'
@@ -268,27 +266,21 @@ class KernelExplorer(Explorer):
         return small_print(setting) + page, self._view.picture
 
 
-def _with_reason(view: _View, trial: Trial) -> _View:
-    warnings = tuple(f"Warning: {warning}" for warning in trial.warnings)
+def _with_reason(view: _View, run: Simulated) -> _View:
+    notices = "".join(small_print(f"Warning: {warning}") for warning in run.warnings)
     try:
-        profile = trial.profile
+        profile = run.profile
     except KernelError as error:
-        trial.launch.compile(trial.launch.arch)  # if that is the cause, it has the real error
-        return view._replace(summary=f"No counts: {error}", remarks=warnings)
+        return view._replace(summary=f"No counts: {error}", remarks=notices)
     summary = reason.summary(profile)
-    if len(trial.launches) > 1:
-        summary = f"The largest of {len(trial.launches)} launches:\n{summary}"
-    remarks = (*warnings, *reason.remarks(profile))
-    return view._replace(profile=profile, summary=summary, remarks=remarks)
-
-
-def _folded(remarks: tuple[str, ...]) -> str:
-    if not remarks:
-        return ""
-    heading = f"<summary>{counted(len(remarks), 'remark')} on this setting</summary>"
-    return (
-        f'<details style="font-size: 12px">{heading}{"".join(map(small_print, remarks))}</details>'
-    )
+    if run.launches > 1:
+        summary = f"The largest of {run.launches} launches:\n{summary}"
+    # The drawn input is small on purpose, so its grid gets no remark.
+    remarks = [small_print(str(each)) for each in profile.remarks if each.kind != "small-grid"]
+    if remarks:
+        heading = f"<summary>{counted(len(remarks), 'remark')} on this setting</summary>"
+        notices += f'<details style="font-size: 12px">{heading}{"".join(remarks)}</details>'
+    return view._replace(profile=profile, summary=summary, remarks=notices)
 
 
 def _control(name: str, values: Any, value: Any) -> widgets.Widget:
@@ -298,13 +290,10 @@ def _control(name: str, values: Any, value: Any) -> widgets.Widget:
     return control
 
 
-def _archs() -> widgets.Widget:
-    """It opens on this machine's GPU, or else on that of the recordings."""
-    archs = [90, 80, 120]
-    if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        archs = [10 * major + minor, *archs]
-    names = {f"sm_{n}": CARDS[n].name.split(" ", 1)[1] for n in archs if n in CARDS}
+def _archs(device: torch.device | None) -> widgets.Widget:
+    """The menu of cards opens on this machine's GPU, or else on that of the recordings."""
+    archs = stopwatch.arch_of(device), 90, 80, 120
+    names = {f"sm_{n}": CARDS[n].name.split(" ", 1)[1] for n in archs}
     return menu("compile for", [(f"{card} ({arch})", arch) for arch, card in names.items()])
 
 

@@ -8,15 +8,15 @@ from IPython.display import DisplayHandle, display
 
 from labkit.ui.picture import Picture
 
-HOW_TO_REVIVE = (
+_STILL_NOTICE = (
     "This is a still picture. To bring it to life, run the cells above and then this one, "
     "or choose Run All Cells from the Run menu."
 )
-_CUT_OFF = ".jupyter-widgets-disconnected"  # as a widget is when its kernel restarts
+_DISCONNECTED = ".jupyter-widgets-disconnected"  # as a widget is when its kernel restarts
 # JupyterLab puts an error where a saved widget was. That is the output just before a still.
-_HIDE_THE_DEAD = (
+_HIDE_LOST_WIDGETS = (
     ".jp-OutputArea-child:has(> .lm-Panel):has(+ .jp-OutputArea-child .labkit-still)"
-    f":not(:has(.labkit-live:not({_CUT_OFF}))) {{display: none}}"
+    f":not(:has(.labkit-live:not({_DISCONNECTED}))) {{display: none}}"
 )
 
 
@@ -28,20 +28,20 @@ class _Frame(widgets.VBox):
 class Live:
     """Displays as two outputs: `widget`, and a still that the widget hides for as long as it lives.
 
-    A subclass sets `widget`, and defines `_still`. It calls `_update_stills` after a change, so
+    A subclass sets `widget`, and defines `still`. It calls `_update_stills` after a change, so
     that the notebook is saved with what the reader last saw.
     """
 
     widget: widgets.Widget
     _stills: tuple[tuple[DisplayHandle, str], ...] = ()  # each with its name in the page
 
-    def _still(self) -> tuple[str, Picture | None]:
+    def still(self) -> tuple[str, Picture | None]:
         """What is on show: as HTML, and as a picture for viewers that take no HTML."""
         raise NotImplementedError
 
     def _ipython_display_(self) -> None:
         name = f"labkit-{uuid.uuid4().hex}"
-        rule = f"body:has(.{name}-live:not({_CUT_OFF})) .{name} {{display: none}}"
+        rule = f"body:has(.{name}-live:not({_DISCONNECTED})) .{name} {{display: none}}"
         cover = widgets.HTML(f"<style>{rule}</style>")
         cover.layout.display = "none"
         frame = _Frame([self.widget, cover])
@@ -54,10 +54,10 @@ class Live:
             handle.update(self._bundle(name), raw=True)
 
     def _bundle(self, name: str) -> dict[str, Any]:
-        body, picture = self._still()
+        body, picture = self.still()
         page = (
             f'<div class="labkit-still {name} tex2jax_ignore mathjax_ignore">'
-            f"<style>{_HIDE_THE_DEAD}</style><p><i>{HOW_TO_REVIVE}</i></p>{body}</div>"
+            f"<style>{_HIDE_LOST_WIDGETS}</style><p><i>{_STILL_NOTICE}</i></p>{body}</div>"
         )
-        fallback = picture._repr_mimebundle_()[0] if picture else {}
-        return fallback | {"text/html": page, "text/plain": HOW_TO_REVIVE}
+        fallback = {"image/png": picture.base64} if picture else {}
+        return fallback | {"text/html": page, "text/plain": _STILL_NOTICE}

@@ -1,41 +1,30 @@
-"""The book's one look: its colours, and figures that display themselves without pyplot."""
+"""Figures that display themselves without pyplot, all with one look."""
 
 import base64
 import html
 import io
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 
-# From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, YELLOW = "#56B4E9", "#F0E442"
-INK, GREY, PALE = "#222222", "#8a8a8a", "#eeeeee"
-# Lighter, so that black digits show on them. Nine, so a power-of-two grid never lines them up.
-PROGRAM_COLOURS = (
-    "#8ecbf0",
-    "#f3c566",
-    "#66c5ab",
-    "#e0afca",
-    "#f5ee8e",
-    "#eb9e66",
-    "#b5b5e6",
-    "#b8de8f",
-    "#d2b48c",
-)
-PART_COLOURS = ("#e4d7f2", "#b99bdb", "#f3dcea", "#d29ac0")  # for one program's warps or accesses
-RIGHT, WRONG = PROGRAM_COLOURS[0], "#f08a4b"  # for elements that are as they should be, or not
+from labkit.ui.colours import INK
 
 WIDTH = 9.0  # inches
 NARROW = 5.4  # for a picture that has an explorer's time and reason beside it
 _DPI = 100
 _LINE = 0.19  # inches per line of small text
+
+Legend = Mapping[str, str | Artist]  # for each label, a colour or a sample of what it names
 
 
 @dataclass(frozen=True)
@@ -47,16 +36,20 @@ class Picture:
     notes: tuple[str, ...] = field(default=(), repr=False)
     caption: str = field(default="", repr=False)  # for an explorer to show beside it, as text
 
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.png).decode()
+
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": "<picture>"}
+        data = {"image/png": self.base64, "text/plain": "<picture>"}
         return data, {"image/png": {"alt": self.title}}
 
-    def _as_html(self) -> str:
-        """For a widget. Its title and notes are its alt text."""
+    def as_html(self) -> str:
+        """An image for a widget, with the title and the notes as its alt text."""
         words = f"{self.title}. {' '.join(self.notes)}".strip().encode(errors="replace").decode()
         return (
             f'<img class="labkit-picture" alt="{html.escape(words)}" style="max-width: 100%" '
-            f'src="data:image/png;base64,{base64.b64encode(self.png).decode()}">'
+            f'src="data:image/png;base64,{self.base64}">'
         )
 
 
@@ -103,25 +96,44 @@ class Sheet:
         axes.spines[["top", "right"]].set_visible(False)
         return axes
 
-    def legend(self, entries: Iterable[Artist]) -> None:
-        """It starts a third of an inch above the end of the height that the sheet was given."""
-        handles = list(entries)
-        self.figure.legend(
-            handles=handles,
-            loc="upper left",
-            bbox_to_anchor=(0.005, 1 - self._legend_top / self._height),
-            ncols=3 if self._narrow else max(len(handles), 1),
-            frameon=False,
-            fontsize=9,
-            columnspacing=1.3,
-            handlelength=1.4,
-            handletextpad=0.5,
-        )
-
-    def finish(self) -> Picture:
+    def finish(self, legend: Legend | None = None) -> Picture:
+        """A legend takes the last third of an inch of the height that the sheet was given."""
+        if legend:
+            self.figure.legend(
+                [Patch(color=each) if isinstance(each, str) else each for each in legend.values()],
+                list(legend),
+                loc="upper left",
+                bbox_to_anchor=(0.005, 1 - self._legend_top / self._height),
+                ncols=3 if self._narrow else len(legend),
+                frameon=False,
+                fontsize=9,
+                columnspacing=1.3,
+                handlelength=1.4,
+                handletextpad=0.5,
+            )
         buffer = io.BytesIO()
         FigureCanvasAgg(self.figure).print_png(buffer, metadata={"Software": None})
         return Picture(self._title, buffer.getvalue(), self._notes)
+
+
+def centred(axes: Axes, x: float, y: float, text: object, size: float = 9, **style: Any) -> None:
+    style.setdefault("color", INK)
+    axes.text(x, y, str(text), ha="center", va="center", size=size, parse_math=False, **style)
+
+
+def draw_cells(
+    axes: Axes, colours: ArrayLike, labels: ArrayLike = (), size: float = 8.5, gap: float = 1
+) -> None:
+    """Fill the axes with a matrix of cells, `gap` points apart. Row 0 is at the top."""
+    rows, columns = np.shape(colours)
+    image = to_rgba_array(np.ravel(colours).tolist()).reshape(rows, columns, 4)
+    axes.imshow(image, aspect="auto", interpolation="nearest")
+    if gap:
+        axes.vlines(np.arange(columns + 1) - 0.5, -0.5, rows - 0.5, color="white", lw=gap)
+        axes.hlines(np.arange(rows + 1) - 0.5, -0.5, columns - 0.5, color="white", lw=gap)
+    for (row, column), label in np.ndenumerate(np.atleast_2d(labels)):
+        centred(axes, column, row, label, size)
+    axes.spines[:].set_visible(False)
 
 
 def _wrapped(text: str, length: int) -> list[str]:

@@ -2,38 +2,21 @@
 
 from collections import defaultdict
 
+from labkit._tables import as_text, counted
 from labkit.sim.cards import SECTOR
 from labkit.sim.profile import Profile
 from labkit.sim.profile.requests import Line
-from labkit.ui.text import counted
 
 _MOST_ROWS = 4
-_NAME = 19  # characters in the first column; a longer name gets a line to itself
-
-
-def _wanted(lines: list[Line]) -> str:
-    return f"{sum(x.bytes for x in lines) / (SECTOR * sum(x.sectors for x in lines)):.0%}"
-
-
-def _vector(lines: list[Line]) -> str:
-    return f"{max(lines, key=lambda line: line.bytes).vector_bytes} B"
+_COLUMNS = "requests", "sectors", "wanted", "vector"
 
 
 def _traffic(lines: list[Line]) -> dict[str, str]:
-    return {
-        "requests": f"{sum(line.requests for line in lines):,}",
-        "sectors": f"{sum(line.sectors for line in lines):,}",
-        "wanted": _wanted(lines),
-        "vector": _vector(lines),
-    }
-
-
-def _by_tensor(profile: Profile) -> dict[str, list[Line]]:
-    groups = defaultdict(list)
-    for line in profile.lines:
-        if line.sectors:
-            groups[f"{line.kind} {line.argument}"].append(line)
-    return groups
+    requests, sectors = sum(x.requests for x in lines), sum(x.sectors for x in lines)
+    wanted = sum(line.bytes for line in lines) / (SECTOR * sectors)
+    vector = max(lines, key=lambda line: line.bytes).vector_bytes
+    figures = f"{requests:,}", f"{sectors:,}", f"{wanted:.0%}", f"{vector} B"
+    return dict(zip(_COLUMNS, figures, strict=True))
 
 
 def summary(profile: Profile) -> str:
@@ -42,18 +25,17 @@ def summary(profile: Profile) -> str:
         f"{profile.kernel}, {profile.arch}: "
         f"{counted(profile.programs, 'program')} of {counted(fit.warps, 'warp')}"
     ]
-    groups = _by_tensor(profile)
+    groups = defaultdict(list)
+    for line in profile.lines:
+        if line.sectors:
+            groups[f"{line.kind} {line.argument}"].append(line)
     largest = sorted(groups, key=lambda name: -sum(line.sectors for line in groups[name]))
     rows = {name: lines for name, lines in groups.items() if name in largest[:_MOST_ROWS]}
     if others := [line for name in largest[_MOST_ROWS:] for line in groups[name]]:
         rows["the others"] = others
     if rows:
-        text.append(f"{'':{_NAME}}requests sectors wanted vector")
-    for name, lines in rows.items():
-        label = f"{name:{_NAME}}" if len(name) <= _NAME else f"{name}\n{'':{_NAME}}"
-        text.append(
-            label + " ".join(f"{x:>{len(column)}}" for column, x in _traffic(lines).items())
-        )
+        body = ([name, *_traffic(lines).values()] for name, lines in rows.items())
+        text.append(as_text(["", *_COLUMNS], body, left=1))
     if profile.apart:
         moved = sum(line.bytes for line in profile.apart)
         text.append(f"The TMA moves {moved:,} bytes, with no requests.")
@@ -105,8 +87,3 @@ def changes(before: Profile, after: Profile) -> str:
         if moved := [f"{n} {old[n]} → {new[n]}" for n in new if old.get(n, new[n]) != new[n]]:
             text.append(f"- {heading}{', '.join(moved)}")
     return "\n".join(text) or "- the same counts"
-
-
-def remarks(profile: Profile) -> list[str]:
-    """The drawn input is small on purpose, so its grid gets no remark."""
-    return [str(remark) for remark in profile.remarks if remark.kind != "small-grid"]

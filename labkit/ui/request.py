@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
 from labkit.sim import Access, Launch, Trace
 from labkit.sim.access import AccessKind
 from labkit.sim.cards import SECTOR, WARP
-from labkit.sim.internals.ir.outline import Instruction
 from labkit.sim.memory import Ints
 from labkit.sim.placement import OFF, Placement, addresses, explained
+from labkit.ui.colours import INK, ORANGE, PALE, SKY
 from labkit.ui.footprint import last_launch
-from labkit.ui.picture import INK, ORANGE, PALE, SKY, WIDTH, Picture, Sheet
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred
 
 _LINE = 4 * SECTOR  # bytes in a row of the picture: one cache line
 _ROW = 0.26  # inches
@@ -27,18 +27,6 @@ class Request(NamedTuple):
     threads: Ints  # the first that wants each of those
     width: int  # bytes a thread
 
-    @classmethod
-    def all_of(cls, access: Access, instruction: Instruction, warp: int) -> list["Request"]:
-        buffer = access.buffer
-        start = buffer.address - buffer.tensor.untyped_storage().data_ptr() % SECTOR
-        origin, requests = start // SECTOR * SECTOR, []
-        for by_lane in addresses([access], instruction)[warp]:
-            starts, lanes = np.unique(by_lane, return_index=True)
-            if (live := starts != OFF).any():
-                threads = WARP * warp + lanes[live]
-                requests.append(cls(access, starts[live] - origin, threads, instruction.width))
-        return requests
-
     @property
     def wanted(self) -> int:
         return self.starts.size * self.width
@@ -50,6 +38,35 @@ class Request(NamedTuple):
     @property
     def lines(self) -> Ints:
         return np.unique(self.starts // _LINE)
+
+
+def requests_by_warp(
+    launch: Launch,
+    argument: str,
+    kind: AccessKind | None = None,
+    program: int = 0,
+    arch: str | None = None,
+) -> list[list[Request]]:
+    """For each warp of one program, its requests to `argument` in the order that it makes them."""
+    with explained(launch):
+        placement = Placement(launch, arch)
+        issued = [
+            (access, instruction)
+            for access in launch.select(argument, kind)
+            if access.program == program and not access.buffer.on_chip
+            for instruction in placement.instructions(access, hoisted=False)
+            if instruction.path != "tma"
+        ]
+    requests: list[list[Request]] = [[] for _ in range(placement.outline.warps)]
+    for access, instruction in issued:
+        start = access.buffer.address - access.buffer.tensor.untyped_storage().data_ptr() % SECTOR
+        by_warp = addresses([access], instruction)
+        for warp, number in np.ndindex(by_warp.shape[:2]):
+            starts, lanes = np.unique(by_warp[warp, number], return_index=True)
+            if (live := starts != OFF).any():
+                where = starts[live] - start // SECTOR * SECTOR, WARP * warp + lanes[live]
+                requests[warp].append(Request(access, *where, instruction.width))
+    return requests
 
 
 def request(
@@ -65,18 +82,10 @@ def request(
 ) -> Picture:
     """Draw a request that one warp makes to `argument`: its first, or that `number`, from 0."""
     launch = last_launch(run)
-    with explained(launch):
-        placement = Placement(launch, arch)
-        if not 0 <= warp < placement.outline.warps:
-            raise ValueError(f"warp={warp} must be from 0 to {placement.outline.warps - 1}")
-        made = [
-            each
-            for access in launch.select(argument, kind)
-            if access.program == program and not access.buffer.on_chip
-            for instruction in placement.instructions(access, hoisted=False)
-            if instruction.path != "tma"
-            for each in Request.all_of(access, instruction, warp)
-        ]
+    by_warp = requests_by_warp(launch, argument, kind, program, arch)
+    if not 0 <= warp < len(by_warp):
+        raise ValueError(f"warp={warp} must be from 0 to {len(by_warp) - 1}")
+    made = by_warp[warp]
     if not 0 <= number < len(made):
         raise ValueError(
             f"warp {warp} of program {program} makes {len(made)} such requests to {argument}, so "
@@ -97,9 +106,7 @@ def request(
     height = _ROW * chosen.lines.size
     sheet = Sheet(title, height + 1.0, notes)
     draw_request(sheet.panel(1.0, 0.1, WIDTH - 1.2, height), chosen)
-    meanings = {SKY: "asked for", ORANGE: "moved too, and wasted", PALE: "not moved"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    return sheet.finish({"asked for": SKY, "moved too, and wasted": ORANGE, "not moved": PALE})
 
 
 def draw_request(axes: Axes, request: Request, numbers: bool = True, size: float = 8) -> None:
@@ -115,7 +122,7 @@ def draw_request(axes: Axes, request: Request, numbers: bool = True, size: float
         row, left = lines.index(start // _LINE), start % _LINE
         axes.add_patch(Rectangle((left, row - 0.4), width, 0.8, fc=SKY, ec="white", lw=0.6))
         if numbers and (fitting := min(size * width / len(str(thread)) / 1.6, size)) >= 5:
-            axes.text(left + width / 2, row, str(thread), ha="center", va="center", size=fitting)
+            centred(axes, left + width / 2, row, thread, fitting)
     axes.set(xlim=(0, _LINE), ylim=(len(lines) - 0.5, -0.5), xlabel="+ bytes", ylabel="byte")
     axes.set_xticks(range(0, _LINE + 1, SECTOR))
     rows = range(0, len(lines), 1 if numbers else 4)

@@ -4,40 +4,36 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from functools import cache
 
 import torch
-from IPython.core.getipython import get_ipython
 
-from labkit import bench
+from labkit import bench, sim
 from labkit.bench import Case, Record
 from labkit.bench.sweep import Address, Setting, Sweep, size_of
+from labkit.sim.cards import CARDS
+from labkit.ui import cells
+from labkit.ui.simulated import simulate
 from labkit.ui.text import describe
-from labkit.ui.trial import attempt
 
 _PAUSE = 0.05  # seconds for which the notebook must be idle before a measurement starts
-one_at_a_time = threading.Lock()  # held by whichever explorer is measuring
 
 
 def gpu() -> torch.device | None:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+    """The real GPU that this thread would use, if there is one."""
+    if sim.current() or not torch.cuda.is_available():
+        return None
+    return torch.device("cuda", torch.cuda.current_device())
 
 
-@cache
-def _between_cells() -> threading.Event:
-    """Set while no cell and no widget's callback is running. A script has neither."""
-    between = threading.Event()
-    if shell := get_ipython():
-        shell.events.register("pre_execute", between.clear)
-        shell.events.register("post_execute", between.set)
-    else:
-        between.set()
-    return between
+def arch_of(device: torch.device | None) -> int:
+    """The architecture to simulate for that GPU: its own if labkit knows it, or else an H100's."""
+    is_gpu = device and device.type == "cuda"
+    major, minor = torch.cuda.get_device_capability(device) if is_gpu else (9, 0)
+    return 10 * major + minor if 10 * major + minor in CARDS else 90
 
 
 def _watch_other_threads() -> Callable[[], bool]:
-    """Gives a test of whether they have been busy for much of the time since this call.
+    """Gives a test of whether other threads have been busy for much of the time since now.
 
     A busy thread keeps this one from queueing a launch, and the GPU would time that wait too.
     """
@@ -47,26 +43,19 @@ def _watch_other_threads() -> Callable[[], bool]:
     )
 
 
-def _random_state_kept(device: torch.device) -> AbstractContextManager[None]:
-    """Measuring sets PyTorch's seed, which the reader's next cell must not notice."""
-    kept: AbstractContextManager[None]
-    kept = torch.random.fork_rng(devices=[device.index] if device.type == "cuda" else [])
-    return kept
-
-
 class Stopwatch:
-    """`on_change` is called from its thread, after each setting and when it stops."""
+    """A queue of settings to time. Its thread calls `on_change` after each."""
 
     def __init__(self, sweep: Sweep, device: torch.device, on_change: Callable[[], None]) -> None:
         self.times: dict[Address, Record | str] = {}  # a string says why it could not be run
         self.done = 0  # of the settings that were asked for since it last stood still
         self._sweep, self._device, self._on_change = sweep, device, on_change
+        self._arch = f"sm_{arch_of(device)}"
         self._queue: dict[Address, Setting] = {}
         self._copies: dict[str, Record] = {}  # by case
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
-        self._between_cells = _between_cells()
 
     @property
     def waiting(self) -> list[Address]:
@@ -84,21 +73,20 @@ class Stopwatch:
                 threading.Thread(target=self._work, daemon=True).start()
 
     def stop(self) -> None:
-        """A compile or a measurement that is under way runs to its end, but none follows."""
+        """Empty the queue. A compile or a measurement that is under way runs to its end."""
         with self._lock:
             self._queue.clear()
 
     def wait(self, timeout: float | None = None) -> bool:
-        self._between_cells.set()  # a cell that only waits is in nobody's way
-        return self._idle.wait(timeout)
+        with cells.paused():
+            return self._idle.wait(timeout)
 
-    def runs(self) -> dict[str, list[Record]]:
-        """All that was measured, by case: its plain copy, and then each setting."""
-        runs: dict[str, list[Record]] = {}
-        for record in list(self.times.values()):
-            if isinstance(record, Record):
-                runs.setdefault(record.case, [self._copies[record.case]]).append(record)
-        return runs
+    def runs(self) -> list[list[Record]]:
+        """All that was measured, as a run for each case: its plain copy, and then each setting."""
+        records = [record for record in list(self.times.values()) if isinstance(record, Record)]
+        copies = list(self._copies.values())
+        runs = ([copy, *(r for r in records if r.case == copy.case)] for copy in copies)
+        return [run for run in runs if len(run) > 1]
 
     def _work(self) -> None:
         while first := self._first():
@@ -121,18 +109,19 @@ class Stopwatch:
             return next(iter(self._queue.items()), None)
 
     def _measure(self, address: Address, setting: Setting) -> Record | str | None:
-        """None if it was stopped, or another setting went ahead of it."""
+        """Gives None if the setting was stopped, or if another went ahead of it."""
+        # An access out of bounds would end this process's use of the GPU, so this comes first.
+        if fault := simulate(self._sweep, setting, arch=self._arch).fault:
+            return fault
         case: Case | None = None
         while self.waiting[:1] == [address]:
-            self._between_cells.wait()
             disturbed = _watch_other_threads()
             time.sleep(_PAUSE)
-            if disturbed() or not self._between_cells.is_set() or self.waiting[:1] != [address]:
+            if disturbed() or not cells.none_running() or self.waiting[:1] != [address]:
                 continue
-            # An access out of bounds would end this process's use of the GPU, so that comes first.
-            if not case and (fault := attempt(self._sweep, setting).fault):
-                return fault
-            with one_at_a_time, _random_state_kept(self._device):
+            # Measuring sets PyTorch's seed, which the reader's next cell must not notice.
+            gpus = [self._device.index] if self._device.type == "cuda" else []
+            with sim.no_other_fake_gpu(), torch.random.fork_rng(devices=gpus):
                 case = case or self._compiled(setting)
                 disturbed = _watch_other_threads()
                 copy, record = bench.measure(case)
@@ -155,4 +144,4 @@ class Stopwatch:
             )
         result = sweep.launcher(*arguments, **sweep.options(setting))
         size = sweep.size(**sweep.problem(setting)) if sweep.size else size_of(arguments, result)
-        return sweep.case([setting], size)
+        return sweep.case(setting, size)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.bench.report import markdown_table
+from labkit._tables import as_markdown
 from labkit.sim import Compiled, KernelError, Launch, Trace
 from labkit.ui.footprint import last_launch
 
@@ -22,10 +22,6 @@ class Markdown:
 
     def __repr__(self) -> str:
         return self.text
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
 def source_text(function: Any) -> str:
@@ -43,8 +39,13 @@ def source(*functions: Any) -> Markdown:
     return Markdown(f"```python\n{listing}\n```")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markdown:
-    return Markdown(markdown_table(header, rows))
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> Markdown:
+    """A table, with any `note` under it in small print."""
+    return with_note(as_markdown(header, rows), note)
+
+
+def with_note(text: str, note: str) -> Markdown:
+    return Markdown(f"{text}\n\n<small>{note}</small>" if note else text)
 
 
 def counts(launches: Trace | Launch | Mapping[str, Launch]) -> Markdown:

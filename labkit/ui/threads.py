@@ -4,13 +4,12 @@ import re
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch
 
 from labkit.sim import Compiled
 from labkit.sim.memory import Ints
-from labkit.ui.footprint import Layout
-from labkit.ui.picture import INK, PART_COLOURS, WIDTH, Picture, Sheet
+from labkit.ui.colours import PART_COLOURS
+from labkit.ui.footprint import Flattened
+from labkit.ui.picture import WIDTH, Picture, Sheet, draw_cells
 
 
 def owners(compiled: Compiled, shape: tuple[int, int]) -> Ints:
@@ -39,20 +38,14 @@ def threads(compiled: Compiled, shape: tuple[int, int], title: str) -> Picture:
     note = "Each cell is one element, and its number is the thread that holds it."
     sheet = Sheet(title, cell * shape[0] + 0.95, [note])
     draw_owners(sheet.panel(0.7, 0.1, cell * shape[1], cell * shape[0]), owner)
-    sheet.legend(
-        Patch(color=colour, label=f"warp {w} (threads {32 * w} to {32 * w + 31})")
-        for w, colour in enumerate(PART_COLOURS[: owner.max() // 32 + 1])
-    )
-    return sheet.finish()
+    warps = enumerate(PART_COLOURS[: owner.max() // 32 + 1])
+    return sheet.finish({f"warp {w} (threads {32 * w} to {32 * w + 31})": c for w, c in warps})
 
 
 def draw_owners(axes: Axes, owner: Ints) -> None:
-    palette = np.array([to_rgb(colour) for colour in PART_COLOURS])
-    axes.imshow(palette[owner // 32 % len(palette)], aspect="auto")
-    for (row, column), thread in np.ndenumerate(owner):
-        axes.text(column, row, str(thread), ha="center", va="center", size=8, color=INK)
+    draw_cells(axes, np.take(PART_COLOURS, owner // 32, mode="wrap"), owner, size=8, gap=0)
     rows, columns = np.nonzero(np.diff(owner, axis=1))
     axes.vlines(columns + 0.5, rows - 0.5, rows + 0.5, color="white", lw=2.5)
     rows, columns = np.nonzero(np.diff(owner, axis=0))
     axes.hlines(rows + 0.5, columns - 0.5, columns + 0.5, color="white", lw=2.5)
-    Layout(owner.shape).label(axes)
+    Flattened(owner.shape).label(axes)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -13,28 +14,17 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from labkit.sim import Access, Finding, Launch, Trace
 from labkit.sim.memory import element
 from labkit.sim.placement import OFF, Placement, addresses
+from labkit.ui.colours import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, YELLOW
 from labkit.ui.footprint import last_launch
-from labkit.ui.picture import (
-    BLUE,
-    GREEN,
-    GREY,
-    INK,
-    ORANGE,
-    PALE,
-    RED,
-    WIDTH,
-    YELLOW,
-    Picture,
-    Sheet,
-)
+from labkit.ui.picture import WIDTH, Picture, Sheet
 
 _RING: dict[str, Any] = {"color": RED, "marker": "o", "mfc": "none", "mew": 1.5}
-_LOOK = "look at a flag"
+_POLL = "look at a flag"
 _MARKS = {  # the marker, its outline and its filling
     "load": ("o", BLUE, BLUE),
     "store": ("s", ORANGE, ORANGE),
     "atomic": ("D", GREEN, GREEN),
-    _LOOK: ("D", GREEN, "white"),
+    _POLL: ("D", GREEN, "white"),
     "release": ("^", INK, GREEN),
     "acquire": ("v", INK, GREEN),
     "lock": (">", INK, INK),
@@ -47,8 +37,8 @@ _NAMES_PER_INCH = 8
 Pair = tuple[Access, Access]
 
 
-def _only_looks(access: Access) -> bool:
-    """Whether it reads a flag, and leaves it as it was."""
+def _is_poll(access: Access) -> bool:
+    """Whether an access reads a flag, and leaves it as it was."""
     if access.order is None or access.kind == "store":
         return False
     polls = access.swapped is not None or access.order.sem == "acquire"
@@ -56,12 +46,12 @@ def _only_looks(access: Access) -> bool:
 
 
 def _retries(launch: Launch) -> dict[Access, Access]:
-    """Each look that did not end its wait, with the next try on the same line."""
+    """Each poll that did not end its wait, with the next try on the same line."""
     last: dict[int, Access] = {}
     retries = {}
     for access in launch.accesses:
         before, last[access.program] = last.get(access.program), access
-        if before and _only_looks(before) and before.site == access.site:
+        if before and _is_poll(before) and before.site == access.site:
             retries[before] = access
     return retries
 
@@ -103,7 +93,7 @@ def _hand_overs(launch: Launch) -> list[Pair]:
         return []
     # An atomic both releases and acquires by default, and that alone does not make it a flag.
     ordered = [access for access in launch.accesses if access.order]
-    flags = {a.argument for a in ordered if _only_looks(a) or _kind(a) != "atomic"}
+    flags = {a.argument for a in ordered if _is_poll(a) or _kind(a) != "atomic"}
     flags |= {lock.argument for lock, _ in _locks(launch)}
     acquired = _acquired(launch)
     known: dict[int, set[Access]] = defaultdict(set)  # by program, the releases that it follows
@@ -118,7 +108,7 @@ def _hand_overs(launch: Launch) -> list[Pair]:
         mine |= news | implied
         for flag in access.cells(written=True) if access.kind == "store" else ():
             released[flag].clear()
-        if access.order and access.order.releases and not _only_looks(access):
+        if access.order and access.order.releases and not _is_poll(access):
             follows[access] = set(mine)
             mine.add(access)
             for flag in access.cells(written=True):
@@ -127,9 +117,9 @@ def _hand_overs(launch: Launch) -> list[Pair]:
 
 
 def _kind(access: Access) -> str:
-    """As far as the access tells by itself."""
-    if _only_looks(access):
-        return _LOOK
+    """The mark for an access, judged without the accesses around it."""
+    if _is_poll(access):
+        return _POLL
     if access.order and access.order.crosses_programs and access.order.sem in _MARKS:
         return access.order.sem
     return access.kind
@@ -137,7 +127,7 @@ def _kind(access: Access) -> str:
 
 def _kinds(launch: Launch, hand_overs: list[Pair], locks: list[Pair]) -> dict[Access, str]:
     kinds = {access: _kind(access) for access in launch.accesses}
-    kinds |= {access: "acquire" for access in _acquired(launch) if kinds[access] == _LOOK}
+    kinds |= {access: "acquire" for access in _acquired(launch) if kinds[access] == _POLL}
     for names, pairs in [(("release", "acquire"), hand_overs), (("lock", "unlock"), locks)]:
         for pair in pairs:
             kinds.update(zip(pair, names, strict=True))
@@ -146,7 +136,7 @@ def _kinds(launch: Launch, hand_overs: list[Pair], locks: list[Pair]) -> dict[Ac
 
 def _waits(launch: Launch) -> list[tuple[int, int, int]]:
     """(program, from, to): between two tries on one line, and after a try that nothing follows."""
-    spans = [(look.program, look.step, again.step) for look, again in _retries(launch).items()]
+    spans = [(poll.program, poll.step, again.step) for poll, again in _retries(launch).items()]
     for program, parked in launch.waits:
         mine = [access.step for access in launch.accesses if access.program == program]
         then = next((step for step in mine if step >= parked), len(launch.accesses))
@@ -155,7 +145,7 @@ def _waits(launch: Launch) -> list[tuple[int, int, int]]:
 
 
 def _address(access: Access) -> str:
-    """The elements that it touches, as a slice of each axis. An ellipsis means that it has gaps."""
+    """The elements that an access touches, as a slice of each axis. An ellipsis means gaps."""
     name, indices = access.argument.removesuffix("_ptr")[:12], access.indices
     if not indices.size:
         return name if access.offsets.size else f"{name}, masked"
@@ -177,27 +167,25 @@ def _draw_arrows(axes: Axes, pairs: list[Pair], size: float) -> None:
 
 def _draw_warps(
     axes: Axes, launch: Launch, race: Finding, placement: Placement, kinds: dict[Access, str]
-) -> list[Artist]:
+) -> dict[str, Artist]:
     """One program's accesses around a race between two of its warps, with a row for each warp."""
     mine = [a for a in launch.accesses if a.program == race.programs[0] and not a.buffer.on_chip]
     ends = [mine.index(access) for access in race.accesses]
     shown = sorted({i for end in ends for i in range(max(end - 3, 0), min(end + 4, len(mine)))})
-    passed, entries = None, []
+    passed = None
+    legend: dict[str, Artist] = {}
     for column, access in enumerate(mine[i] for i in shown):
         marker, edge, face = _MARKS[kinds[access]]
         for instruction in placement.instructions(access):
             warps = [0]  # which sends the TMA its orders
             if instruction.path != "tma":
-                warps = (
-                    (addresses([access], instruction) != OFF).any(axis=(1, 2)).nonzero()[0].tolist()
-                )
+                active = (addresses([access], instruction) != OFF).any(axis=(1, 2))
+                warps = np.flatnonzero(active).tolist()
             axes.plot([column] * len(warps), warps, marker, mec=edge, mfc=face, ms=6)
         if (barriers := placement.barriers_before(access)) is not None:
             if passed is not None and barriers > passed:
                 axes.axvline(column - 0.5, color=INK, lw=2)
-                entries = [
-                    Line2D([], [], color=INK, lw=0, marker="|", ms=11, mew=2, label="barrier")
-                ]
+                legend["barrier"] = Line2D([], [], color=INK, lw=0, marker="|", ms=11, mew=2)
             passed = barriers
     axes.plot([shown.index(end) for end in ends], race.warps, ms=13, **_RING)
     count = placement.outline.warps
@@ -206,7 +194,7 @@ def _draw_warps(
     axes.set_xticks(range(len(shown)), labels)
     axes.set(xlim=(-0.5, len(shown) - 0.5), ylim=(count - 0.4, -0.6), ylabel="warp")
     axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-    return list(entries)
+    return legend
 
 
 def timeline(
@@ -265,11 +253,11 @@ def timeline(
     axes.hlines(
         list(steps), [s[0] for s in steps.values()], [s[-1] for s in steps.values()], GREY, lw=0.8
     )
-    entries: list[Artist] = [Line2D([], [], color=GREY, lw=0.8, label="running")]
+    legend: dict[str, Artist] = {"running": Line2D([], [], color=GREY, lw=0.8)}
     waits = _waits(launch)
     if waits:
         axes.hlines(*zip(*waits, strict=True), color=INK, lw=2.5, ls=(0, (1, 1)))
-        entries.append(Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)), label="waiting"))
+        legend["waiting"] = Line2D([], [], color=INK, lw=2.5, ls=(0, (1, 1)))
     size = min(max(min(500 / max(end, 1), 55 * height / max(programs, 1)), 2.0), 8.0)
     for lock, unlock in locks:
         axes.hlines(lock.program, lock.step, unlock.step, YELLOW, lw=size + 4, zorder=0.9)
@@ -277,12 +265,12 @@ def timeline(
     for kind, (marker, edge, face) in _MARKS.items():
         if points := [(a.step, a.program) for a in shown if kinds[a] == kind]:
             axes.plot(*zip(*points, strict=True), marker, mec=edge, mfc=face, ms=0.9 * size)
-            entries.append(Line2D([], [], ls="", marker=marker, mec=edge, mfc=face, label=kind))
+            legend[kind] = Line2D([], [], ls="", marker=marker, mec=edge, mfc=face)
     races = [finding.accesses for finding in launch.findings if finding.kind != "same-value"]
     for pair in races:
         axes.plot([a.step for a in pair], [a.program for a in pair], ms=size + 6, **_RING)
     if races:
-        entries.append(Line2D([], [], color=RED, marker="o", mfc="none", label="a racing pair"))
+        legend["a racing pair"] = Line2D([], [], color=RED, marker="o", mfc="none")
     axes.set(xlim=(-0.5 - end / 100, end * 1.01 - 0.49), ylim=(max(programs, 1) - 0.4, -0.6))
     axes.set(xlabel="memory accesses, in order", ylabel="program")
     if names:
@@ -304,7 +292,7 @@ def timeline(
             f"{inside.warps[1]} race on {element(inside.argument, inside.index)}"
         )
         panel = sheet.panel(0.85, height + named + 1.05, width - 1.05, below, heading)
-        entries += _draw_warps(panel, launch, inside, placement, kinds)
-    crowded = len(entries) > (8 if width >= WIDTH else 6)
-    sheet.legend(entries[1:] if crowded else entries)  # the grey line needs no telling
-    return sheet.finish()
+        legend |= _draw_warps(panel, launch, inside, placement, kinds)
+    if len(legend) > (8 if width >= WIDTH else 6):
+        del legend["running"]  # the grey line needs no telling
+    return sheet.finish(legend)

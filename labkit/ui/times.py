@@ -8,11 +8,11 @@ import ipywidgets as widgets
 import torch
 
 from labkit import bench
-from labkit.bench import Record, entries, report
-from labkit.bench.book import expanded
+from labkit.bench import Record, report
 from labkit.bench.sweep import Address, Setting, Sweep, address_of
 from labkit.ui.curve import Point, curve
-from labkit.ui.explorer import as_text, small_print
+from labkit.ui.explorer import small_print
+from labkit.ui.forms import MeasureBar, SaveForm
 from labkit.ui.stopwatch import Stopwatch
 
 
@@ -48,13 +48,9 @@ class Times:
             Point(label, r.median_us if r else None, r.copy_us if r else None)
             for label, r in zip(labels, timed, strict=True)
         ]
-        self.widget.value = (
-            curve(control, tuple(points), chosen)._as_html()
-            + small_print(verdict, bold=True)
-            + small_print(
-                ("The other points: " if self.record is None else "") + self._origin(sample)
-            )
-        )
+        origin = ("" if self.record else "The other points: ") + self._origin(sample)
+        image = curve(control, tuple(points), chosen).as_html()
+        self.widget.value = image + small_print(verdict, bold=True) + small_print(origin)
 
     def wait(self, timeout: float | None) -> bool:
         return True
@@ -91,20 +87,13 @@ class MeasuredTimes(Times):
         super().__init__(sweep)
         self.stopwatch = Stopwatch(sweep, device, self._refresh)
         self._times, self._on_change = self.stopwatch.times, on_change
-        self._book = expanded(book).absolute()
         self._shown: tuple[Setting, str, bool] | None = None
-        self._saved: dict[str, list[Record]] = {}  # by case
         self._drawing = threading.Lock()
         settings = sweep.settings()
-        self.everything = _button(f"Time all {len(settings):,}", lambda: self._ask(settings))
-        self.stop = _button("Stop", self._stop)
-        self.progress = widgets.IntProgress(layout={"width": "90px"})
-        self.count = widgets.HTML(layout={"min_width": "60px"})
-        self.note = widgets.Text(placeholder="A note for your lab book", layout={"width": "190px"})
-        self.save = _button("Save", self._save)
-        self.outcome = widgets.HTML()
-        self.buttons = [self.everything, self.stop, self.progress, self.count]
-        self.buttons += [self.note, self.save, self.outcome]
+        label = f"Time all {len(settings):,}"
+        self.bar = MeasureBar(label, lambda: self._ask(settings), self._stop)
+        self.form = SaveForm(book)
+        self.buttons = [self.bar.widget, self.form.widget]
 
     def show(self, setting: Setting, control: str, fails: bool) -> None:
         self._shown = setting, control, fails
@@ -123,31 +112,11 @@ class MeasuredTimes(Times):
 
     def _refresh(self) -> None:
         with self._drawing:
-            done, left = self.stopwatch.done, len(self.stopwatch.waiting)
-            self.progress.max, self.progress.value = max(done + left, 1), done
-            self.progress.layout.visibility = "visible" if left else "hidden"
-            self.count.value = f"{done} of {done + left}" if left else ""
-            self.stop.disabled = not left
-            self.save.disabled = not self._unsaved()
+            self.bar.show(self.stopwatch.done, len(self.stopwatch.waiting))
+            self.form.show(run for run in self.stopwatch.runs() if run not in self.form.saved)
             if self._shown:
                 super().show(*self._shown)
             self._on_change()
-
-    def _unsaved(self) -> dict[str, list[Record]]:
-        runs = self.stopwatch.runs()
-        return {case: run for case, run in runs.items() if run != self._saved.get(case)}
-
-    def _save(self) -> None:
-        """An entry for each problem that has new times, so a double click saves once."""
-        try:
-            for case, run in self._unsaved().items():
-                entries.save(self._book, run, "", self.note.value.strip())
-                self._saved[case] = run
-        except (OSError, ValueError) as error:
-            self.outcome.value = as_text(f"Not saved: {error}", error=True)
-            return
-        self.note.value, self.save.disabled = "", True
-        self.outcome.value = small_print(f"Saved to {self._book.name}.")
 
     def _unmeasured(self, setting: Setting) -> str:
         if self.sweep.address(setting) in self.stopwatch.waiting:
@@ -157,9 +126,3 @@ class MeasuredTimes(Times):
     def _origin(self, record: Record) -> str:
         checked = "" if self.sweep.reference else " With no reference, it is not checked."
         return f"Measured here, on {record.card}: {record.title}.{checked}"
-
-
-def _button(label: str, action: Callable[[], None]) -> widgets.Widget:
-    button = widgets.Button(description=label, layout={"width": "auto"})
-    button.on_click(lambda _: action())
-    return button

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from labkit import bench, cli
-from labkit.bench import book, entries, report, runner
+from labkit.bench import report, runner
+from labkit.bench.labbook import entries
+from labkit.bench.labbook.records import scan
+from tools import update_tables
 
 SAMPLE = Path(__file__).with_name("format-1.jsonl")
 
@@ -100,7 +103,7 @@ def test_joining_a_book_with_no_last_newline_loses_no_whole_record(tmp_path, cut
 def test_the_headline_shows_the_call_with_its_checks_on():
     records = bench.recordings("atomics")
     cells = {r.method: report.cell(r) for r in report.best(report.latest(records)["skewed"])}
-    table = report.headline(records, ["skewed"])
+    table = update_tables.headline(records, ["skewed"])
     assert cells["labkit, check=True"] in table
     assert cells["labkit, check=False"] not in table
 
@@ -118,7 +121,7 @@ def test_the_summary_of_a_sweep():
         for n, (copy, *times) in cases.items()
         for m, us in zip(["labkit", "PyTorch", "labkit, check=False"], times, strict=False)
     ]
-    text = report.summary(records)
+    text = update_tables.summary(records)
     assert "Of 4 default calls, the 3 whose" in text
     assert "**1.50 copies**. The worst is bad, at 4.0, where PyTorch takes 9." in text
     assert text.endswith("ahead in 1: tiny (50.0 µs, to 10.0).")
@@ -174,7 +177,7 @@ def test_nothing_is_appended_to_another_kind_of_file(tmp_path):
     assert path.read_text() == text
     path.write_text(SAMPLE.read_text()[:5])
     bench.append(path, bench.read(SAMPLE))
-    assert book.scan(path)[0] == bench.read(SAMPLE)
+    assert scan(path)[0] == bench.read(SAMPLE)
 
 
 def test_a_released_entry_opens_whole_and_takes_notes_in_two_copies_that_are_joined(tmp_path):

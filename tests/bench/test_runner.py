@@ -6,7 +6,6 @@ import torch
 import labkit
 from labkit import bench, cli
 from labkit.bench import runner
-from labkit.bench.runner import error_of
 from labkit.bench.suites.conv1d import model_cases
 from labkit.lessons.atomics import benchmarks as atomics
 from labkit.lessons.barriers import benchmarks as barriers
@@ -15,11 +14,12 @@ from labkit.lessons.conv1d import benchmarks as conv1d
 from labkit.lessons.gather import benchmarks as gather
 from labkit.lessons.tiles import benchmarks as tiles
 from labkit.lessons.tiles import native
+from labkit.sim import comparison, relative_error
 
 SMALL = [
     basics._case("small", 100, "wall"),
     conv1d.shared_weights(8, 16, 4, "shared"),
-    conv1d.per_channel((2, 8, 16), "per-channel"),
+    model_cases.forward("per-channel", (2, 8, 16)),
     conv1d.shared_gradients(8, 16, 4, "shared-backward"),
     model_cases.forward("by-time", (2, 8, 16), by_time=True),
     model_cases.gradients("backward", (2, 8, 16)),
@@ -36,14 +36,22 @@ SMALL = [
 def test_one_bad_element_is_enough():
     expected = torch.full((1000,), 4.0)
     result = expected.clone()
-    assert error_of(result, expected) == 0
+    assert relative_error(result, expected) == 0
     result[7] = 5
-    assert error_of(result, expected) == 0.25
-    assert error_of((expected, result), (expected, expected)) == 0.25
-    assert error_of((expected,), (expected, expected)) == error_of(None, expected) == torch.inf
+    assert relative_error(result, expected) == 0.25
+    assert relative_error((expected, result), (expected, expected)) == 0.25
+    assert (
+        relative_error((expected,), (expected, expected))
+        == relative_error(None, expected)
+        == torch.inf
+    )
     result[7] = torch.nan
-    assert error_of(result, expected) == torch.inf
-    assert error_of(expected[:1], expected) == error_of(expected.half(), expected) == torch.inf
+    assert relative_error(result, expected) == torch.inf
+    assert (
+        relative_error(expected[:1], expected)
+        == relative_error(expected.half(), expected)
+        == torch.inf
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*make_block_ptr is deprecated")
@@ -55,7 +63,23 @@ def test_the_methods_of_a_case_agree(case, device):
         missing = method.package or (method.name == tiles.THEIRS and not native.AVAILABLE)
         missing = missing or (method.name == barriers.GRAPH and device.type == "cpu")
         if not missing and method.name != "torch.compile":
-            assert error_of(method.prepare(*inputs)(), expected) <= case.tolerance, method.name
+            assert relative_error(method.prepare(*inputs)(), expected) <= case.tolerance, (
+                method.name
+            )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64])
+def test_a_large_result_is_compared_a_part_at_a_time(dtype, monkeypatch):
+    sizes, whole = [], comparison.absolute_errors
+    monkeypatch.setattr(comparison, "_AT_A_TIME", 100)
+    monkeypatch.setattr(
+        comparison, "absolute_errors", lambda *pair: sizes.append(pair[0].numel()) or whole(*pair)
+    )
+    expected = torch.arange(1001, dtype=dtype).expand(2, -1).T
+    result = expected.clone()
+    result[500, 1] += 250
+    assert relative_error(result, expected) == 0.25
+    assert sum(sizes) == result.numel() and max(sizes) <= 100
 
 
 @pytest.mark.gpu

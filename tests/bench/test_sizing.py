@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from labkit import bench, cli
-from labkit.bench import runner, terminal
+from labkit.bench import report, runner
 from labkit.bench.cases import TARGET_CARD, halving
 
 GIB = 2**30
@@ -52,7 +52,7 @@ def test_a_case_is_halved_until_it_fits_and_says_what_was_run(monkeypatch, gib, 
     title += " (made smaller to fit)" * (not whole)
     wanted = ("wide", title, case.bytes * rows // 65536, "ok", records[0].run)
     assert {(r.case, r.title, r.bytes, r.status, r.run) for r in records} == {wanted}
-    assert ("target" in terminal.record_line(records[1], case)) == whole
+    assert ("target" in report.line(records[1], case)) == whole
 
 
 def test_the_command_prints_the_size_that_was_run(monkeypatch, capsys):
@@ -86,6 +86,12 @@ def test_a_t4_skips_bfloat16_and_says_why(monkeypatch, capability, status):
     mine = [bench.Method("mine", "reader", torch.add)]
     for case in (CASES["gather/odd"], replace(CASES["conv1d/mamba"], methods=mine)):
         assert {record.status for record in bench.measure(case)} == {"ok"}
+
+
+def test_the_cases_that_need_bfloat16_are_those_that_name_it():
+    assert [
+        n for n, case in CASES.items() if case.needs_bfloat16 != ("bfloat16" in case.title)
+    ] == []
 
 
 def test_our_card_has_room_for_every_case_many_times_over():

@@ -8,6 +8,7 @@ import labkit
 import labkit.language as ll
 from labkit import ui
 from labkit.sim import run_on
+from tools.cells import edited
 
 BINS = tl.constexpr(24)
 
@@ -193,7 +194,7 @@ def test_narrow_indices_and_wide_constants(device):
 
 
 def test_sets_that_are_too_large_together():
-    kernel = ui.edited(beside_a_matmul, "BINS, tl.int32", "8192, tl.int32")
+    kernel = edited(beside_a_matmul, "BINS, tl.int32", "8192, tl.int32")
     with pytest.raises(labkit.KernelError, match="65 KiB of shared bins"):
         launch(kernel, torch.float32, torch.zeros(64, 32).half(), 32, size=72)
 
@@ -254,7 +255,7 @@ MAKE = "ll.shared_bins(BINS, out_ptr.dtype.element_ty, COPIES)"
     ],
 )
 def test_refusals_when_compiled_and_when_simulated(old, new, words):
-    kernel, x = ui.edited(from_a_load, old, new), torch.zeros(24, dtype=torch.int32)
+    kernel, x = edited(from_a_load, old, new), torch.zeros(24, dtype=torch.int32)
     with pytest.raises(CompilationError) as error:
         labkit.compile(kernel, x, x, x, 24, 32)
     with pytest.raises(labkit.KernelError, match=words):

@@ -11,6 +11,7 @@ import labkit.language as ll
 from labkit import ui
 from labkit.lessons.tiles import native, steps
 from labkit.sim import run_on
+from tools.cells import edited
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*make_block_ptr is deprecated")
 needs_native = pytest.mark.skipif(not native.AVAILABLE, reason="this Triton has no block pointers")
@@ -170,7 +171,7 @@ def good(x_ptr, n):
     ],
 )
 def test_a_mistake_is_named_by_the_compiler_and_by_the_simulator(old, new, words):
-    kernel, x = ui.edited(good, old, new), torch.zeros(4, 4, dtype=torch.int32)
+    kernel, x = edited(good, old, new), torch.zeros(4, 4, dtype=torch.int32)
     with pytest.raises(triton.CompilationError) as refusal:
         labkit.compile(kernel, x, 4)
     with pytest.raises(labkit.KernelError, match=words), labkit.simulate():
@@ -187,14 +188,12 @@ def test_an_unchecked_edge_is_reported_at_the_readers_line():
 
 
 def test_cache_hints_reach_the_ptx():
-    hinted = ui.edited(
-        good, "ll.load(p), None", "ll.load(p, cache_modifier='.cg'), None, (), '.cs'"
-    )
+    hinted = edited(good, "ll.load(p), None", "ll.load(p, cache_modifier='.cg'), None, (), '.cs'")
     ptx = labkit.compile(hinted, torch.zeros(4, 4), 4).ptx
     assert "ld.global.cg" in ptx and "st.global.cs" in ptx
-    hinted = ui.edited(good, "load(p", "load(p, eviction_policy='evict_last'")
+    hinted = edited(good, "load(p", "load(p, eviction_policy='evict_last'")
     assert "evict_last" in labkit.compile(hinted, torch.zeros(4, 4), 4).ptx
-    hinted = ui.edited(good, "load(p", "load(p, volatile=True")
+    hinted = edited(good, "load(p", "load(p, volatile=True")
     assert "ld.volatile" in labkit.compile(hinted, torch.zeros(4, 4), 4).ptx
 
 

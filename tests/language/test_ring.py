@@ -5,8 +5,8 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit import ui
 from labkit.sim import run_on
+from tools.cells import edited
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def test_a_wrong_number_of_taps_is_a_compile_error():
 
 
 def test_a_push_whose_result_is_dropped_is_refused():
-    kernel, x = ui.edited(moving_range, "ring = ll.ring_push", "ll.ring_push"), torch.ones(2, 8)
+    kernel, x = edited(moving_range, "ring = ll.ring_push", "ll.ring_push"), torch.ones(2, 8)
     with pytest.raises(triton.CompilationError, match="so assign it"):
         labkit.compile(kernel, x, x, 2, 2)
     with pytest.raises(labkit.KernelError, match="so assign it"), labkit.simulate():

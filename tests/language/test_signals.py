@@ -11,6 +11,7 @@ import labkit
 import labkit.language as ll
 from labkit import ui
 from labkit.sim import run_on
+from tools.cells import edited
 
 
 def ints(*values, device="cpu", dtype=torch.int32):
@@ -228,7 +229,7 @@ def test_flags_through_a_table_of_pointers(device, as_address):
     ],
 )
 def test_refusals_when_compiled_and_when_simulated(call, dtype, words):
-    kernel = ui.edited(under_a_lock, "ll.wait(lock_ptr, 0, update=1)", call)
+    kernel = edited(under_a_lock, "ll.wait(lock_ptr, 0, update=1)", call)
     arguments = zeros(4), zeros(1).to(dtype), 4
     with pytest.raises(CompilationError) as error:
         labkit.compile(kernel, *arguments)
@@ -284,7 +285,7 @@ def test_no_load_is_started_ahead_of_a_wait_and_no_timeout_overflows(arch):
         tiles = torch.zeros(1, dtype=torch.half)
         return labkit.compile(kernel, tiles.float(), tiles, zeros(1), count, arch=arch).ptx
 
-    assert "cp.async" in ptx(ui.edited(as_they_arrive, "ll.wait(", "pass  # "), 8)
+    assert "cp.async" in ptx(edited(as_they_arrive, "ll.wait(", "pass  # "), 8)
     assert "cp.async" not in ptx(as_they_arrive, 8)
     assert str(int(torch.tensor(1e9) * 1e9)) in ptx(as_they_arrive, 1)
 

@@ -6,19 +6,21 @@ import triton
 
 import labkit
 from labkit import bench
-from labkit.bench.runner import error_of, jobs
+from labkit.bench.runner import jobs
 from labkit.bench.sweep import Address, address_of
-from labkit.lessons import sweeps
+from labkit.lessons import BENCHMARKED
 from labkit.lessons.atomics.explorer import explore_bins
 from labkit.lessons.barriers.explorer import explore_waits
 from labkit.lessons.basics.explorer import explore_blocks, explore_threads
 from labkit.lessons.conv1d.explorer import explore_ring
 from labkit.lessons.gather.explorer import explore_rows
 from labkit.lessons.tiles.explorer import explore_tiles, explore_window
+from labkit.sim import relative_error
 from labkit.ui import stopwatch
+from tools import record_sweeps
 
 TIMED = [explore_blocks, explore_ring, explore_rows, explore_tiles, explore_bins, explore_waits]
-each_sweep = pytest.mark.parametrize("sweep", sweeps.SWEEPS, ids=lambda sweep: sweep.name)
+each_sweep = pytest.mark.parametrize("sweep", record_sweeps.SWEEPS, ids=lambda sweep: sweep.name)
 
 
 @pytest.fixture(autouse=True)
@@ -54,21 +56,33 @@ def test_every_control_redraws_at_both_ends(explore):
         control.index = start
 
 
+@pytest.mark.parametrize("chapter", BENCHMARKED)
+@pytest.mark.sweep
+def test_a_chapters_explorer_loads_no_other_chapter(chapter, in_child):
+    result = in_child(
+        f"""
+        import sys, labkit.lessons.{chapter}.explorer
+        print(*(n for n in labkit.lessons.CHAPTERS if "labkit.lessons." + n in sys.modules))
+        """
+    )
+    assert result.stdout.split() == [chapter], result.stderr
+
+
 @each_sweep
 def test_the_cases_hold_each_setting_that_runs(sweep):
     held = [
         Address(case.name, method.name, frozenset(config.items()))
-        for case in sweep.cases()
+        for case in record_sweeps.cases(sweep)
         for method, config in jobs(case, sweep=True)
         if config is not None
     ]
     wanted = [sweep.address(setting) for setting in sweep.settings() if sweep.runs(setting)]
     assert len(held) == len(set(wanted)) == len(wanted) and set(held) == set(wanted)
-    case = sweep.cases()[0]
+    case = record_sweeps.cases(sweep)[0]
     inputs, method = case.inputs(torch.device("cpu")), case.methods[-1]
     with labkit.simulate():
         result = method.prepare(*inputs, config=method.sweep[-1])()
-    assert error_of(result, case.expected(*inputs)) <= case.tolerance
+    assert relative_error(result, case.expected(*inputs)) <= case.tolerance
 
 
 @each_sweep
@@ -79,7 +93,7 @@ def test_the_recordings_have_a_time_for_each_setting_that_runs(sweep):
 
 
 def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(monkeypatch):
-    case = next(case for case in sweeps.CASES if case.name == "blocks-stride=1-n=1000")
+    case = next(case for case in record_sweeps.CASES if case.name == "blocks-stride=1-n=1000")
     where = {"case": case.name, "title": case.title, "bytes": case.bytes, "method": "mask=i < n"}
     record = dataclasses.replace(
         bench.recordings("basics")[1],
@@ -90,12 +104,12 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
     )
     monkeypatch.setattr(bench, "recordings", lambda chapter: [record])
     explorer = explore_blocks()
-    page = explorer._still()[0]
+    page = explorer.still()[0]
     assert explorer.time == record and "75.0 µs, 1.50× a plain copy" in page
     assert f"Recorded on {record.card}" in page and "16,778,216 float32" in page
     assert "a smaller input than was timed: 1,000 float32" in page
     move(explorer, BLOCK=256)
-    assert explorer.time is None and "no recording of this setting" in explorer._still()[0]
+    assert explorer.time is None and "no recording of this setting" in explorer.still()[0]
 
 
 def test_taking_the_mask_away_shows_the_error_until_the_length_fits():

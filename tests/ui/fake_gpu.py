@@ -7,7 +7,7 @@ import torch
 
 import labkit
 from labkit import bench
-from labkit.bench.runner import error_of
+from labkit.sim import relative_error
 from labkit.ui import stopwatch
 
 DEVICE = torch.device("cpu", 0)  # inputs can tell it from the CPU by its index
@@ -46,7 +46,7 @@ class FakeGpu:
         yield copy
         (method,), inputs = case.methods, case.inputs(DEVICE)
         with labkit.simulate() as trace:
-            error = error_of(method.prepare(*inputs)(), case.expected(*inputs))
+            error = relative_error(method.prepare(*inputs)(), case.expected(*inputs))
         outcome = {"median_us": 10.0 + trace.launches[0].grid[0], "error": error}
         if error > case.tolerance:
             outcome = {"median_us": None, "status": "wrong", "reason": f"error {error:.3g}"}

@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -10,10 +11,10 @@ import triton.language as tl
 from IPython.core.events import EventManager, available_events
 
 import labkit
-from labkit import bench, ui
-from labkit.bench import entries
+from labkit import bench, sim, ui
+from labkit.bench.labbook import entries
 from labkit.lessons.basics.explorer import explore_blocks
-from labkit.ui import stopwatch
+from labkit.ui import cells, stopwatch
 from tests.ui.fake_gpu import CARD, FakeGpu
 
 PATIENCE = 60  # seconds
@@ -42,7 +43,7 @@ def twice(x):
 
 
 def page(explorer):
-    return explorer._still()[0]
+    return explorer.still()[0]
 
 
 @pytest.fixture
@@ -61,6 +62,16 @@ def card(request):
         return torch.cuda.get_device_name()
     request.getfixturevalue("fake")
     return CARD
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Those of a notebook's shell, in the middle of a cell."""
+    events = EventManager(None, available_events)
+    monkeypatch.setattr(cells, "get_ipython", lambda: SimpleNamespace(events=events))
+    cells._follow_the_shell.cache_clear()
+    yield events
+    events.trigger("pre_execute")
 
 
 @pytest.fixture
@@ -161,6 +172,85 @@ def test_what_cannot_be_explored_says_why(no_gpu, launcher, inputs, words):
     assert words in ui.explore(launcher, inputs, BLOCK=[128], reference=twice).error
 
 
+@pytest.mark.parametrize("made_by", ["the launcher", "inputs"])
+def test_a_half_written_output_fails_even_with_no_reference(fake, made_by):
+    def launcher(x, out, BLOCK):
+        out = out if made_by == "inputs" else torch.empty_like(x)
+        scale_kernel[(len(x) // 128,)](x, out, len(x), 2.0, BLOCK)
+        return out
+
+    def inputs(device):
+        (x,) = vector(device)
+        return x, torch.empty_like(x)
+
+    explorer = ui.explore(launcher, inputs, BLOCK=[128, 64])
+    assert explorer.wait(PATIENCE) and explorer.error is None and explorer.time
+    explorer.controls["BLOCK"].value = 64
+    assert "leaves part of out_ptr unwritten: 512 of 1,024 elements" in explorer.error
+    assert explorer.wait(PATIENCE) and explorer.time is None and fake.measurements == 1
+
+
+@pytest.mark.parametrize("odd", [-torch.inf, torch.nan])
+def test_a_result_that_is_not_finite_is_right_if_the_references_is_too(no_gpu, odd):
+    def inputs(device):
+        return (torch.tensor([1.0, odd] * 64, device=device),)
+
+    explorer = ui.explore(double, inputs, factor=[2.0, 3.0], reference=twice)
+    assert explorer.error is None
+    explorer.controls["factor"].value = 3.0
+    assert explorer.error.startswith("Wrong result: its largest error is 0.5 times")
+
+
+def test_a_launcher_gets_cuda_tensors_with_their_strides_and_may_simulate_too(no_gpu):
+    def launcher(x, rest, BLOCK):
+        assert x.is_cuda and rest["every other"].is_cuda and rest["every other"].stride() == (2,)
+        out = torch.empty(len(x), device="cuda")
+        with labkit.simulate():
+            scale_kernel[(len(x) // BLOCK,)](x, out, len(x), 2.0, BLOCK)
+        return out
+
+    def inputs(device):
+        return torch.randn(256, device=device), {"every other": torch.ones(8, device=device)[::2]}
+
+    explorer = ui.explore(launcher, inputs, BLOCK=[128], reference=lambda x, _: 2 * x)
+    assert explorer.error is None and "2 programs" in explorer.reason
+
+
+def test_the_launches_of_a_reference_are_not_the_launchers(no_gpu):
+    def reference(x):
+        return labkit.gather_rows(2 * x[:, None], torch.arange(len(x)))[:, 0]
+
+    explorer = ui.explore(double, vector, BLOCK=[128], reference=reference)
+    assert explorer.error is None and explorer.reason.startswith("scale_kernel")
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        ({"BLOCK": 256, "FACTOR": 2}, None),
+        ({"BLOCK": 2048, "FACTOR": 2}, "OutOfBoundsError"),
+        ({"BLOCK": 256, "FACTOR": 3}, "Wrong result"),
+    ],
+)
+def test_an_autotuned_kernel_meets_every_configuration(no_gpu, second, words):
+    @triton.autotune([triton.Config({"BLOCK": 128, "FACTOR": 2}), triton.Config(second)], key=[])
+    @triton.jit
+    def tuned(x_ptr, out_ptr, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out_ptr + i, FACTOR * tl.load(x_ptr + i))
+
+    def launcher(x, unused):
+        out = torch.empty_like(x)
+        tuned[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out)
+        return out
+
+    error = ui.explore(launcher, vector, unused=[0], reference=twice).error
+    if words:
+        assert words in error and f"BLOCK={second['BLOCK']}" in error
+    else:
+        assert error is None
+
+
 def test_a_kernel_that_only_the_compiler_refuses_shows_the_compilers_error(no_gpu):
     @triton.jit
     def changes_type(x_ptr, n):
@@ -170,7 +260,7 @@ def test_a_kernel_that_only_the_compiler_refuses_shows_the_compilers_error(no_gp
         tl.store(x_ptr, total)
 
     explorer = ui.explore(lambda x, n: changes_type[(1,)](x, n), vector, n=[3])
-    assert explorer.error.startswith("CompilationError") and "total" in explorer.error
+    assert explorer.error.startswith("CompilerError") and "total" in explorer.error
 
 
 @pytest.mark.parametrize(
@@ -206,18 +296,21 @@ def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
     book, choices = tmp_path / "book.jsonl", {"BLOCK": [32, 100, 128, 512], "short": [False, True]}
     explorer = ui.explore(launcher, vector, reference=twice, book=book, **choices)
     times = explorer._times
-    assert held.wait(PATIENCE) and "Measuring" in page(explorer) and explorer.time is None
+    for block in (128, 32):
+        explorer.controls["BLOCK"].value = block
+    with cells.paused():
+        assert held.wait(PATIENCE) and "Measuring" in page(explorer) and explorer.time is None
     explorer.controls["BLOCK"].value = 128  # the page answers while the GPU is held up
-    assert "8 programs" in explorer.reason and not times.stop.disabled
-    times.stop.click()
+    assert "8 programs" in explorer.reason and not times.bar.stop.disabled
+    times.bar.stop.click()
     free.set()
     assert explorer.wait(PATIENCE) and len(times.stopwatch.times) <= 1
-    assert "stopped before this setting" in page(explorer) and times.stop.disabled
+    assert "stopped before this setting" in page(explorer) and times.bar.stop.disabled
     keep(explorer, "stopped")
 
     counts = []
-    times.count.observe(lambda change: counts.append(change.new), "value")
-    times.everything.click()
+    times.bar.count.observe(lambda change: counts.append(change.new), "value")
+    times.bar.start.click()
     assert explorer.wait(PATIENCE) and len(times.stopwatch.times) == 8
     assert counts[0].startswith("0 of ") and len(counts) > 7 and counts[-1] == ""
     assert (explorer.time.card, explorer.time.config) == (card, {"BLOCK": 128})
@@ -228,9 +321,9 @@ def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
     assert explorer.time is None and "wrong on the GPU" in page(explorer)
     keep(explorer, "wrong")
 
-    times.note.value = "<b>wide</b> loads"
-    times.save.click()
-    times.save.click()
+    times.form.note.value = "<b>wide</b> loads"
+    times.form.button.click()
+    times.form.button.click()
     (entry,) = entries.load(book).entries
     assert (entry.note, entry.gap, entry.first.role) == ("<b>wide</b> loads", "", "ceiling")
     outcomes = {
@@ -238,7 +331,7 @@ def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
     }
     kinds = [("short=False", "ok", True), ("short=True", "wrong", False)]
     assert outcomes == {(m, block, *rest) for m, *rest in kinds for block in (32, 128, 512)}
-    assert ui.LabBookView(book).error is None
+    assert len(ui.LabBookView(book).entries) == 1
 
 
 def test_measuring_a_chapters_explorer(card, keep):
@@ -259,8 +352,8 @@ def test_a_setting_that_fails_in_the_simulator_never_reaches_the_gpu(fake):
     before, explorer.controls["extra"].value = fake.measurements, 1
     assert explorer.wait(PATIENCE) and fake.measurements == before
     assert "OutOfBoundsError" in explorer.error and explorer.time is None
-    assert explorer._times.stopwatch.runs().keys() == {"overruns"}
-    assert len(explorer._times.stopwatch.runs()["overruns"]) == 2
+    (run,) = explorer._times.stopwatch.runs()
+    assert [record.case for record in run] == ["overruns"] * 2
 
 
 def test_inputs_that_stay_on_the_cpu_are_never_timed(fake, monkeypatch):
@@ -277,10 +370,7 @@ def test_a_time_that_was_taken_while_python_was_busy_is_taken_again(fake, monkey
     assert explorer.wait(PATIENCE) and explorer.time and fake.measurements == 2
 
 
-def test_nothing_is_measured_while_a_cell_runs_unless_that_cell_waits(fake, monkeypatch):
-    events = EventManager(None, available_events)
-    monkeypatch.setattr(stopwatch, "get_ipython", lambda: SimpleNamespace(events=events))
-    monkeypatch.setattr(stopwatch, "_between_cells", stopwatch._between_cells.__wrapped__)
+def test_nothing_is_measured_while_a_cell_runs_unless_that_cell_waits(fake, events):
     explorer = ui.explore(double, vector, BLOCK=[128], num_warps=[1, 2])
     assert not fake.reached.wait(0.5)
     events.trigger("post_execute")
@@ -290,6 +380,67 @@ def test_nothing_is_measured_while_a_cell_runs_unless_that_cell_waits(fake, monk
     explorer.controls["num_warps"].value = 2
     assert not fake.reached.wait(0.5)
     assert explorer.wait(PATIENCE) and explorer.time.config["num_warps"] == 2
+
+
+def test_a_cell_starts_only_when_the_stopwatchs_fake_gpu_has_closed(fake, events):
+    simulating, real = threading.Event(), torch.cuda.is_available
+
+    def launcher(x, BLOCK):
+        if x.is_cuda and threading.current_thread() is not threading.main_thread():
+            simulating.set()
+            time.sleep(0.3)
+        return double(x, BLOCK)
+
+    explorer = ui.explore(launcher, vector, BLOCK=[64, 128, 256])
+    assert not explorer.wait(0.15) and torch.cuda.is_available is real
+    simulating.clear()
+    events.trigger("post_execute")
+    assert simulating.wait(PATIENCE)
+    events.trigger("pre_execute")
+    for _ in range(20):
+        assert torch.cuda.is_available is real
+        time.sleep(0.02)
+    assert explorer.wait(PATIENCE) and explorer.time
+
+
+def test_a_slider_in_another_thread_waits_for_the_cell_that_is_running(no_gpu, events):
+    explorer = ui.explore(double, vector, BLOCK=[32, 128])
+    moving = threading.Thread(target=setattr, args=(explorer.controls["BLOCK"], "value", 128))
+    moving.start()
+    moving.join(2)
+    assert moving.is_alive() and "32 programs" in explorer.reason
+    events.trigger("post_execute")
+    moving.join(PATIENCE)
+    assert "8 programs" in explorer.reason
+
+
+def test_a_measurement_and_a_fake_gpu_wait_for_each_other(fake):
+    def check():
+        with labkit.check():
+            opened.set()
+            assert close.wait(PATIENCE)
+
+    opened, close = threading.Event(), threading.Event()
+    fake.free.clear()
+    explorer = ui.explore(double, vector, BLOCK=[128], num_warps=[1, 2])
+    with cells.paused():
+        assert fake.reached.wait(PATIENCE)
+    checking = threading.Thread(target=check)
+    checking.start()
+    assert not opened.wait(0.5), "a measurement is under way"
+    fake.free.set()
+    assert opened.wait(PATIENCE)
+
+    def measure():
+        with sim.no_other_fake_gpu():
+            measured.set()
+
+    measured = threading.Event()
+    threading.Thread(target=measure).start()
+    assert not measured.wait(0.5), "a fake GPU is open"
+    close.set()
+    checking.join()
+    assert measured.wait(PATIENCE) and explorer.wait(PATIENCE) and explorer.time
 
 
 def test_a_warning_is_shown_and_the_readers_filters_and_seed_are_left_alone(fake):
@@ -333,9 +484,9 @@ def test_a_book_that_cannot_be_written_keeps_the_note(fake, tmp_path):
     explorer = ui.explore(double, vector, BLOCK=[128], book=tmp_path / "later" / "book.jsonl")
     times = explorer._times
     assert explorer.wait(PATIENCE)
-    times.note.value = "precious"
-    times.save.click()
-    assert "Not saved" in times.outcome.value
+    times.form.note.value = "precious"
+    times.form.button.click()
+    assert "Not saved" in times.form.outcome.value
     (tmp_path / "later").mkdir()
-    times.save.click()
+    times.form.button.click()
     assert {r.note for r in bench.read(tmp_path / "later" / "book.jsonl")} == {"precious"}

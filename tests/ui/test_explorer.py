@@ -7,6 +7,7 @@ import triton.language as tl
 
 import labkit
 from labkit import bench, cli, ui
+from labkit.bench import report
 from labkit.ui import charts
 from labkit.ui.explorer import slider
 from labkit.ui.picture import Sheet
@@ -65,15 +66,13 @@ def test_every_recorded_case_is_drawn_with_its_card_and_date(chapter, tmp_path):
     cases = [case for case in cli.all_cases().values() if case.chapter == chapter]
     explorer = ui.BenchmarkExplorer(cases, tmp_path / "none")
     for case in cases:
-        explorer.controls["case"].value = case.name
-        for control in (explorer.controls[name] for name in ("swept", "run", "against")):
+        explorer.case.value = case.name
+        for control in (explorer.runs.controls[name] for name in ("swept", "run", "against")):
             control.index = len(control.options) - 1 if control.options else None
-            assert explorer.error is None
-        record = next(r for r in explorer.records if r.case == case.name)
-        assert explorer.error is None
-        assert explorer.picture.title.startswith(case.title)
-        assert record.origin in explorer.picture.notes[0]
-    assert explorer._button.disabled != torch.cuda.is_available()
+            assert explorer.runs.error is None
+        assert explorer.runs.picture.title.startswith(case.title)
+        assert report.recorded(chapter, case.name)[0].origin in explorer.runs.picture.notes[0]
+    assert explorer.bar.start.disabled != torch.cuda.is_available()
 
 
 @pytest.mark.parametrize(("second", "verdict"), [(101, "are within 2%"), (103, "a is fastest")])

@@ -9,6 +9,7 @@ from labkit import ui
 from labkit.ui.contention import global_queues, warp_queues
 from labkit.ui.footprint import Footprint
 from labkit.ui.threads import owners
+from tools.cells import edited
 
 
 @triton.jit
@@ -104,7 +105,7 @@ def test_threads_hold_four_neighbours_each():
 
 
 def test_fails_lets_only_the_expected_error_through(capsys):
-    broken = ui.edited(tiles, "tl.arange(0, R)", "tl.arange(0, 3)")
+    broken = edited(tiles, "tl.arange(0, R)", "tl.arange(0, 3)")
     with ui.fails(at="power of 2"):
         labkit.compile(broken, torch.ones(1), 1, 1, 1, 1, 2, 2, 4)
     assert "tl.arange(0, 3)[:, None]" in capsys.readouterr().out
@@ -113,7 +114,7 @@ def test_fails_lets_only_the_expected_error_through(capsys):
     with pytest.raises(AssertionError, match="meant to fail"), ui.fails():
         pass
     with pytest.raises(ValueError, match="is not in the source"):
-        ui.edited(tiles, "nowhere", "")
+        edited(tiles, "nowhere", "")
 
 
 def test_queues_are_counted_by_bin_and_by_warp():

@@ -8,8 +8,8 @@ import matplotlib.image
 import pytest
 
 from labkit import bench, cli, ui
-from labkit.bench import entries
-from labkit.ui import charts, export
+from labkit.bench.labbook import entries, export
+from labkit.ui import charts
 
 RELEASED = Path(__file__).parents[1] / "bench/format-1.jsonl"
 MARKUP = '</div><script>alert("x")</script> $a^2$ & é 漢字'
@@ -47,7 +47,7 @@ def rows(view):
 
 
 def click_open(view, place):
-    view._rows[place].children[1].click()
+    view._rows[place].button.click()
 
 
 def test_entries_are_listed_newest_first_with_the_prediction_beside_the_result(path):
@@ -63,26 +63,26 @@ def test_entries_are_listed_newest_first_with_the_prediction_beside_the_result(p
 def test_an_entry_opens_and_is_compared_and_keeps_that_when_a_note_is_added(path):
     view = ui.LabBookView(path)
     click_open(view, 1)
-    assert view._list.children[2] is view._detail and "H200" in view.picture.notes[0]
-    labels = [label.split(":")[0] for label, _ in view.controls["against"].options]
+    assert view._list.children[2] is view._detail and "H200" in view.runs.picture.notes[0]
+    labels = [label.split(":")[0] for label, _ in view.runs.controls["against"].options]
     assert labels == ["nothing", "shipped", "your book"]
-    view.controls["against"].index = 2
-    view._book.note.value = "second thoughts"
+    view.runs.controls["against"].index = 2
+    view.form.note.value = "second thoughts"
     for _ in range(2):
-        view._book.button.click()
+        view.form.button.click()
     assert [row.count("second thoughts") for row in rows(view)] == [0, 1]
-    assert view._book.note.value == "" and "Saved" in view._book.outcome.value
-    assert "Laptop" in view.picture.notes[1] and "the other run" in view._numbers.value
+    assert view.form.note.value == "" and "Saved" in view.form.outcome.value
+    assert "Laptop" in view.runs.picture.notes[1] and "the other run" in view.runs._numbers.value
 
 
 def test_a_note_that_is_begun_stays_with_its_entry(path):
     view = ui.LabBookView(path)
     click_open(view, 0)
-    view._book.note.value = "half a thought"
+    view.form.note.value = "half a thought"
     click_open(view, 1)
-    assert view._book.note.value == ""
+    assert view.form.note.value == ""
     click_open(view, 0)
-    assert view._book.note.value == "half a thought"
+    assert view.form.note.value == "half a thought"
 
 
 def test_every_entry_can_be_reached_by_paging_or_by_its_words(path):
@@ -99,10 +99,10 @@ def test_every_entry_can_be_reached_by_paging_or_by_its_words(path):
 
 def test_an_empty_book_says_what_to_do_and_shows_a_save_at_once(tmp_path):
     view = ui.LabBookView(tmp_path / "book")
-    assert "Save button" in view._still()[0] and view._export.disabled
+    assert "Save button" in view.still()[0] and view._export.disabled
     explorer = ui.BenchmarkExplorer(cli.all_cases()["basics/small"], tmp_path / "book")
-    explorer._book.button.click()
-    assert len(rows(view)) == 1 and "basics/small" in view._still()[0]
+    explorer.form.button.click()
+    assert len(rows(view)) == 1 and "basics/small" in view.still()[0]
 
 
 def test_the_page_stands_alone_and_text_stays_text(path):
@@ -123,7 +123,7 @@ def test_the_page_stands_alone_and_text_stays_text(path):
     assert all(image["src"].startswith("data:image/png") for image in images)
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
     click_open(view, 0)
-    assert html.escape(MARKUP) in view._numbers.value and "<script" not in view._still()[0]
+    assert html.escape(MARKUP) in view.runs._numbers.value and "<script" not in view.still()[0]
 
 
 def test_a_long_book_is_exported_with_every_entry_and_says_which_have_charts(path, monkeypatch):
@@ -142,9 +142,12 @@ def test_a_sweep_of_a_readers_own_kernel_needs_no_copy_and_no_known_case(path):
     view = ui.LabBookView(path)
     click_open(view, 0)
     assert "Result: scale is fastest at BLOCK=128: 20.0 µs" in rows(view)[0]
-    assert view.controls["swept"].value == "scale" and "not a power of 2" in view._numbers.value
-    view.controls["against"].index = 1
-    assert view.error is None and view.controls["against"].label.startswith("conv1d/k4")
+    assert (
+        view.runs.controls["swept"].value == "scale"
+        and "not a power of 2" in view.runs._numbers.value
+    )
+    view.runs.controls["against"].index = 1
+    assert view.runs.error is None and view.runs.controls["against"].label.startswith("conv1d/k4")
 
 
 def odd_runs():

@@ -44,7 +44,7 @@ def test_a_lock_is_told_from_its_unlock_and_handed_to_the_next_holder(seed):
     holders = [access.program for access in launch.select("box_ptr", "store")]
     assert arrows(launch) == [(holders[i], holders[i + 1]) for i in range(3)]
     kinds = timeline._kinds(launch, timeline._hand_overs(launch), timeline._locks(launch))
-    done = [kind for kind in kinds.values() if kind != timeline._LOOK]
+    done = [kind for kind in kinds.values() if kind != timeline._POLL]
     assert done == ["lock", "load", "store", "unlock"] * 4
 
 

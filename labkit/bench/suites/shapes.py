@@ -25,9 +25,9 @@ Function = Callable[..., Tensor]
 
 
 def _case(
-    title: str, moved: int, inputs: Inputs, functions: tuple[Function, Function, Function],
-    tolerance: float = 0.0, target: float | None = None, clock: Clock = "device",
-    checked: bool = False, sorts: int = 0,
+    title: str, dtype: torch.dtype | None, moved: int, inputs: Inputs,
+    functions: tuple[Function, Function, Function], tolerance: float = 0.0,
+    target: float | None = None, clock: Clock = "device", checked: bool = False, sorts: int = 0,
 ) -> Case:  # fmt: skip
     """`functions` are labkit's, PyTorch's and the reference. On the held clock, their backwards.
 
@@ -46,7 +46,7 @@ def _case(
     name = "-".join("".join(c if c.isalnum() else " " for c in title.lower()).split())
     return Case(
         CHAPTER, name, title, moved, inputs, lambda *given: exact(*given)(), methods,
-        tolerance, target, clock,
+        tolerance, target, clock, needs_bfloat16=dtype == BF16,
     )  # fmt: skip
 
 
@@ -104,9 +104,16 @@ def conv(
     ours, exact = (partial(m.causal_conv1d, activation="silu") for m in (labkit, reference))
     title = _spelt(shape, dtype, f"K = {taps}", layout.replace("transposed", "time contiguous"))
     size, functions = math.prod(shape) * dtype.itemsize, (ours, _torch_conv, exact)
-    yield _case(f"conv {title}", 2 * size, inputs, functions, 2**-6, targets[0])
+    yield _case(f"conv {title}", dtype, 2 * size, inputs, functions, 2**-6, targets[0])
     yield _case(
-        f"conv backward {title}", 3 * size, with_gradient, functions, 2**-6, targets[1], "held"
+        f"conv backward {title}",
+        dtype,
+        3 * size,
+        with_gradient,
+        functions,
+        2**-6,
+        targets[1],
+        "held",
     )
 
 
@@ -124,7 +131,9 @@ def step(batch: int, channels: int) -> Iterator[Case]:
 
     ours, exact = (partial(m.causal_conv1d_step, activation="silu") for m in (labkit, reference))
     title = f"conv step {_spelt((batch, channels), BF16, 'wall time')}"
-    yield _case(title, 12 * batch * channels, inputs, (ours, eager, exact), 2**-5, clock="wall")
+    yield _case(
+        title, BF16, 12 * batch * channels, inputs, (ours, eager, exact), 2**-5, clock="wall"
+    )
 
 
 @halving("count", "table")
@@ -150,6 +159,7 @@ def gather(
             moved, functions = (count + table[0]) * row, (labkit.gather_rows, eager, in_float32)
             yield _case(
                 f"gather backward {title}",
+                dtype,
                 moved,
                 with_gradient,
                 functions,
@@ -160,7 +170,7 @@ def gather(
         else:
             functions = labkit.gather_rows, eager, reference.gather_rows
             label = f"gather {title}" + ", wall time" * (clock == "wall")
-            yield _case(label, 2 * count * row, inputs, functions, clock=clock, checked=True)
+            yield _case(label, dtype, 2 * count * row, inputs, functions, clock=clock, checked=True)
 
 
 @halving("count", "table")
@@ -181,7 +191,9 @@ def copy(
 
     title = f"copy {count} rows into {_spelt(table, dtype, 'wall time' * (clock == 'wall'))}"
     moved = 2 * count * math.prod(table[1:]) * dtype.itemsize
-    yield _case(title, moved, inputs, (labkit.copy_rows, eager, exact), clock=clock, checked=True)
+    yield _case(
+        title, dtype, moved, inputs, (labkit.copy_rows, eager, exact), clock=clock, checked=True
+    )
 
 
 @halving("n")
@@ -208,7 +220,9 @@ def count(
         n * (8 + (dtype.itemsize if dtype else 0)),
     )
     functions = partial(labkit.bincount, bins=bins), eager, exact
-    yield _case(title, moved, inputs, functions, 1e-3 if dtype else 0, target, clock, checked=True)
+    yield _case(
+        title, dtype, moved, inputs, functions, 1e-3 if dtype else 0, target, clock, checked=True
+    )
 
 
 @halving("shape")
@@ -232,7 +246,7 @@ def diagonals(
         f"diagonal sums {_spelt(shape, dtype, layout)}",
         math.prod(shape) * dtype.itemsize,
     )
-    yield _case(title, moved, inputs, functions, 1e-4, target)
+    yield _case(title, dtype, moved, inputs, functions, 1e-4, target)
 
 
 @halving("shape")
@@ -245,10 +259,12 @@ def scan(
     title, size = _spelt(shape, dtype, layout), 2 * math.prod(shape) * dtype.itemsize
     functions = labkit.cumsum, partial(torch.cumsum, dim=-1), reference.cumsum
     tolerance = {F32: 1e-4, BF16: 2**-7}.get(dtype, 0)
-    yield _case(f"cumsum {title}", size, inputs, functions, tolerance, target)
+    yield _case(f"cumsum {title}", dtype, size, inputs, functions, tolerance, target)
     if dtype == F32 and not layout:
         two = partial(inputs, count=2)
-        yield _case(f"cumsum backward {title}", size, two, functions, tolerance, clock="held")
+        yield _case(
+            f"cumsum backward {title}", dtype, size, two, functions, tolerance, clock="held"
+        )
 
 
 @halving("shape")
@@ -260,7 +276,7 @@ def transpose(
 
     title, size = _spelt(shape, dtype, layout), 2 * math.prod(shape) * dtype.itemsize
     functions = labkit.transpose, lambda x: x.T.contiguous(), reference.transpose
-    yield _case(f"transpose {title}", size, inputs, functions, target=target)
+    yield _case(f"transpose {title}", dtype, size, inputs, functions, target=target)
 
 
 @halving("shape")
@@ -272,7 +288,9 @@ def tiles(shape: tuple[int, int], dtype: torch.dtype, layout: str) -> Iterator[C
         f"copy tiles {_spelt(shape, dtype, layout)}",
         2 * math.prod(shape) * dtype.itemsize,
     )
-    yield _case(title, size, inputs, (labkit.copy_tiles, Tensor.copy_, lambda _, src: src.clone()))
+    yield _case(
+        title, dtype, size, inputs, (labkit.copy_tiles, Tensor.copy_, lambda _, src: src.clone())
+    )
 
 
 _GPT2, _LLAMA, _MANY_TAPS = (50257, 768), (128256, 4096), (1.5, 4)

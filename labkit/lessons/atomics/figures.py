@@ -7,17 +7,17 @@ import torch
 import triton
 import triton.language as tl
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 import labkit
 import labkit.language as ll
+from labkit._tables import counted
 from labkit.sim import Launch
 from labkit.sim.cards import WARP
 from labkit.sim.memory import Ints
 from labkit.sim.profile.requests import BANKS, turns_at
-from labkit.ui.banks import draw_banks, draw_words, shared_adds
-from labkit.ui.picture import INK, ORANGE, PART_COLOURS, PROGRAM_COLOURS, SKY, Picture, Sheet
-from labkit.ui.text import counted
+from labkit.ui.banks import TICKS, draw_banks, shared_adds
+from labkit.ui.colours import INK, ORANGE, PALE, PART_COLOURS, PROGRAM_COLOURS, SKY
+from labkit.ui.picture import Picture, Sheet, draw_cells
 
 _MOST_BINS = 8192
 _DRAWN = 32  # elements
@@ -42,8 +42,7 @@ def barriers() -> Picture:
                 axes.axvline(now[0], color=INK, lw=2)
         axes.set(xlim=(0, 9.2), ylim=(3.6, -0.6), xticks=[], yticks=range(4))
         axes.set(xlabel="time", ylabel="warp")
-    sheet.legend([Line2D([], [], color=INK, lw=2, label="tl.debug_barrier()")])
-    return sheet.finish()
+    return sheet.finish({"tl.debug_barrier()": Line2D([], [], color=INK, lw=2)})
 
 
 def holders(threads: Ints) -> Picture:
@@ -53,19 +52,15 @@ def holders(threads: Ints) -> Picture:
     title = f"Each element of a block of {size} is held by {counted(copies, 'thread')}"
     note = "A number is a thread, and each runs the inline PTX for the element in its column. "
     note += "This is the compiler's layout for an H100."
-    note += f" Only the first {_DRAWN} elements are drawn." * (size > _DRAWN)
+    note += f" Only the first {_DRAWN} elements are drawn." if size > _DRAWN else ""
     height = 0.26 * copies
     sheet = Sheet(title, height + 1.0, [note])
     axes = sheet.panel(0.7, 0.1, 0.255 * shown.shape[1], height)
-    for (row, element), thread in np.ndenumerate(shown):
-        colour = PART_COLOURS[thread // WARP % len(PART_COLOURS)]
-        axes.bar(element, 1, 1, row + 0.5, color=colour, ec="white")
-        axes.text(element, row + 1, str(thread), ha="center", va="center", size=7.5, color=INK)
-    axes.set(xlim=(-0.5, shown.shape[1] - 0.5), ylim=(copies + 0.5, 0.5))
-    axes.set(xlabel="element", ylabel="holder", yticks=range(1, copies + 1))
+    draw_cells(axes, np.take(PART_COLOURS, shown // WARP, mode="wrap"), shown, size=7.5)
+    axes.set(xlabel="element", ylabel="holder")
+    axes.set_yticks(range(copies), [str(holder + 1) for holder in range(copies)])
     warps = np.unique(shown // WARP)[: len(PART_COLOURS)]
-    sheet.legend(Patch(color=PART_COLOURS[w % len(PART_COLOURS)], label=f"warp {w}") for w in warps)
-    return sheet.finish()
+    return sheet.finish({f"warp {w}": PART_COLOURS[w % len(PART_COLOURS)] for w in warps})
 
 
 @triton.jit
@@ -82,7 +77,7 @@ def add_once(index: torch.Tensor) -> None:
 
 
 def turns(launch: Launch) -> int:
-    """Those that the first warp's first add to shared bins takes."""
+    """How many turns the first warp's first add to shared bins takes."""
     return int(turns_at(shared_adds(launch)[0])[0, 0])
 
 
@@ -100,11 +95,12 @@ def queues(launches: Mapping[str, Launch]) -> Picture:
     title = "A warp's add takes as many turns as its busiest bank has threads"
     note = f"Bin b lies in bank b % {BANKS}. Under the map, a box is one thread of the warp."
     sheet = Sheet(title, 1.85 + sum(heights) + 0.8 * len(heights), [note])
-    draw_words(sheet.panel(0.7, 0.25, 8.1, 0.7, "where the first 96 bins lie"), rows=3)
+    axes = sheet.panel(0.7, 0.25, 8.1, 0.7, "where the first 96 bins lie")
+    draw_cells(axes, np.full((3, BANKS), PALE), np.arange(3 * BANKS).reshape(3, BANKS), size=8)
+    axes.set(xlabel="bank", ylabel="bins", xticks=TICKS, yticks=[])
     top = 1.75
     for (name, launch), height in zip(launches.items(), heights, strict=True):
         axes = sheet.panel(0.7, top, 8.1, height, f"{name}: {counted(turns(launch), 'turn')}")
         draw_banks(axes, shared_adds(launch)[0][0, :, 0], 0, upright=True)
         top += height + 0.8
-    sheet.legend([Patch(color=SKY, label="served at once"), Patch(color=ORANGE, label="waits")])
-    return sheet.finish()
+    return sheet.finish({"served at once": SKY, "waits": ORANGE})

@@ -6,19 +6,20 @@ from matplotlib.patches import Rectangle
 
 import labkit
 from labkit.lessons.barriers import pieces
-from labkit.ui.picture import INK, PALE, RIGHT, WRONG, Picture, Sheet
+from labkit.ui.colours import INK, PALE, RIGHT, WRONG
+from labkit.ui.picture import Picture, Sheet, centred
 from labkit.ui.text import Markdown, table
 
 
 def _with_rates(header: list[str], rows: Mapping[str, list[str]]) -> Markdown:
     """`rows` are by their kernels' names in the recording. Each gets its counts."""
     recorded = pieces.recording()
-    text = table(
+    machine = f"{recorded['card']}, Triton {recorded['triton']}"
+    return table(
         [*header, *(f"wrong, with {warps} warps" for warps in pieces.WARPS)],
         [[*row, *recorded["wrong"][name]] for name, row in rows.items()],
-    ).text
-    note = f"Of {recorded['runs']:,} runs. Measured on {recorded['card']}"
-    return Markdown(f"{text}\n\n<small>{note}, Triton {recorded['triton']}.</small>")
+        f"Of {recorded['runs']:,} runs. Measured on {machine}.",
+    )
 
 
 def recorded_rates(*kinds: str) -> Markdown:
@@ -33,9 +34,11 @@ def each_piece_out(kernel: str) -> Markdown:
     for piece in pieces.WITHOUT:
         with labkit.simulate(strict=False) as trace:
             pieces.wrong_runs(kernel, piece, 1, "cpu", turns=2)
-        found = trace.findings[0].message.splitlines() if trace.findings else ["no race"]
-        advice = f" {found[-1]}" if 'sem="' in found[-1] else ""
-        rows[pieces.label(kernel, piece)] = [piece, found[0] + advice]
+        found = "no race"
+        for race in trace.findings[:1]:
+            problem, *_, advice = race.message.splitlines()
+            found = problem if race.warps else f"{problem} {advice}"  # between warps, that says all
+        rows[pieces.label(kernel, piece)] = [piece, found]
     return _with_rates(["taken out", "the simulator finds"], rows)
 
 
@@ -68,10 +71,10 @@ def stale_box() -> Picture:
         for x, y, words in [*things, (7.6, 1, f"{shared} box")]:
             if words:
                 box = {"fc": WRONG if words.startswith("old") else RIGHT, "ec": "none"}
-                axes.text(x, y, words, size=9, ha="center", va="center", color=INK, bbox=box)
+                centred(axes, x, y, words, bbox=box)
         if not cached:
             axes.annotate(
                 "", (7.6, 3.8), (7.6, 1.35), arrowprops={"arrowstyle": "->", "color": INK}
             )
-            axes.text(7.6, 4.1, "loads the box", size=9, ha="center", va="center", color=INK)
+            centred(axes, 7.6, 4.1, "loads the box")
     return sheet.finish()

@@ -11,18 +11,18 @@ import triton.language as tl
 import labkit
 import labkit.language as ll
 from labkit import ui
+from labkit._tables import counted
 from labkit.bench import report
 from labkit.lessons.basics import figures, steps
-from labkit.lessons.sweeps import BLOCKS
+from labkit.lessons.basics.sweep import SWEEP
+from labkit.lessons.basics.warp import one_warp
 from labkit.sim import Launch
 from labkit.sim.cards import WARP
 from labkit.sim.profile.occupancy import occupancy
 from labkit.ui.explorer import menu, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.picture import Picture
-from labkit.ui.text import counted
-from labkit.ui.trial import Trial
-from labkit.ui.warp import one_warp
+from labkit.ui.simulated import Simulated
 
 _BINS = 128
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -107,17 +107,17 @@ def explore_occupancy() -> ui.Explorer:
     )
 
 
-def _title(trial: Trial) -> str:
-    n, block, programs = trial.setting["n"], trial.setting["BLOCK"], trial.launch.grid[0]
+def _title(run: Simulated) -> str:
+    n, block, programs = run.setting["n"], run.setting["BLOCK"], run.launch.grid[0]
     return (
-        f"out = x[::{trial.setting['stride']}]: {counted(programs, 'program')} of {block:,} lanes "
+        f"out = x[::{run.setting['stride']}]: {counted(programs, 'program')} of {block:,} lanes "
         f"for {n:,} elements, with {counted(programs * block - n, 'lane')} to spare"
     )
 
 
 def explore_blocks() -> KernelExplorer:
     start = {"BLOCK": 128, "num_warps": 4, "n": 1000}
-    return KernelExplorer(BLOCKS, start, footprints(title=_title))
+    return KernelExplorer(SWEEP, start, footprints(title=_title))
 
 
 @triton.jit

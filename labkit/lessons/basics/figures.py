@@ -5,28 +5,27 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
-from labkit import bench, ui
+from labkit._tables import counted
 from labkit.bench import Record, report
 from labkit.lessons.basics.benchmarks import CHAPTER, FUSED
 from labkit.sim import Launch
 from labkit.sim.cards import CARDS, WARP
 from labkit.sim.placement import Placement, explained
 from labkit.sim.profile.occupancy import Occupancy
-from labkit.ui.picture import GREY, INK, ORANGE, PALE, PROGRAM_COLOURS, SKY, WIDTH, Picture, Sheet
-from labkit.ui.text import Markdown, counted
+from labkit.ui.colours import GREY, INK, ORANGE, PALE, PROGRAM_COLOURS, SKY
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred, draw_cells
+from labkit.ui.text import Markdown, table
 
 _MOST_ELEMENTS = 48  # in a row of memory, if each is to have room for its number
 _SM_REGISTERS = 65_536
 _REGISTER_LOT = 8  # a thread is given registers in such lots
 
 
-def _box(
-    axes: Axes, place: tuple[float, float, float, float], colour: str, text: str = "", size: int = 9
-) -> None:
+def _box(axes: Axes, place: tuple[float, float, float, float], colour: str, text: str = "") -> None:
     """`place` is its left, top, width and height, on axes whose y runs down."""
     left, top, width, height = place
     axes.add_patch(Rectangle((left, top), width, height, fc=colour, ec="white", lw=1))
-    axes.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=size, c=INK)
+    centred(axes, left + width / 2, top + height / 2, text)
 
 
 def _colour(number: int) -> str:
@@ -62,30 +61,26 @@ def in_memory(matrix: torch.Tensor) -> Picture:
     return sheet.finish()
 
 
-def _recorded(case: str) -> list[Record]:
-    return report.latest(bench.recordings(CHAPTER))[case]
-
-
 def swept() -> dict[tuple[int, int], Record]:
     """The recordings of `add_relu` on the large input, by BLOCK and num_warps."""
-    return {(r.config["BLOCK"], r.config["num_warps"]): r for r in _recorded("large") if r.config}
+    run = report.recorded(CHAPTER, "large")
+    return {(r.config["BLOCK"], r.config["num_warps"]): r for r in run if r.config}
 
 
 def block_times() -> Markdown:
-    """Those recordings, as a table."""
+    """A table of the recorded times of `add_relu` at each block size."""
     records = swept()
     blocks, warps = (sorted(set(values)) for values in zip(*records, strict=True))
     rows = [(f"{b:,}", *(report.cell(records[b, w]) for w in warps)) for b in blocks]
-    table = ui.table(["`BLOCK`", *(f"`num_warps={w}`" for w in warps)], rows)
     first = records[blocks[0], warps[0]]
     origin = f"{first.title}. In brackets, over the copy's time. Measured on {first.origin}."
-    return Markdown(f"{table.text}\n\n<small>{origin}</small>")
+    return table(["`BLOCK`", *(f"`num_warps={w}`" for w in warps)], rows, origin)
 
 
 def clocks() -> Picture:
     """One launch as Python and the GPU see it, with lengths from the recordings."""
     host, device = (
-        next(r for r in _recorded(case) if r.method == FUSED and not r.config)
+        next(r for r in report.recorded(CHAPTER, case) if r.method == FUSED and not r.config)
         for case in ("large-enqueue", "large")
     )
     queued, ran = host.median_us, device.median_us
@@ -111,10 +106,10 @@ def holders(launch: Launch, title: str, *, by_warp: bool) -> Picture:
     note = "A box is a lane, and its number is the first thread that holds it. A colour is a "
     sheet = Sheet(title, 0.28 * len(lines) + 0.65, [note + ("warp." if by_warp else "thread.")])
     axes = sheet.panel(0.75, 0.1, WIDTH - 0.9, 0.28 * len(lines))
-    for (line, column), thread in np.ndenumerate(lines):
-        colour = _colour(int(thread // WARP if by_warp else thread))
-        _box(axes, (column - 0.5, line - 0.5, 1, 1), colour, str(thread), size=8)
-    axes.set(xlim=(-0.5, WARP - 0.5), ylim=(len(lines) - 0.5, -0.5), xticks=range(0, WARP, 4))
+    draw_cells(
+        axes, np.take(PROGRAM_COLOURS, lines // WARP if by_warp else lines, mode="wrap"), lines, 8
+    )
+    axes.set_xticks(range(0, WARP, 4))
     axes.set(xlabel=f"+ offset (the block is folded into lines of {WARP})", ylabel="lane")
     axes.set_yticks(range(len(lines)), [str(WARP * line) for line in range(len(lines))])
     return sheet.finish()
@@ -143,7 +138,7 @@ def gpu() -> Picture:
         for level, text in enumerate(memories):
             _box(axes, (left + 0.3, 2.6 + 1.65 * level, 8.4, 1.5), "white", text)
         axes.annotate("", (left + 4.5, 7), (left + 4.5, 6), arrowprops={"arrowstyle": "<->"})
-    axes.text(19.7, 3, "…", ha="center", va="center", size=16, c=INK)
+    centred(axes, 19.7, 3, "…", 16)
     _box(axes, (0, 7, 30, 1.2), PALE, "50 MB of L2 cache: keeps the sectors that were used lately")
     _box(axes, (0, 8.4, 30, 1.6), "#d4d4d4", "80 GB of global memory: your tensors")
     return sheet.finish()
@@ -180,12 +175,9 @@ def occupancy(fit: Occupancy) -> Picture:
             place = (program * width, row - 0.35), width, 0.7
             axes.add_patch(Rectangle(*place, fc=SKY, ec="white", lw=min(width, 1.2)))
         is_limit = name == fit.limited_by or (programs + 1) * each > there_is
-        text = f"{programs * each:,} of {there_is:,}" + " bytes" * (name == "shared memory")
-        weight = "bold" if is_limit else "normal"
-        axes.text(102, row, text + ": a limit" * is_limit, va="center", size=9, weight=weight)
+        text = f"{programs * each:,} of {there_is:,}{' bytes' if name == 'shared memory' else ''}"
+        text, weight = (f"{text}: a limit", "bold") if is_limit else (text, "normal")
+        axes.text(102, row, text, va="center", size=9, weight=weight)
     axes.set(xlim=(0, 100), ylim=(len(shares) - 0.5, -0.5), xlabel="share of what the SM has (%)")
     axes.set_yticks(range(len(shares)), list(shares))
-    sheet.legend(
-        [Patch(color=SKY, label="one program's share"), Patch(fc=PALE, ec=GREY, label="free")]
-    )
-    return sheet.finish()
+    return sheet.finish({"one program's share": SKY, "free": Patch(fc=PALE, ec=GREY)})

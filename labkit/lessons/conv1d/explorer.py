@@ -8,19 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
+from labkit._tables import counted
 from labkit.lessons.conv1d import figures
-from labkit.lessons.sweeps import RING
+from labkit.lessons.conv1d.sweep import SWEEP
+from labkit.ui.colours import BLUE, GREY, INK, ORANGE, PALE, SKY
 from labkit.ui.explorer import Explorer, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
-from labkit.ui.picture import BLUE, GREY, INK, NARROW, ORANGE, PALE, SKY, Picture, Sheet
-from labkit.ui.trial import Trial
+from labkit.ui.picture import NARROW, Legend, Picture, Sheet
+from labkit.ui.simulated import Simulated
 
 _OTHERS = ("#f3f3f3", "#dedede")
 
 
-def _draw(trial: Trial, values: Mapping[str, Any]) -> Picture:
+def _draw(run: Simulated, values: Mapping[str, Any]) -> Picture:
     t, width, block_t, block_n = (values[name] for name in ("t", "K", "BLOCK_T", "BLOCK_N"))
-    launch, x = trial.launch, trial.arguments[0]
+    launch, x = run.launch, run.arguments[0]
     channels = x.shape[1]
     stores = [a for a in launch.select("y_ptr") if a.offsets.size]
     now = next(a for a in stores if a.offsets[0] == t * channels)
@@ -29,7 +31,7 @@ def _draw(trial: Trial, values: Mapping[str, Any]) -> Picture:
 
     zeros = max(width - 1 - t, 0)
     rows = f"x[{max(t - width + 1, 0)}] to x[{t}]" if t else "x[0]"
-    padding = f"{zeros} zero{'s' * (zeros > 1)} and " if zeros else ""
+    padding = f"{counted(zeros, 'zero')} and " if zeros else ""
     title = f"At t = {t}, the ring of program {now.program} holds {padding}{rows}"
     sheet = Sheet(title, 3.95, width=NARROW)
 
@@ -44,17 +46,15 @@ def _draw(trial: Trial, values: Mapping[str, Any]) -> Picture:
     axes.add_patch(Rectangle((0, start - 0.5), block_n, block_t, fill=False, ec=INK, lw=1.5))
     halo_style = {"fill": False, "ec": ORANGE, "hatch": "///", "lw": 1.5 * (first < start)}
     axes.add_patch(Rectangle((0, first - 0.5), block_n, start - first, **halo_style))
-    _ring(sheet.panel(3.0, 0.25, 2.35, 3.3, "The ring, for channel 0"), trial, t)
-    sheet.legend(
-        [
-            Patch(fc="white", ec=INK, lw=1.5, label="this program's tile"),
-            Patch(color=_OTHERS[1], label="other programs' tiles"),
-            Patch(color=BLUE, label="in the ring"),
-            Patch(color=SKY, label="loaded ahead"),
-            Patch(fill=False, ec=ORANGE, hatch="///", label="its halo"),
-        ]
-    )
-    return sheet.finish()
+    _ring(sheet.panel(3.0, 0.25, 2.35, 3.3, "The ring, for channel 0"), run, t)
+    legend: Legend = {
+        "this program's tile": Patch(fc="white", ec=INK, lw=1.5),
+        "other programs' tiles": _OTHERS[1],
+        "in the ring": BLUE,
+        "loaded ahead": SKY,
+        "its halo": Patch(fill=False, ec=ORANGE, hatch="///"),
+    }
+    return sheet.finish(legend)
 
 
 def _tiles(axes: Axes, shape: tuple[int, int], block_t: int, block_n: int) -> None:
@@ -67,9 +67,9 @@ def _tiles(axes: Axes, shape: tuple[int, int], block_t: int, block_n: int) -> No
     axes.spines[:].set_visible(False)
 
 
-def _ring(axes: Axes, trial: Trial, t: int) -> None:
+def _ring(axes: Axes, run: Simulated, t: int) -> None:
     """The rows are the inputs; the sum underneath is what the kernel really stored."""
-    x, taps = trial.arguments[0][:, 0], trial.arguments[1][0]
+    x, taps = run.arguments[0][:, 0], run.arguments[1][0]
     for left, heading in ((0.0, "slot"), (0.3, "holds"), (0.78, "weight")):
         axes.text(left, -1, heading, size=9, color=GREY, va="center")
     for slot, tap in enumerate(taps):
@@ -80,7 +80,7 @@ def _ring(axes: Axes, trial: Trial, t: int) -> None:
         axes.text(0.0, slot, f"ring[{slot}]", size=9, va="center")
         axes.text(0.3, slot, held, size=9, va="center", color="white", weight="bold")
         axes.text(0.78, slot, f"× {tap:g}", size=9, va="center")
-    total = f"sum: y[{t}] = {trial.result[t, 0]:g}"
+    total = f"sum: y[{t}] = {run.result[t, 0]:g}"
     axes.text(0.27, len(taps) + 0.1, total, size=10, va="center", weight="bold")
     axes.set(xlim=(0, 1), ylim=(max(len(taps) + 0.8, 10), -1.6))
     axes.axis("off")
@@ -94,4 +94,4 @@ def explore_turning() -> Explorer:
 def explore_ring() -> KernelExplorer:
     start = {"BLOCK_T": 16, "BLOCK_N": 256, "UNROLL": 4, "num_warps": 4}
     pictures = {"the ring": _draw, **footprints("x_ptr", "y_ptr")}
-    return KernelExplorer(RING, start, pictures, t=slider("time t", range(32), 17))
+    return KernelExplorer(SWEEP, start, pictures, t=slider("time t", range(32), 17))

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch, Rectangle, Wedge
+from matplotlib.patches import Rectangle, Wedge
 
-from labkit import bench
+from labkit import bench, sim
 from labkit.bench import Case, report
 from labkit.lessons.conv1d.steps import RING_BLOCKS
 from labkit.sim import Launch
-from labkit.ui import stopwatch
 from labkit.ui.charts import run_chart
-from labkit.ui.picture import GREY, INK, PALE, PROGRAM_COLOURS, Picture, Sheet
+from labkit.ui.colours import GREY, INK, PALE, PROGRAM_COLOURS
+from labkit.ui.picture import Picture, Sheet, centred, draw_cells
 
 STEPS = 12  # of the input that the ring turns over
 _KEPT, _NEW = PROGRAM_COLOURS[:2]
@@ -22,13 +22,9 @@ _ARROW = {"arrowstyle": "-|>", "color": INK, "lw": 1.3, "shrinkA": 0, "shrinkB":
 _RECORDED = "ring with halo"
 
 
-def _words(axes: Axes, x: float, y: float, text: str, size: float = 9) -> None:
-    axes.text(x, y, text, ha="center", va="center", size=size, color=INK)
-
-
 def _box(axes: Axes, x: float, y: float, text: str, colour: str) -> None:
     axes.add_patch(Rectangle((x - 0.47, y - 0.42), 0.94, 0.84, color=colour))
-    _words(axes, x, y, text)
+    centred(axes, x, y, text)
 
 
 def _name(row: int) -> str:
@@ -62,9 +58,9 @@ def turning(t: int, width: int) -> Picture:
 
     _wheel(sheet.panel(0.2, 1.0, 3.9, 2.95, "As a block: the rows stay, the taps turn"), t, width)
     _queue(sheet.panel(4.2, 1.0, 4.7, 2.95, "As a tuple: the rows shift, the taps stay"), t, width)
-    meanings = {_NEW: "just loaded", _KEPT: "kept from earlier steps", PALE: "before the start"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    return sheet.finish(
+        {"just loaded": _NEW, "kept from earlier steps": _KEPT, "before the start": PALE}
+    )
 
 
 def _wheel(axes: Axes, t: int, width: int) -> None:
@@ -74,12 +70,12 @@ def _wheel(axes: Axes, t: int, width: int) -> None:
         style = {"fc": _colour(row, t), "ec": "white", "lw": 2}
         axes.add_patch(Wedge((0, 0), 1.05, angle - half, angle + half, width=0.68, **style))
         x, y = np.cos(np.radians(angle)), np.sin(np.radians(angle))
-        _words(axes, 0.73 * x, 0.73 * y, f"{_name(row)}\n× w[{tap}]")
-        _words(axes, 1.34 * x, 1.2 * y, f"slot {slot}")
+        centred(axes, 0.73 * x, 0.73 * y, f"{_name(row)}\n× w[{tap}]")
+        centred(axes, 1.34 * x, 1.2 * y, f"slot {slot}")
         if row == t:
             axes.annotate("", (0.36 * x, 0.36 * y), (0, 0), arrowprops=_ARROW)
     axes.plot(0, 0, "o", color=INK, ms=4)
-    _words(axes, 0, -1.45, f"The new row goes to slot {t} % {width} = {t % width}.")
+    centred(axes, 0, -1.45, f"The new row goes to slot {t} % {width} = {t % width}.")
     axes.set(xlim=(-1.95, 1.95), ylim=(-1.58, 1.37))
     axes.axis("off")
 
@@ -87,10 +83,10 @@ def _wheel(axes: Axes, t: int, width: int) -> None:
 def _queue(axes: Axes, t: int, width: int) -> None:
     for j in range(width):
         row = t - width + 1 + j
-        _words(axes, j, -0.75, f"ring[{j}]", size=8.5)
+        centred(axes, j, -0.75, f"ring[{j}]", size=8.5)
         _box(axes, j, 0, _name(row - 1), _colour(row - 1, t))
         _box(axes, j, 2, _name(row), _colour(row, t))
-        _words(axes, j, 2.8, f"× w[{j}]")
+        centred(axes, j, 2.8, f"× w[{j}]")
         if j:
             axes.annotate("", (j - 1, 1.55), (j, 0.45), arrowprops=_ARROW)
     for y, when in ((0, "before"), (2, "after")):
@@ -119,7 +115,7 @@ def trips(title: str, unrolls: Sequence[int], width: int = 4) -> Picture:
         bottom = unroll + 2
         for register, (row, place) in enumerate(slots(width - 1 + unroll, width)):
             needed = place > 0  # the oldest row is about to be dropped
-            _box(axes, place, bottom, _name(row) * needed, _KEPT if needed else PALE)
+            _box(axes, place, bottom, _name(row) if needed else "", _KEPT if needed else PALE)
             if needed and place != register:
                 axes.annotate(
                     "", (place, bottom - 0.45), (register, unroll + 0.45), arrowprops=_ARROW
@@ -129,10 +125,8 @@ def trips(title: str, unrolls: Sequence[int], width: int = 4) -> Picture:
         axes.set_xticks(range(width))
         axes.set(xlim=(-0.5, width - 0.5), ylim=(tall - 0.5, -0.5), xlabel="register")
         axes.spines[:].set_visible(False)
-    meanings = {_NEW: "just loaded", _KEPT: "kept", PALE: "no longer needed"}
-    entries = [Patch(color=colour, label=label) for colour, label in meanings.items()]
-    sheet.legend([*entries, Patch(color="white", label="Each arrow is a move.")])
-    return sheet.finish()
+    legend = {"just loaded": _NEW, "kept": _KEPT, "no longer needed": PALE}
+    return sheet.finish(legend | {"Each arrow is a move.": "white"})
 
 
 def loads_by_block(launch: Launch) -> np.ndarray:
@@ -150,16 +144,15 @@ def loads(launch: Launch, title: str) -> Picture:
     blocks, steps = counts.shape
     sheet = Sheet(title, 0.42 * blocks + 1.0, ["Each number says how often that row is loaded."])
     axes = sheet.panel(1.5, 0.1, min(0.55 * steps, 7.2), 0.42 * blocks)
-    for (block, t), count in np.ndenumerate(counts):
-        if count:
-            _box(axes, t, block, str(count), _KEPT if t // span == block else _NEW)
+    own = np.arange(steps) // span == np.arange(blocks)[:, None]
+    colours = np.where(counts, np.where(own, _KEPT, _NEW), "white")
+    draw_cells(axes, colours, np.where(counts, counts.astype(str), ""), size=9, gap=3)
     axes.vlines(np.arange(span, steps, span) - 0.5, -0.5, blocks - 0.5, color=GREY, ls=":", lw=1)
     axes.set_yticks(range(blocks), [f"program (0, {block})" for block in range(blocks)])
-    axes.set_xticks(range(steps))
-    axes.set(xlim=(-0.5, steps - 0.5), ylim=(blocks - 0.5, -0.5), xlabel="time t of the row of x")
-    meanings = {_KEPT: "in the program's own block of time", _NEW: "from before that block"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    axes.set(xticks=range(steps), xlabel="time t of the row of x")
+    return sheet.finish(
+        {"in the program's own block of time": _KEPT, "from before that block": _NEW}
+    )
 
 
 def beside_labkit(case: Case) -> Picture:
@@ -167,11 +160,11 @@ def beside_labkit(case: Case) -> Picture:
     has_yours = any(method.role == "reader" for method in case.methods)
     if has_yours and torch.cuda.is_available():
         methods = [method for method in case.methods if method.role in ("labkit", "reader")]
-        with stopwatch.one_at_a_time:
+        with sim.no_other_fake_gpu():
             return run_chart(list(bench.measure(dataclasses.replace(case, methods=methods))))
     run = [
         record
-        for record in report.latest(bench.recordings(case.chapter))[case.name]
+        for record in report.recorded(case.chapter, case.name)
         if record.role in ("ceiling", "labkit")
         or (record.method, record.config) == (_RECORDED, RING_BLOCKS)
     ]

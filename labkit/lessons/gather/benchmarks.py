@@ -92,6 +92,7 @@ def random_rows(
     """A copy from random rows to random rows, and a gather of the same rows."""
     title = f"{count:,} of {length:,} rows × {width} {str(dtype).removeprefix('torch.')}"
     row_bytes = count * width * dtype.itemsize
+    options: dict[str, Any] = {"target": target, "needs_bfloat16": dtype == torch.bfloat16}
 
     def inputs(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         dst_rows, src_rows = (torch.randperm(length, device=device)[:count].int() for _ in "ds")
@@ -119,9 +120,9 @@ def random_rows(
             Method("index_select", "peer", eager(lambda src, rows: src.index_select(0, rows))),
             Method("torch.compile", "peer", compiled(_index)),
         ],
-        target=target,
+        **options,
     )
-    return [_copy_case(name, f"copy {title}", row_bytes, width, inputs, target=target), gather]
+    return [_copy_case(name, f"copy {title}", row_bytes, width, inputs, **options), gather]
 
 
 def askers_rows(name: str, clock: Clock, remark: str) -> Case:

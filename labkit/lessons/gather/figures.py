@@ -3,27 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
-from labkit import bench
+from labkit._tables import counted
 from labkit.bench import report
 from labkit.sim import Launch
 from labkit.sim.cards import SECTOR
-from labkit.sim.placement import Placement, explained
-from labkit.ui.picture import (
-    BLUE,
-    GREY,
-    INK,
-    ORANGE,
-    PALE,
-    PROGRAM_COLOURS,
-    SKY,
-    WIDTH,
-    Picture,
-    Sheet,
-)
-from labkit.ui.request import Request
-from labkit.ui.text import counted
+from labkit.ui.colours import BLUE, GREY, INK, ORANGE, PALE, PROGRAM_COLOURS, SKY
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred
+from labkit.ui.request import requests_by_warp
 
 _LINE = 0.24  # inches for a request
 _MOST_REQUESTS = 16
@@ -43,15 +31,13 @@ def traffic(launch: Launch, title: str) -> Picture:
     axes.bar_label(axes.barh(names, moved, color=colours), fmt=" %.3g", size=9)
     axes.invert_yaxis()
     axes.set_xlabel("bytes loaded or stored, for each element that is copied")
-    sheet.legend([Patch(color=BLUE, label="the data"), Patch(color=ORANGE, label="indices")])
-    return sheet.finish()
+    return sheet.finish({"the data": BLUE, "indices": ORANGE})
 
 
 def clocks(method: str) -> Picture:
     """A few of the asker's copies in a row, launched from Python and replayed from a graph."""
-    runs = report.latest(bench.recordings("gather"))
     eager, replayed = (
-        next(record for record in report.best(runs[case]) if record.method == method)
+        next(r for r in report.best(report.recorded("gather", case)) if r.method == method)
         for case in ("asker-wall", "asker-graph")
     )
     launch, kernel = eager.median_us, replayed.median_us
@@ -65,9 +51,9 @@ def clocks(method: str) -> Picture:
     axes = sheet.panel(2.0, 0.1, WIDTH - 2.3, 1.35)
     for call in range(_CALLS):
         axes.barh(0, launch, 0.7, call * launch, color=ORANGE, ec="white")
-        axes.text((call + 0.5) * launch, 0, f"launch {call + 1}", ha="center", va="center", size=9)
+        centred(axes, (call + 0.5) * launch, 0, f"launch {call + 1}")
         axes.barh(1, kernel, 0.7, (call + 1) * launch, color=BLUE, ec="white")
-        axes.text((call + 0.55) * launch, 1, "idle", ha="center", va="center", size=9, color=GREY)
+        centred(axes, (call + 0.55) * launch, 1, "idle", color=GREY)
         axes.barh(2.4, kernel, 0.7, call * kernel, color=BLUE, ec="white")
     axes.text((_CALLS + 0.5) * kernel, 2.4, "the same kernels, back to back", va="center", size=9)
     axes.set_yticks([0, 1, 2.4], ["a loop: Python", "a loop: the GPU", "a CUDA graph: the GPU"])
@@ -76,28 +62,10 @@ def clocks(method: str) -> Picture:
     return sheet.finish()
 
 
-def requests_by_warp(launch: Launch, argument: str) -> dict[tuple[int, int], Request]:
-    """The first program's requests to `argument`, by warp and then by number, both from 0."""
-    with explained(launch):
-        placement = Placement(launch, None)
-        made = [
-            (access, instruction)
-            for access in launch.select(argument)
-            if access.program == 0
-            for instruction in placement.instructions(access, hoisted=False)
-        ]
-        return {
-            (warp, number): request
-            for warp in range(placement.outline.warps)
-            for number, request in enumerate(
-                request for each in made for request in Request.all_of(*each, warp)
-            )
-        }
-
-
 def warp_by_warp(launch: Launch, argument: str) -> Picture:
     """A line for each request of the first program, over the sectors of a contiguous matrix."""
-    requests = requests_by_warp(launch, argument)
+    by_warp = enumerate(requests_by_warp(launch, argument))
+    requests = {(warp, n): request for warp, made in by_warp for n, request in enumerate(made)}
     if not requests:
         raise ValueError(f"the first program makes no request to {argument}")
     wanted = sum(request.wanted for request in requests.values())
@@ -149,9 +117,9 @@ def warp_by_warp(launch: Launch, argument: str) -> Picture:
     axes.set(xlim=(0, end), ylim=(len(shown) - 0.5, -0.5))
     axes.set_xlabel(f"the memory of {argument}, by row, in order of address")
     axes.spines[:].set_visible(False)
-    meanings = {SKY: "wanted", ORANGE: "in the same sector, and not wanted", PALE: "not asked for"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    return sheet.finish(
+        {"wanted": SKY, "in the same sector, and not wanted": ORANGE, "not asked for": PALE}
+    )
 
 
 def paged(tables: Sequence[Sequence[int]], lengths: Sequence[int], size: int) -> Picture:
@@ -162,17 +130,16 @@ def paged(tables: Sequence[Sequence[int]], lengths: Sequence[int], size: int) ->
     axes = sheet.panel(0.8, 0.1, WIDTH - 1.2, 0.3 * size)
     for page, slot in np.ndindex(pages, size):
         axes.add_patch(Rectangle((page - 0.42, slot - 0.5), 0.84, 1, fc=PALE, ec="white"))
-    entries = []
+    legend = {}
     for b, (table, length) in enumerate(zip(tables, lengths, strict=True)):
         colour = PROGRAM_COLOURS[b]
         for token in range(length + 1):
             page, slot, new = table[token // size], token % size, token == length
             corner, edge = (page - 0.42, slot - 0.5), INK if new else "white"
             axes.add_patch(Rectangle(corner, 0.84, 1, fc=colour, ec=edge, lw=1 + new))
-            axes.text(page, slot, f"new[{b}]" if new else str(token), ha="center", va="center")
-        entries.append(Patch(color=colour, label=f"table[{b}] = {table}, lengths[{b}] = {length}"))
+            centred(axes, page, slot, f"new[{b}]" if new else token, 10)
+        legend[f"table[{b}] = {table}, lengths[{b}] = {length}"] = colour
     axes.set(xlim=(-0.5, pages - 0.5), ylim=(size - 0.5, -0.5), xlabel="page", ylabel="slot")
     axes.set(xticks=range(pages), yticks=range(size))
     axes.spines[:].set_visible(False)
-    sheet.legend(entries)
-    return sheet.finish()
+    return sheet.finish(legend)

@@ -53,6 +53,7 @@ def _matrix_case(
         inputs=lambda device: (torch.randn(shape, dtype=dtype, device=device),),
         expected=expected,
         methods=methods,
+        needs_bfloat16=dtype == torch.bfloat16,
         **options,
     )
 

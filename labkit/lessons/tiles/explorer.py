@@ -9,11 +9,12 @@ import triton.language as tl
 import labkit
 import labkit.language as ll
 from labkit import ui
-from labkit.lessons.sweeps import TILES
+from labkit.lessons.tiles.sweep import SWEEP
+from labkit.lessons.tiles.window import window
 from labkit.ui.explorer import menu, slider
 from labkit.ui.kernel_explorer import KernelExplorer, footprints
 from labkit.ui.picture import Picture
-from labkit.ui.trial import Trial
+from labkit.ui.simulated import Simulated
 
 _ROWS, _COLUMNS = 6, 8
 
@@ -42,7 +43,7 @@ def _window(
     out = torch.empty(block)
     with labkit.simulate():
         peek[(1,)](out, x, (*x.shape,), strides, (row, column), block, order, checked, padding)
-    return ui.window(x, (row, column), out, checked)
+    return window(x, (row, column), out, checked)
 
 
 def explore_window() -> ui.Explorer:
@@ -60,16 +61,18 @@ def explore_window() -> ui.Explorer:
     )
 
 
-def _title(trial: Trial) -> str:
-    tile = tuple(trial.launch.arguments[side] for side in ("BLOCK_M", "BLOCK_N"))
-    if trial.profile.apart:
-        widened: bool = min(tile) > trial.setting["BLOCK_M"]
-        return "The TMA moves each tile" + ", widened to rows of at least 16 bytes" * widened
-    wanted = {line.kind: line.wanted for line in trial.profile.lines}
+def _title(run: Simulated) -> str:
+    tile = tuple(run.launch.arguments[side] for side in ("BLOCK_M", "BLOCK_N"))
+    if run.profile.apart:
+        widened = min(tile) > run.setting["BLOCK_M"]
+        return (
+            f"The TMA moves each tile{', widened to rows of at least 16 bytes' if widened else ''}"
+        )
+    wanted = {line.kind: line.wanted for line in run.profile.lines}
     return (
         f"The loads use {wanted['load']:.0%} of their sectors, and the stores {wanted['store']:.0%}"
     )
 
 
 def explore_tiles() -> KernelExplorer:
-    return KernelExplorer(TILES, {"BLOCK_M": 16, "BLOCK_N": 16}, footprints(title=_title))
+    return KernelExplorer(SWEEP, {"BLOCK_M": 16, "BLOCK_N": 16}, footprints(title=_title))

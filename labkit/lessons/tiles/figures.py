@@ -8,7 +8,8 @@ from matplotlib.patches import Rectangle
 
 from labkit.sim import Compiled, Launch
 from labkit.sim.cards import WARP
-from labkit.ui.picture import BLUE, INK, PALE, PROGRAM_COLOURS, RED, WIDTH, Picture, Sheet
+from labkit.ui.colours import BLUE, INK, PALE, PROGRAM_COLOURS, RED
+from labkit.ui.picture import WIDTH, Picture, Sheet, draw_cells
 from labkit.ui.text import Markdown, table
 
 _REGISTERS = 255  # the most that a thread can have
@@ -30,22 +31,18 @@ def offsets(rows: int, columns: int, stride: int) -> Picture:
     for heading, values, colour, sign in parts:
         height, width = (side * _CELL for side in values.shape)
         axes = sheet.panel(left, 0.3, width, height, heading)
-        for (i, j), value in np.ndenumerate(values):
-            axes.add_patch(Rectangle((j - 0.5, i - 0.5), 1, 1, fc=colour, ec="white", lw=2))
-            axes.text(j, i, str(value), ha="center", va="center", color=INK)
+        draw_cells(axes, np.full(values.shape, colour), values, size=10, gap=2)
         tall, wide = values.shape
-        axes.set(xlim=(-0.5, wide - 0.5), ylim=(tall - 0.5, -0.5))
         axes.set_xticks(range(wide) if wide > 1 else [])
         axes.set_yticks(range(tall) if tall > 1 else [])
-        axes.set(xlabel="column j" * (wide > 1), ylabel="row i" * (tall > 1))
-        axes.spines[:].set_visible(False)
+        axes.set(xlabel="column j" if wide > 1 else "", ylabel="row i" if tall > 1 else "")
         left += width + 1.4
         sheet.text(left - 0.85, 0.35, sign, size=18)
     return sheet.finish()
 
 
 def held_by_a_thread(launch: Launch) -> int:
-    """Its share of the first block that is loaded."""
+    """How many elements of the first block that is loaded each thread holds."""
     threads: int = WARP * launch.arguments.get("num_warps", 4)
     return launch.select(kind="load")[0].offsets.size // threads
 

@@ -2,35 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
-from matplotlib.patches import Patch, Rectangle
 
 from labkit.lessons.tuning.keys import Shape, tuned_at
-from labkit.ui.picture import INK, PROGRAM_COLOURS, WIDTH, Picture, Sheet
+from labkit.ui.colours import PROGRAM_COLOURS
+from labkit.ui.picture import WIDTH, Picture, Sheet, draw_cells
 
 _REAL, _TUNING = PROGRAM_COLOURS[:2]
 
 
 def autotuning() -> Picture:
     """A diagram of the launches that two calls with one key make."""
-    trials = [label for name in "ABC" for label in (name, name, "…")]
-    calls = {"first call": [*trials, "B"], "a later call": ["B"]}
+    labels = [[*"AA…BB…CC…B"], ["B", *[""] * 9]]
     note = (
         "A diagram, and no measurement. A, B and C are configurations, and B proves the fastest. "
         "Every box in a row is a launch on the same tensors: the ones that you passed."
     )
     sheet = Sheet("The first call runs your kernel many times, and a later call once", 1.9, [note])
     axes = sheet.panel(1.2, 0.05, WIDTH - 1.5, 1.1)
-    for row, labels in enumerate(calls.values()):
-        for place, label in enumerate(labels):
-            colour = _REAL if place == len(labels) - 1 else _TUNING
-            axes.add_patch(Rectangle((place + 0.05, row - 0.38), 0.9, 0.76, color=colour))
-            axes.text(place + 0.5, row, label, ha="center", va="center", color=INK)
-    axes.set(xlim=(0, len(trials) + 1), ylim=(1.5, -0.5), xticks=[], xlabel="launches, in order")
-    axes.set_yticks(range(len(calls)), list(calls))
-    meanings = {_TUNING: "a trial, to be timed", _REAL: "the launch that you asked for"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    draw_cells(axes, [[*[_TUNING] * 9, _REAL], [_REAL, *["white"] * 9]], labels, size=10, gap=7)
+    axes.set(xticks=[], xlabel="launches, in order")
+    axes.set_yticks([0, 1], ["first call", "a later call"])
+    return sheet.finish({"a trial, to be timed": _TUNING, "the launch that you asked for": _REAL})
 
 
 def tunings(
@@ -44,16 +38,10 @@ def tunings(
     note = "A blue box names the rows of the earlier call whose winner it takes."
     sheet = Sheet(title + ", ".join(map(str, counts)), height + 1.0, [note])
     axes = sheet.panel(1.7, 0.05, WIDTH - 1.9, height)
-    for row, calls in enumerate(origins.values()):
-        for call, origin in enumerate(calls):
-            colour = _TUNING if origin == call else _REAL
-            label = "tunes" if origin == call else f"as {shapes[origin][0]:,}"
-            axes.add_patch(Rectangle((call - 0.46, row - 0.4), 0.92, 0.8, color=colour))
-            axes.text(call, row, label, ha="center", va="center", size=8.5, color=INK)
-    axes.set(xlim=(-0.5, len(shapes) - 0.5), ylim=(len(origins) - 0.5, -0.5), ylabel="key")
-    axes.set_xlabel("rows of x, call by call")
+    tunes = np.array([*origins.values()]) == np.arange(len(shapes))
+    takes = [[f"as {shapes[origin][0]:,}" for origin in calls] for calls in origins.values()]
+    draw_cells(axes, np.where(tunes, _TUNING, _REAL), np.where(tunes, "tunes", takes), gap=5)
+    axes.set(xlabel="rows of x, call by call", ylabel="key")
     axes.set_xticks(range(len(shapes)), [f"{rows:,}" for rows, _ in shapes])
     axes.set_yticks(range(len(origins)), list(origins))
-    meanings = {_TUNING: "times every configuration", _REAL: "uses an earlier winner"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meanings.items())
-    return sheet.finish()
+    return sheet.finish({"times every configuration": _TUNING, "uses an earlier winner": _REAL})

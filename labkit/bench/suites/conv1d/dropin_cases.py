@@ -150,6 +150,7 @@ def _case(
             method("causal-conv1d", peers.cuda_package, "causal-conv1d"),
         ],
         tolerance=2**-4,
+        needs_bfloat16=True,
         clock=clock,
         memory_bound=False,
     )

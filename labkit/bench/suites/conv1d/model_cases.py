@@ -42,7 +42,7 @@ def _packages(wrap: Callable[..., Any] = lambda prepare: prepare) -> list[Method
 
 def _case(name: str, title: str, tensors: int, shape: Shape, **rest: Any) -> Case:
     moved = tensors * 2 * shape[0] * shape[1] * shape[2]
-    return Case(CHAPTER, name, title, moved, tolerance=2**-6, **rest)
+    return Case(CHAPTER, name, title, moved, tolerance=2**-6, needs_bfloat16=True, **rest)
 
 
 @halving("shape")

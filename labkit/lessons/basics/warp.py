@@ -5,14 +5,15 @@ import dataclasses
 import numpy as np
 from matplotlib.patches import Patch, Rectangle
 
+from labkit._tables import counted
 from labkit.sim import Launch
 from labkit.sim.cards import SECTOR, WARP
 from labkit.sim.placement import OFF, Placement, explained
 from labkit.sim.profile.requests import turns_at
 from labkit.ui.banks import draw_banks, shared_adds
-from labkit.ui.picture import INK, ORANGE, PALE, SKY, Picture, Sheet
-from labkit.ui.request import Request, draw_request
-from labkit.ui.text import counted
+from labkit.ui.colours import INK, ORANGE, PALE, SKY
+from labkit.ui.picture import Legend, Picture, Sheet
+from labkit.ui.request import draw_request, requests_by_warp
 from labkit.ui.threads import draw_owners
 
 _CELL = 0.245, 0.17  # inches across and down
@@ -26,7 +27,7 @@ def one_warp(launch: Launch, argument: str, shape: tuple[int, int], warp: int) -
         placement = Placement(launch, assemble=True)
         (instruction,), owner = placement.instructions(load), placement.first_threads(load)
     assert owner is not None
-    request = Request.all_of(load, instruction, warp)[0]
+    request = requests_by_warp(launch, argument, "load")[warp][0]
     banks = shared_adds(launch)[0]
     turns = int(turns_at(banks)[warp, 0])
     held = instruction.elements.shape[1]
@@ -48,16 +49,14 @@ def one_warp(launch: Launch, argument: str, shape: tuple[int, int], warp: int) -
     draw_request(axes, request, numbers=height / request.lines.size > 0.11, size=6.5)
     axes = sheet.panel(6.0, top, 2.85, _BELOW, "Its first add to shared bins")
     draw_banks(axes, banks[warp, :, 0], WARP * warp)
-    sheet.legend(
-        [
-            Patch(fill=False, ec=INK, label="in that load"),
-            Patch(color=SKY, label="wanted, or served at once"),
-            Patch(color=ORANGE, label="wasted, or kept waiting"),
-            Patch(color=PALE, label="not moved"),
-        ]
-    )
+    legend: Legend = {
+        "in that load": Patch(fill=False, ec=INK),
+        "wanted, or served at once": SKY,
+        "wasted, or kept waiting": ORANGE,
+        "not moved": PALE,
+    }
     used = np.unique(banks[warp, :, 0][banks[warp, :, 0] != OFF]).size
-    copies = f", and {holders} threads hold each element" * (holders > 1)
+    copies = f", and {holders} threads hold each element" if holders > 1 else ""
     caption = (
         f"A thread loads its {counted(held, 'element')} in "
         f"{counted(instruction.requests, 'request')} of {counted(request.width, 'byte')}{copies}.\n"
@@ -65,4 +64,4 @@ def one_warp(launch: Launch, argument: str, shape: tuple[int, int], warp: int) -
         f"{counted(request.moved // SECTOR, 'sector')} of {SECTOR} bytes: {wanted} wanted.\n"
         f"Its first add falls on {counted(used, 'bank')}, and takes {counted(turns, 'turn')}."
     )
-    return dataclasses.replace(sheet.finish(), caption=caption)
+    return dataclasses.replace(sheet.finish(legend), caption=caption)

@@ -12,8 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from labkit.bench import book
-from labkit.bench.book import Record
+from labkit.bench.labbook.records import Record, append, expanded, recordings, scan
+
+DEFAULT_BOOK = "labbook.jsonl"  # in the kernel's folder, which is the notebook's
+SHIPPED, IN_THE_BOOK, NOT_SAVED = "shipped", "your book", "not saved"  # where an entry comes from
 
 _MOST_PROBLEMS = 5
 _watchers: dict[Path, list[weakref.WeakMethod[Callable[[], None]]]] = {}
@@ -29,8 +31,11 @@ class Words(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
+    """One run of one case, and the reader's words about it."""
+
     records: tuple[Record, ...]
     words: tuple[Words, ...]  # oldest first
+    source: str = IN_THE_BOOK
 
     @property
     def first(self) -> Record:
@@ -38,8 +43,9 @@ class Entry:
         return self.records[0]
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return _key(self.first)
+    def key(self) -> tuple[str, ...]:
+        """Tells the entry from all others, and stays the same when a note is added."""
+        return self.source, *_key(self.first)
 
     @property
     def name(self) -> str:
@@ -64,7 +70,9 @@ class Entry:
     def gap(self) -> str:
         """A warning if the run was cut short, and else nothing."""
         have, whole = len(self.records), self.first.run_size or 0
-        return f"Incomplete: only {have} of this run's {whole} measurements." * (have < whole)
+        return (
+            f"Incomplete: only {have} of this run's {whole} measurements." if have < whole else ""
+        )
 
     def _joined(self, field: str) -> str:
         """What was saved with the run, and then each addition, after its date."""
@@ -81,7 +89,7 @@ class Contents(NamedTuple):
     problems: tuple[str, ...]  # the first few bad lines, and how many more there are
 
 
-def grouped(records: Iterable[Record]) -> list[Entry]:
+def grouped(records: Iterable[Record], source: str = IN_THE_BOOK) -> list[Entry]:
     """Entries, newest first. A measurement that is there twice, as in joined books, counts once."""
     runs: dict[tuple[str, str, str], list[Record]] = {}
     for record in records:
@@ -94,20 +102,25 @@ def grouped(records: Iterable[Record]) -> list[Entry]:
         words = sorted(
             dict.fromkeys(map(_words, run)), key=lambda words: _in_utc(words.saved or "")
         )
-        entries.append(Entry(tuple(measurements.values()), tuple(words)))
+        entries.append(Entry(tuple(measurements.values()), tuple(words), source))
     return sorted(entries, key=lambda entry: _in_utc(entry.first.saved or entry.first.date))[::-1]
+
+
+def shipped(chapter: str, case: str) -> list[Entry]:
+    """labkit's own recordings of one case."""
+    return grouped((record for record in recordings(chapter) if record.case == case), SHIPPED)
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
     """A book's entries. The file is read once, and again only when it has changed."""
-    file = book.expanded(path)
+    file = expanded(path)
     status = file.stat()
     return _load(file, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=2)
 def _load(path: Path, version: tuple[int, ...]) -> Contents:
-    records, problems = book.scan(path)
+    records, problems = scan(path)
     if (more := len(problems) - _MOST_PROBLEMS) > 1:
         problems[_MOST_PROBLEMS:] = [f"... and {more:,} more lines"]
     return Contents(tuple(grouped(records)), tuple(problems))
@@ -129,12 +142,12 @@ def add_words(path: str | os.PathLike[str], entry: Entry, prediction: str, note:
 
 def watch(path: str | os.PathLike[str], method: Callable[[], None]) -> None:
     """Call `method` whenever this process saves an entry or words to that book."""
-    _watchers.setdefault(book.expanded(path).absolute(), []).append(weakref.WeakMethod(method))
+    _watchers.setdefault(expanded(path).absolute(), []).append(weakref.WeakMethod(method))
 
 
 def _append(path: str | os.PathLike[str], records: Sequence[Record]) -> None:
-    book.append(path, records)
-    for watcher in _watchers.get(book.expanded(path).absolute(), []):
+    append(path, records)
+    for watcher in _watchers.get(expanded(path).absolute(), []):
         if method := watcher():
             method()
 
@@ -158,7 +171,7 @@ def _measurement(record: Record) -> object:
 
 
 def _in_utc(date: str) -> str:
-    """A form that sorts. What is not an ISO 8601 time with a zone stays as it was written."""
+    """A date in a form that sorts. What is not an ISO 8601 time with a zone is left as it is."""
     with contextlib.suppress(ValueError, OverflowError):
         if (time := datetime.datetime.fromisoformat(date)).tzinfo:
             return f"{time.astimezone(datetime.UTC):%Y-%m-%dT%H:%M:%S.%f} UTC"

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-RECORDINGS = Path(__file__).with_name("recordings")
+RECORDINGS = Path(__file__).parents[1] / "recordings"
 _BAD = (TypeError, ValueError, RecursionError, OverflowError)
 _SHORTEST_US, _LONGEST_US = 1e-6, 1e12  # a picosecond, and eleven days
 
@@ -60,12 +60,17 @@ class Record:
         return self.median_us / self.copy_us if self.median_us and self.copy_us else None
 
     @property
-    def origin(self) -> str:
-        """Where and when it was measured."""
+    def machine(self) -> str:
+        """The card and the versions that it was measured on."""
         versions = ", ".join(f"{name} {self.versions.get(name)}" for name in ("torch", "triton"))
         if ours := self.versions.get("triton-labkit"):
             versions += f", labkit {ours}"
-        return f"{self.card}, {versions}, {self.date[:10]}"
+        return f"{self.card}, {versions}"
+
+    @property
+    def origin(self) -> str:
+        """Where and when it was measured."""
+        return f"{self.machine}, {self.date[:10]}"
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -106,9 +111,9 @@ def _line(record: Record) -> bytes:
 
 
 def _starts_like_a_book(start: bytes) -> bool:
-    """It has a record, or a first line that was cut short, or nothing."""
-    opening = start.removeprefix(codecs.BOM_UTF8).strip()[:8]
-    return b'"chapter":' in start or b'{"bytes"'.startswith(opening)
+    """A lab book starts with a record, or with a line that was cut short, or is empty."""
+    first_bytes = start.removeprefix(codecs.BOM_UTF8).strip()[:8]
+    return b'"chapter":' in start or b'{"bytes"'.startswith(first_bytes)
 
 
 def read(path: str | os.PathLike[str]) -> list[Record]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
-from labkit.ui.picture import BLUE, INK, PALE, RIGHT, WIDTH, WRONG, YELLOW, Picture, Sheet
+from labkit.ui.colours import BLUE, INK, PALE, RIGHT, WRONG, YELLOW
+from labkit.ui.picture import WIDTH, Picture, Sheet, draw_cells
 
 _CELL = 0.25  # inches
 _MARGIN = 3  # cells around the tensor, for the window to hang over
@@ -57,9 +57,7 @@ def window(
         0.2, down + 1.05, WIDTH - 0.4, 0.26, "the same tensor, as it lies in memory"
     )
     _cells(strip, memory, marks, size=7)
-    meaning_of = {RIGHT: "loaded", YELLOW: "padding", WRONG: "loaded by mistake"}
-    sheet.legend(Patch(color=colour, label=label) for colour, label in meaning_of.items())
-    return sheet.finish()
+    return sheet.finish({"loaded": RIGHT, "padding": YELLOW, "loaded by mistake": WRONG})
 
 
 def _lanes(count: int) -> str:
@@ -84,11 +82,5 @@ def _tensor(axes: Axes, x: torch.Tensor, at: np.ndarray, colours: np.ndarray) ->
 
 
 def _cells(axes: Axes, values: torch.Tensor, colours: np.ndarray, size: float = 8.5) -> None:
-    rows, columns = values.shape
-    image = [[to_rgb(colour) for colour in line] for line in colours]
-    axes.imshow(image, aspect="auto", interpolation="nearest")
-    axes.vlines(np.arange(columns + 1) - 0.5, -0.5, rows - 0.5, color="white", lw=1)
-    axes.hlines(np.arange(rows + 1) - 0.5, -0.5, columns - 0.5, color="white", lw=1)
-    for (row, column), value in np.ndenumerate(values.numpy()):
-        axes.text(column, row, f"{value:g}", ha="center", va="center", size=size, color=INK)
+    draw_cells(axes, colours, np.char.mod("%g", values.numpy()), size)
     axes.axis("off")
