@@ -178,7 +178,10 @@ def test_the_solution_is_right_on_a_gpu(name):
             torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("name", "old", "new", "cause"), MISTAKES)
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [pytest.param(*each, marks=[pytest.mark.broad] * (i % 2)) for i, each in enumerate(MISTAKES)],
+)
 def test_a_likely_mistake_fails_for_the_right_reason(name, old, new, cause):
     verdict = EXERCISES[name].check(edited(EXERCISES[name].answer, old, new))
     assert verdict.cause == cause, verdict
