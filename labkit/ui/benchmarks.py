@@ -75,7 +75,7 @@ class BenchmarkExplorer(Live):
         label = "Measure on this GPU" if gpu else "No GPU here: showing recordings"
         self.bar = MeasureBar(label, self._on_measure)
         self.bar.start.disabled = not gpu
-        above = row(self.form.prediction, self.bar.widget), self._failure, self.case
+        above = row(self.form.prediction), self.bar.widget, self._failure, self.case
         self.widget = column(
             *above, self.runs.widget, self._entry, self.form.widget, self._problems
         )
