@@ -139,8 +139,8 @@ def _one_total(out, x, state, total, n, BLOCK: tl.constexpr):
 
 
 def sums_to_the_end(x):
-    out = torch.empty_like(x)
-    _one_total[(triton.cdiv(len(x), 512),)](out, x, zeros(2), torch.zeros(1), len(x), 512)
+    out, state = torch.empty_like(x), zeros(2).to(x.device)
+    _one_total[(triton.cdiv(len(x), 512),)](out, x, state, x.new_zeros(1), len(x), 512)
     return out
 
 
@@ -168,7 +168,7 @@ def test_an_answer_of_another_build_passes_and_never_goes_to_a_gpu(answer, monke
         ("ticket > 0)\n", "ticket > 0, acquire=False)\n", "race"),
         ("ll.signal(flags_ptr + ticket)", "ll.signal(flags_ptr + ticket, release=False)", "race"),
         ("triton.cdiv(len(x), 1024)", "max(len(x) // 1024, 1)", "unwritten"),
-        ("    return out", "    scan_backwards[(0,)](*[out] * 5, 0, 1)\n    return out", "rule"),
+        ("return out", "scan_backwards[(0,)](x, x, flags, x, flags, 0, 2); return out", "rule"),
     ],
 )
 def test_a_mistake_in_the_kernel_or_its_launcher(old, new, cause):

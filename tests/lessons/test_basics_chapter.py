@@ -120,7 +120,7 @@ def outer_sum_rows(a, b, out, columns, BLOCK: tl.constexpr):
 
 
 def outer_sum(a, b):
-    out = torch.empty(len(a), len(b))
+    out = torch.empty(len(a), len(b), device=a.device)
     outer_sum_rows[(len(a),)](a, b, out, len(b), 256)
     return out
 

@@ -52,8 +52,8 @@ def _in_time_blocks(span_and_halo: Callable[..., tuple[int, int]]) -> Rule:
         trial, (name, stores) = attempt.trial, attempt.accesses_to(2)
         _, _, _, steps, channels, *constants = trial.arguments
         span, halo = span_and_halo(*constants)
-        halos: int = sum(min(start, halo) for start in range(0, steps, span))
-        allowed = (steps + halos) * channels
+        halos = sum(min(start, halo) for start in range(0, steps, span))
+        allowed = int((steps + halos) * channels)
         why = f"each time block and its halo make at most {allowed}"
         if problem := _loaded_at_most(attempt, allowed, why):
             return problem
