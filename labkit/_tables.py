@@ -14,12 +14,12 @@ Row = Sequence[object]
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def as_text(header: Row, rows: Iterable[Row], left: int | None = None) -> str:
-    """Columns two spaces apart. No cell can break its line, or steer the terminal."""
+def as_text(header: Row, rows: Iterable[Row], left: int | None = None, gap: str = "  ") -> str:
+    """Columns with `gap` between them. No cell can break its line, or steer the terminal."""
     table = [[printable(cell) for cell in _cells(row)] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     sides = ["<"] * len(header[:left]) + [">"] * len(header)
-    lines = ("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in table)
+    lines = (gap.join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in table)
     return "\n".join(lines)
 
 

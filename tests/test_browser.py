@@ -230,7 +230,7 @@ def test_every_control_in_both_themes_and_a_restart(browser, server, tmp_path):
 
     box.get_by_role("button", name="Time all").dblclick()  # the last explorer has a GPU
     expect(box.get_by_role("button", name="Stop")).to_be_disabled()
-    box.get_by_placeholder("A note").fill("once")
+    box.get_by_label("note").fill("once")
     box.get_by_role("button", name="Save").dblclick()
     expect(box).to_contain_text("Saved to mine.jsonl")
     (entry,) = entries.load(Path(server["root_dir"], "mine.jsonl")).entries

@@ -8,6 +8,7 @@ from labkit.sim.profile import Profile
 from labkit.sim.profile.requests import Line
 
 _MOST_ROWS = 4
+_NAME = 19  # characters in the first column, beyond which the table would wrap
 _COLUMNS = "requests", "sectors", "wanted", "vector"
 
 
@@ -34,8 +35,9 @@ def summary(profile: Profile) -> str:
     if others := [line for name in largest[_MOST_ROWS:] for line in groups[name]]:
         rows["the others"] = others
     if rows:
-        body = ([name, *_traffic(lines).values()] for name, lines in rows.items())
-        text.append(as_text(["", *_COLUMNS], body, left=1))
+        labels = {name: name if len(name) <= _NAME else f"{name[: _NAME - 1]}…" for name in rows}
+        body = ([labels[name], *_traffic(lines).values()] for name, lines in rows.items())
+        text.append(as_text(["", *_COLUMNS], body, left=1, gap=" "))
     if profile.apart:
         moved = sum(line.bytes for line in profile.apart)
         text.append(f"The TMA moves {moved:,} bytes, with no requests.")
