@@ -73,8 +73,18 @@ def in_memory(name: str, value: torch.Tensor) -> None:
         )
 
 
+def is_frozen(value: torch.Tensor) -> bool:
+    """An inference tensor has no version, so autograd could not tell that it had been written."""
+    return not torch.is_inference_mode_enabled() and value.is_inference()
+
+
 def writable(name: str, value: torch.Tensor) -> None:
-    """Refuse a tensor whose elements might share an address, as those of an expanded one do."""
+    """Refuse a frozen tensor, and one whose elements might share an address, as if expanded."""
+    if is_frozen(value):
+        raise RuntimeError(
+            f"{name} is an inference tensor, which PyTorch lets nothing update in place outside "
+            f"InferenceMode. Call this under torch.inference_mode(), or write to {name}.clone()."
+        )
     if value.is_contiguous():
         return
     span = 1

@@ -62,7 +62,7 @@ def operator(
 
     Args:
         fake: Takes the same arguments, and returns empty results of the right shape and strides.
-        mutates: The arguments that it writes.
+        mutates: The arguments that it writes. Each must be writable, and gets a new version.
         gradient: `(setup_context, backward)`, as in a `torch.autograd.Function`.
         tables: The arguments, or "result", of which it touches only the rows that indices name.
         part_of: For a backward pass: the public operation, which errors then name.
@@ -70,12 +70,12 @@ def operator(
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
         operation = _Operator(name, function, fake, mutates, gradient, tables, part_of or name)
-        op, has_config = operation.op, operation.has_config
+        dispatch = operation.dispatch
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if torch.compiler.is_compiling():
-                return op(*_for_dispatcher(args, has_config))
+                return dispatch(args)
             return operation.eager(args)
 
         return call  # type: ignore[return-value]
@@ -103,7 +103,8 @@ class _Operator:
             for position, parameter in enumerate(self._parameters)
             if parameter.annotation in (torch.Tensor, torch.Tensor | None)
         ]
-        self.has_config = self._parameters[-1].name == "config"
+        self._written = [i for i in self._tensor_positions if self._parameters[i].name in mutates]
+        self._has_config = self._parameters[-1].name == "config"
 
         def dispatched(*args: Any) -> Any:
             for position in self._tensor_positions:
@@ -115,32 +116,51 @@ class _Operator:
             p.replace(annotation=list[int]) if p.name == "config" else p for p in self._parameters
         ]
         vars(dispatched)["__signature__"] = signature.replace(parameters=listed)
-        self.op = torch.library.custom_op(f"labkit::{name}", dispatched, mutates_args=mutates)
-        self.op.register_fake(fake)
+        define = functools.partial(torch.library.custom_op, mutates_args=mutates)
+        # torch.compile's CUDA graphs cannot take a CPU tensor, such as indices for data on a GPU.
+        # So a call on two devices has a twin of the operator, which is left out of those graphs.
+        self._op = define(f"labkit::{name}", dispatched)
+        self._twin = define(
+            f"labkit_two_devices::{name}", dispatched, tags=[torch.Tag.cudagraph_unsafe]
+        )
+        for op in (self._op, self._twin):
+            op.register_fake(fake)
         self._with_gradient = gradient and self._register_gradient(name, *gradient)
 
     def eager(self, args: Sequence[Any]) -> Any:
         tensors = [args[i] for i in self._tensor_positions if args[i] is not None]
         if is_watched() or not all(map(is_plain, tensors)):
             self._refuse_transforms(tensors)
-            return self.op(*_for_dispatcher(args, self.has_config))
+            return self.dispatch(args)
         if self._with_gradient and torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor.requires_grad:
                     return self._with_gradient(*args)
         return self._run(*args)
 
+    def dispatch(self, args: Sequence[Any]) -> Any:
+        """A schema has no named tuples, so there a config is a list, with 0 for None."""
+        on_gpu = [args[i].is_cuda for i in self._tensor_positions if args[i] is not None]
+        if self._has_config:
+            args = (*args[:-1], [size or 0 for size in args[-1]])
+        return (self._twin if any(on_gpu) and not all(on_gpu) else self._op)(*args)
+
     def _run(self, *args: Any) -> Any:
+        for position in self._written:
+            checks.writable(self._parameters[position].name, args[position])
         try:
             if args[0].is_cpu:
                 self._check_size(args)
-            return self._function(*args)
+            result = self._function(*args)
         except simulated.TooLarge as error:
             raise ValueError(
                 f"labkit.{self._name} runs CPU tensors in the simulator, and this call is about "
                 f"{error.times:,.1f} times its limit. Use CUDA tensors, a smaller input, or "
                 f"labkit.reference.{self._name}, which gives the same result in plain PyTorch."
             ) from None
+        for position in self._written:
+            torch.autograd.graph.increment_version(args[position])
+        return result
 
     def _check_size(self, args: Sequence[Any]) -> None:
         """Refuse a huge CPU call before its results are allocated, or its indices read."""
@@ -167,7 +187,7 @@ class _Operator:
         )
 
     def _from_dispatcher(self, args: Sequence[Any]) -> Sequence[Any]:
-        if not self.has_config:
+        if not self._has_config:
             return args
         return *args[:-1], self._parameters[-1].annotation(*[size or None for size in args[-1]])
 
@@ -183,14 +203,10 @@ class _Operator:
             setup(ctx, args, output := self._run(*args))
             return output
 
-        self.op.register_autograd(backward, setup_context=setup_dispatched)
+        for op in (self._op, self._twin):
+            op.register_autograd(backward, setup_context=setup_dispatched)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(name, (torch.autograd.Function,), methods)
         # What `Function.apply` adds to its base is for torch.func, which never comes this way.
         base: Any = super(torch.autograd.Function, function)
         return base.apply  # type: ignore[no-any-return]
-
-
-def _for_dispatcher(args: Sequence[Any], has_config: bool) -> Sequence[Any]:
-    """An operator's schema has no named tuples, so there a config is a list, with 0 for None."""
-    return (*args[:-1], [size or 0 for size in args[-1]]) if has_config else args

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from labkit._runtime import alarms, launch
+from labkit._runtime.checks import is_frozen
 from labkit._runtime.dispatch import PLAIN_TYPES, is_watched
 from labkit._runtime.layout import extent
 from labkit._triton.driver import Launcher
@@ -80,7 +81,7 @@ def _inspect(
     The key has all that the checks and the plan depend on. This is most of what a repeat costs,
     so it spells out `launch.traits` and `checks.has_memory`, and calls neither.
     """
-    key: list[Any] = [*keywords]
+    key: list[Any] = [torch.is_autocast_enabled(), *keywords]  # CUDA's, which can change a dtype
     addresses, capacities = [], []
     for value in values:
         kind = type(value)
@@ -170,10 +171,12 @@ class _Call:
         return all(map(ge, capacities, self._extents))
 
     def repeat(self, values: Sequence[Any], addresses: list[Any]) -> torch.Tensor | None:
-        """None if an index was bad. The whole call then says which."""
+        """None if an index was bad or a tensor may not be written. The whole call then says so."""
         result: torch.Tensor
         if self._written is not None:
             result = values[self._written]
+            if is_frozen(result):
+                return None
             torch._C._increment_version((result,))  # for autograd, as the operator does
         if self._makes_result:
             result = torch.empty_strided(*self._layout, **self._options)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -244,7 +243,6 @@ def _copy(
     check: str,
     config: Config,
 ) -> None:
-    checks.writable("dst", dst)
     device, dst_len, src_len = src.device, dst.shape[0], src.shape[0]
     targets, sources = indices.flat_on(device, dst_rows), indices.flat_on(device, src_rows)
     if dst.dtype in checks.INDEX_DTYPES:  # the indices might be among the rows written
@@ -259,7 +257,6 @@ def _copy(
         src = _gather(src, sources, pad, "none", config)
     plan(dst, src, targets, sources, flag)
     finish()
-    torch.autograd.graph.increment_version(dst)
 
 
 def _writes_no_row_read(

@@ -7,7 +7,6 @@ axis of each side is contiguous, and turns the tile over in shared memory if the
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -170,7 +169,6 @@ def check_copy(dst: Tensor, src: Tensor, addressing: str) -> None:
 
 @operator("copy_tiles", fake=lambda *_: None, mutates=["dst"])
 def _copy(dst: Tensor, src: Tensor, addressing: str, config: Config) -> None:
-    checks.writable("dst", dst)
     launches = _launches(dst, src, addressing, config)
     if dst.numel() and layout.overlap(dst, src):
         staged = src.new_empty(src.shape)
@@ -180,7 +178,6 @@ def _copy(dst: Tensor, src: Tensor, addressing: str, config: Config) -> None:
         check_size(launches)  # a later one must not be refused after the first has written
     for plan, tensors in launches:
         plan(*tensors)
-    torch.autograd.graph.increment_version(dst)
 
 
 def _transposed(x: Tensor, *_: object) -> Tensor:
