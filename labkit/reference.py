@@ -104,8 +104,10 @@ def gather_rows(
     if check:
         rows_op.check_rows(None, 0, rows, len(src), pad)
     taken = _usable(rows, len(src), pad)
-    # Through float32, so that autograd sums the gradients of repeated rows in it.
-    wide = src.float() if src.requires_grad and src.dtype in (torch.half, torch.bfloat16) else src
+    wide = src
+    if src.requires_grad and src.dtype in (*checks.FLOATS, torch.complex64):
+        # Through float64, so that autograd sums the gradients of repeated rows in it.
+        wide = src.to(torch.promote_types(src.dtype, torch.float64))
     out = wide.new_zeros((*rows.shape, *src.shape[1:]))
     out[taken] = wide[rows[taken]]
     return out.to(src.dtype)
@@ -191,7 +193,7 @@ def diagonal_sums(
 
 def cumsum(x: torch.Tensor, *, config: checks.Config | None = None) -> torch.Tensor:
     """`labkit.cumsum` in plain PyTorch. It sums floats in float64, and rounds once."""
-    cumsum_op.check_arguments(x)
+    x = cumsum_op.check_arguments(x)
     if x.is_floating_point() or x.is_complex():
         return x.cumsum(-1, dtype=torch.promote_types(x.dtype, torch.float64)).to(x.dtype)
     return x.cumsum(-1)

@@ -17,6 +17,7 @@ from labkit._runtime import checks, layout
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for, zeroed_scratch
 from labkit._runtime.repeat import repeatable
+from labkit._runtime.rounding import accumulator
 from labkit.language import _spin
 
 
@@ -25,11 +26,10 @@ def cumsum_kernel(
     out_ptr: tl.tensor, x_ptr: tl.tensor, scratch_ptr: tl.tensor,
     rows: tl.tensor, length: tl.tensor, tiles: tl.tensor, slots: tl.tensor,  # the last two per row
     sizes: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,  # along a row, then between rows
-    REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
+    CARRY: tl.constexpr, REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
     VECTOR: tl.constexpr, ALIKE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    OUT: tl.constexpr = out_ptr.dtype.element_ty
-    before = tl.zeros([BLOCK_R, 1], OUT if OUT.primitive_bitwidth == 64 else tl.float32)
+    before = tl.zeros([BLOCK_R, 1], CARRY)
     if LEVELS:
         # Tiles are handed out in the order that programs start, so none waits for one that has not.
         ticket = tl.atomic_add(scratch_ptr, 1, sem="relaxed").to(tl.int32)
@@ -84,10 +84,11 @@ def _scan(
     x = tl.load(x_ptrs) if len(masks) == 0 else tl.load(x_ptrs, masks[0], other=0)
     if len(masks) == 2:
         x = tl.load(x_ptrs, masks[1], other=x)
-    x = x.to(before.dtype)
+    OUT: tl.constexpr = out_ptrs.dtype.element_ty
+    x = x.to(OUT if OUT.primitive_bitwidth == 64 else tl.float32)
     if LEVELS:
         before += look_back(slots_ptr, tl.sum(x), tile, tiles, LEVELS, GROUP)
-    sums = before + tl.cumsum(x, 1, REVERSE)
+    sums = before.to(x.dtype) + tl.cumsum(x, 1, REVERSE)
     tl.store(out_ptrs, sums, None if len(masks) == 0 else masks[0])
     if len(masks) == 2:
         tl.store(out_ptrs, sums, masks[1])
@@ -189,6 +190,7 @@ def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
         sizes=between.sizes,
         out_strides=between.dst_strides if rows > 1 else (out_strides[-1], 0),
         x_strides=between.src_strides if rows > 1 else (x_strides[-1], 0),
+        CARRY=accumulator(x, tiles if walks else 1) if x.is_floating_point() else tl.int64,
         REVERSE=reverse,
         LEVELS=levels,
         GROUP=32 * warps,
@@ -208,10 +210,13 @@ _SUMMABLE = (
 )  # fmt: skip
 
 
-def check_arguments(x: Tensor) -> None:
+def check_arguments(x: Tensor) -> Tensor:
+    """Gives `x` as autocast gives it to `torch.cumsum`, which it widens on a GPU only."""
     checks.data("x", x)
     if x.dtype not in _SUMMABLE:
         raise TypeError(f"x is {x.dtype}; use bool, an integer, or a float of 16 bits or more")
+    narrow = x.dtype in (torch.float16, torch.bfloat16)
+    return x.float() if narrow and x.is_cuda and torch.is_autocast_enabled("cuda") else x
 
 
 def _empty_sums(x: Tensor, *_: object) -> Tensor:
@@ -236,17 +241,19 @@ def _cumsum(x: Tensor, reverse: bool, config: Config) -> Tensor:
     return out
 
 
+torch.library.register_autocast("labkit::cumsum", "cuda", torch.float32)
+
+
 @repeatable()
 def cumsum(x: Tensor, *, config: checks.Config | None = None) -> Tensor:
     """`torch.cumsum(x, -1)` in one pass, with the same bits on every run. Differentiable.
 
     Args:
         x: Any shape and strides. Floats keep their dtype, and are summed in float32 or wider.
-            Integers and bools give int64.
+            Under CUDA's autocast, 16-bit floats give float32. Integers and bools give int64.
         config: Any of `BLOCK` (elements per tile) and `num_warps`.
     """
-    check_arguments(x)
-    sizes = checks.config(config, _LIMITS)
+    x, sizes = check_arguments(x), checks.config(config, _LIMITS)
     if x.is_complex():
         return torch.complex(_cumsum(x.real, False, sizes), _cumsum(x.imag, False, sizes))
     return _cumsum(x, False, sizes)

@@ -14,13 +14,14 @@ from torch import Tensor
 from labkit._runtime import checks, layout
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.rounding import accumulator
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
 _PER_WARP = 512  # elements of a tile, until it has four warps
 _ENOUGH_WARPS = 4096  # to fill a GPU
-_MOST_SHARES = 4096  # programs that add to one sum, each with a rounding
-_SCRATCH_CELLS = 2**22
+_MOST_SHARES = 4096  # programs that add to one sum, by atomics that take turns
+_SCRATCH_CELLS = 2**21
 _DEEP = 32  # bytes of a batch for each element of its sum, from which that sum is cheap to store
 _FOLDERS = 2048  # programs that keep memory busy. More would only write more partial sums
 _FEWEST_FOLDED = 32  # items of a batch for each program of `fold_kernel`
@@ -31,7 +32,7 @@ def diagonals_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, M: tl.tensor, N: tl.tensor,
     strides: tl.tuple, out_strides: tl.tuple,  # (z, h, m, n), and (share, h)
     bands: tl.tensor, shares: tl.tensor, walks: tl.tensor, walk: tl.tensor, depth: tl.tensor,
-    TURNED: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+    TOTAL: tl.constexpr, TURNED: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     # These are multiples of VECTOR. Rounding them shows the compiler that loads can be wide.
@@ -55,7 +56,7 @@ def diagonals_kernel(
     r, c = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
     z = (share // walks).to(tl.int64) * depth
     grad_ptr += z * stride_z + h.to(tl.int64) * stride_h
-    total = tl.zeros([BLOCK_M, BLOCK_N], out_ptr.dtype.element_ty)
+    total = tl.zeros([BLOCK_M, BLOCK_N], TOTAL)
     for step in range(low, high):
         m, n = step * BLOCK_M + r, (left + step) * BLOCK_M + c
         ptrs, inside = grad_ptr + m * stride_m + n * strides[3], (m < M) & (n >= 0) & (n < N)
@@ -64,6 +65,7 @@ def diagonals_kernel(
             ptrs += stride_z
 
     # Rotate row r left by r, so that a column holds one diagonal, or two where it wraps round.
+    total = total.to(tl.float64 if grad_ptr.dtype.element_ty == tl.float64 else tl.float32)
     lined_up = tl.gather(total, (c + r) % BLOCK_N, axis=1)
     out_ptr += share.to(tl.int64) * out_strides[0] + h.to(tl.int64) * out_strides[1]
     column = tl.arange(0, BLOCK_N)
@@ -71,18 +73,19 @@ def diagonals_kernel(
         sums = tl.sum(tl.where((c + r) // BLOCK_N == wraps, lined_up, 0), axis=0)
         d = left * BLOCK_M + column - wraps * BLOCK_N + (M - 1)
         exists = (d >= 0) & (d - M < N - 1) & (column > wraps * (BLOCK_N - BLOCK_M + 1) - 1)
+        sums = sums.to(out_ptr.dtype.element_ty)
         tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
 
 
 @triton.jit
 def fold_kernel(
     out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, vectors: tl.tensor, stride: tl.tensor,
-    depth: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
+    depth: tl.tensor, TOTAL: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum each `depth` of a batch's items. Seen as flat rows, they have no odd edges to mask."""
     share, first = layout.corner(vectors, 1, BLOCK // VECTOR)
     c, in_row = layout.tile_columns(first, vectors, VECTOR, BLOCK)
-    total = tl.zeros([1, BLOCK], out_ptr.dtype.element_ty)
+    total = tl.zeros([1, BLOCK], TOTAL)
     for z in tl.range(share * depth, tl.minimum(share * depth + depth, Z), loop_unroll_factor=8):
         total += tl.load(grad_ptr + z * stride * VECTOR + c, mask=in_row).to(total.dtype)
     tl.store(out_ptr + share * vectors * VECTOR + c, total, mask=in_row)
@@ -145,6 +148,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     vector = layout.widest_vector(grad.itemsize, columns, *strides[:3]) if strides[3] == 1 else 1
     # Left to itself, the compiler waits for each load of a tile that is not float32 in turn.
     staged = vector * grad.itemsize == 16 and depth > 1 and grad.itemsize != 4
+    small = block_m * block_n <= _PER_WARP * warps
     plan = Plan(
         diagonals_kernel,
         heads * shares * bands,
@@ -158,6 +162,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         walks=walks,
         walk=walk,
         depth=depth,
+        TOTAL=(total_dtype := accumulator(grad, depth * walk)),
         TURNED=turned,
         VECTOR=vector,
         STAGES=3 if staged else None,
@@ -165,7 +170,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         BLOCK_N=block_n,
         num_warps=warps,
         # Unless it is given a limit, the compiler may spill to fit such a tile in 32 registers.
-        maxnreg=64 if vector == 8 and block_m * block_n <= _PER_WARP * warps else None,
+        maxnreg=64 if vector == 8 and small and total_dtype == tl.float32 else None,
     )
     return plan, shares if deterministic else 1
 
@@ -192,6 +197,7 @@ def _fold_plan(grad: Tensor) -> Plan | None:
         vectors=size // vector,
         stride=grad.stride(0) // vector,
         depth=depth,
+        TOTAL=accumulator(grad, depth),
         VECTOR=vector,
         BLOCK=block,
         num_warps=warps,
@@ -227,9 +233,9 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
         fold(folded, grad)
         grad = folded
     plan, rows = _plan(grad, deterministic, config)
-    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=dtype)
+    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=torch.float64)
     plan(out, grad)
-    return out.sum(0) if rows > 1 else out
+    return (out.sum(0) if rows > 1 else out).to(dtype)
 
 
 def diagonal_sums(

@@ -27,6 +27,13 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     tensors = list(tensors_in((*args, *kwargs.values())))
     gpu = next((gpu for gpu in map(gpu_of, tensors) if gpu is not None), None)
+    casts = torch._C.DispatchKey.AutocastCUDA  # the dispatcher would pass over it, for CPU tensors
+    if (
+        gpu is not None
+        and torch.is_autocast_enabled("cuda")
+        and operator.has_kernel_for_dispatch_key(casts)
+    ):
+        return operator.redispatch(torch._C.DispatchKeySet(casts), *args, **kwargs)
     if gpu is not None:
         _lend_cuda_body(operator.name())
     result = torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
