@@ -82,6 +82,26 @@ def _anyone_ptx(threads: int) -> str:
 
 
 @triton.jit
+def order_descriptors(SEM: tl.constexpr) -> None:
+    """Call before a "release", or after an "acquire". Neither reaches the TMA's accesses by itself.
+
+    Triton waits only until a descriptor's store has read its tile, and not until it has landed.
+    """
+    # The barrier that goes with this would hold back only one part of a cluster.
+    tl.static_assert(launch_option("num_ctas") == 1, "a release or an acquire needs num_ctas=1")
+    PTX: tl.constexpr = _descriptors_ptx(SEM, launch_option("arch"))
+    if PTX != "":
+        tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
+
+
+@triton.constexpr_function
+def _descriptors_ptx(sem: str, arch: str) -> str:
+    if not arch.startswith("sm") or int(arch[2:]) < 90:  # there is no TMA
+        return ""
+    return "cp.async.bulk.wait_group 0;" if sem == "release" else "fence.proxy.async.global;"
+
+
+@triton.jit
 def overdue(deadline: tl.tensor, timeout: tl.tensor, status: tl.tensor) -> tl.tuple:
     """Call after each failed look, first with a `deadline` of 0. Gives it back, and if it is past.
 

@@ -36,7 +36,10 @@ class SharedBins:
 
     @triton.jit
     def add(self, index: tl.tensor, values: tl.tensor = 1, mask: tl.tensor = None) -> None:
-        """`bins[index] += values` in the lanes that `mask` leaves on. The three broadcast."""
+        """`bins[index] += values` in the lanes that `mask` leaves on. The three broadcast.
+
+        An index that names no bin stops the kernel, unless its lane is off.
+        """
         update(self, "add", index, values, mask)
 
     @triton.jit
@@ -71,14 +74,18 @@ def shared_bins(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr =
 @triton.jit
 def update(
     bins: SharedBins, OP: tl.constexpr, index: tl.tensor, values: tl.tensor, mask: tl.tensor
-) -> None:
+) -> tl.tensor:
+    """`OP` is "add" or "max"; or, for float32, "fetch_add" or "fetch_xchg".
+
+    Those two give what the bins held, but only to the elected holder of a lane that is on.
+    """
     index, mask = to_tensor(index), to_tensor(True if mask is None else mask)
     values *= tl.full([], 1, bins.element)  # makes a constant a tensor, at the bins' precision
     _check_lanes(index.dtype, values.dtype, mask.dtype, bins.element)
     index, values = tl.broadcast(index, values.to(bins.element))
     index, mask = tl.broadcast(index, mask)
     index, values = tl.broadcast(index, values)
-    _reduce(bins.base, index, values, mask, OP, bins.count, bins.copies)
+    return _reduce(bins.base, index, values, mask, OP, bins.count, bins.copies)
 
 
 @triton.jit
@@ -190,27 +197,29 @@ def _sized(text: str, bits: int) -> str:
 def _reduce(
     base: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor,
     OP: tl.constexpr, COUNT: tl.constexpr, COPIES: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     BITS: tl.constexpr = values.dtype.primitive_bitwidth
     set_bits = tl.zeros_like(index).to(tl.int32)
     if len(index.shape) > 0:
         position = tl.arange(0, index.numel).reshape(index.shape)
         for bit in tl.static_range(_log2(index.numel)):
             set_bits += (position >> bit) & 1
-    # A bad index would land in someone else's shared memory, so it is skipped.
-    mask &= index.to(tl.uint64 if index.dtype.primitive_bitwidth == 64 else tl.uint32) < COUNT
+    # A bad index would land in someone else's shared memory, so it stops the kernel.
+    bad = index.to(tl.uint64 if index.dtype.primitive_bitwidth == 64 else tl.uint32) >= COUNT
+    tl.inline_asm_elementwise("@$1 trap;", "=r,b", [mask & bad], tl.int32, is_pure=False, pack=1)
     address = base + index.to(tl.int32) * (COPIES * BITS // 8)
     # The repeats of the add number themselves, by counting up in a register that they all get as
     # an input. If the compiler ever gave each a copy instead, the last line would stop the kernel.
     register = tl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
-    tl.inline_asm_elementwise(
-        _reduce_ptx(OP, values.dtype, COPIES), _sized("=r,r,REGISTER,b,r,r,r", BITS),
+    held = tl.inline_asm_elementwise(
+        _reduce_ptx(OP, values.dtype, COPIES), _sized("=&r,r,REGISTER,b,r,r,r", BITS),
         [address, values, mask, set_bits, register, base], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
     tl.inline_asm_elementwise(
         "{ .reg .pred lost; setp.eq.u32 lost, $1, 0; @lost trap; }",
         "=r,r", [register], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
+    return held.to(tl.float32, bitcast=True)
 
 
 @triton.constexpr_function
@@ -222,7 +231,10 @@ def _log2(n: int) -> int:
 def _reduce_ptx(op: str, dtype: Any, copies: int) -> str:
     kind = {"int32": "s32", "fp32": "f32", "int64": "u64", "fp64": "f64"}[dtype.name]
     action = f"@elected red.relaxed.cta.shared.{op}.{kind} [at], $2;"
-    if kind == "s32":  # one instruction, which a branch would slow: the others add 0 somewhere
+    if op.startswith("fetch_"):
+        fetch = {"fetch_add": "add.f32", "fetch_xchg": "exch.b32"}[op]
+        action = f"mov.b32 $0, 0; @elected atom.relaxed.cta.shared.{fetch} $0, [at], $2;"
+    elif kind == "s32":  # one instruction, which a branch would slow: the others add 0 somewhere
         action = f"""and.b32 spare, thread, 31;
         mad.lo.u32 spare, spare, 4, $6;
         selp.b32 at, at, spare, elected;

@@ -51,7 +51,7 @@ class SharedMemory:
     def zero(self, base: int) -> None:
         self._owner(base).tensor[self._machine.scheduler.current.id].zero_()
 
-    def update(self, op: str, base: int, index: Array, values: Array, mask: Array) -> None:
+    def update(self, op: str, base: int, index: Array, values: Array, mask: Array) -> Array:
         """Lane `i` stands for thread `i`. On a GPU that is up to the block's layout."""
         machine, buffer = self._machine, self._owner(base)
         count, copies = (*buffer.shape[1:], 1)[:2]
@@ -61,7 +61,7 @@ class SharedMemory:
             raise reports.no_such_bin(machine.launch, program, site, buffer, int(outside[0]))
         cells = np.where(mask, index, 0).astype(np.int64) * copies + np.arange(mask.size) % copies
         pointers = base + cells * buffer.itemsize
-        machine.atomic(
+        return machine.atomic(
             op, pointers, None if mask.all() else mask, values.ravel(), Order(scope="cta")
         )
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from labkit._triton.interpreter.contract import Order
-from labkit._triton.interpreter.values import array, ordered_load, running_machine, scalar
+from labkit._triton.interpreter.values import array, holding, ordered_load, running_machine, scalar
 from labkit.language import _spin, bins
 
 
@@ -47,10 +47,10 @@ def _fetch(base: tl.tensor, cell: tl.tensor, mask: tl.tensor, dtype: tl.constexp
     return tl.load(base + tl.where(mask, cell, 0), mask, other=0)
 
 
-def _reduce(
-    base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int
-) -> None:
-    running_machine().shared.update(op, array(base).item(), *map(array, (index, values, mask)))
+def _reduce(base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int) -> Any:
+    lanes = map(array, (index, values, mask))
+    found = running_machine().shared.update(op.removeprefix("fetch_"), array(base).item(), *lanes)
+    return holding(found, like=values)
 
 
 # By the Python function inside the jitted one, since hashing a jitted function parses its source.
@@ -59,6 +59,7 @@ STAND_INS = {
     _spin.arrive.fn: _arrive,
     _spin.anyone.fn: _anyone,
     _spin.overdue.fn: _overdue,
+    _spin.order_descriptors.fn: lambda sem: None,
     bins._allocate.fn: _allocate,
     bins._zero.fn: _zero,
     bins._fetch.fn: _fetch,

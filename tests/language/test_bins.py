@@ -222,11 +222,18 @@ def test_an_index_outside_the_bins_is_caught_in_the_simulator(bad):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
-def test_an_index_outside_the_bins_is_skipped_on_a_gpu(dtype):
-    index = torch.tensor([1, -1, 24, 2**32 + 1, 10**6], device="cuda")
-    got = launch(from_a_load, dtype, index, torch.ones(5, dtype=dtype, device="cuda"), 5, 8)
-    assert got == [0, 1] + [0] * 22
+@pytest.mark.parametrize(("dtype", "bad"), [("int32", -1), ("float32", 24), ("int32", 2**32 + 1)])
+def test_an_index_outside_the_bins_stops_the_kernel_on_a_gpu(dtype, bad, in_child):
+    result = in_child(
+        f"""
+        import runpy, torch
+        tests, index = runpy.run_path({__file__!r}), torch.tensor([1, 1, {bad}], device="cuda")
+        ones = torch.ones(3, dtype=torch.{dtype}, device="cuda")
+        for n in (2, 3):
+            print(tests["launch"](tests["from_a_load"], ones.dtype, index, ones, n, 8)[1] == 2)
+        """
+    )
+    assert result.stdout.split() == ["True"] and "CUDA error" in result.stderr
 
 
 def test_shared_atomics_are_traced_apart_from_global_ones():

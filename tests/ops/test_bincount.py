@@ -183,7 +183,7 @@ def test_infinities_nans_and_extremes_stay_in_their_bins(device, deterministic, 
 
 
 def test_torchs_switch_makes_every_schedule_agree():
-    index, weights = torch.randint(2, (1024,)), torch.randn(1024)
+    index, weights = torch.randint(2, (1024,)), torch.randn(1024, dtype=torch.float64)
 
     def results():
         for seed in range(4):

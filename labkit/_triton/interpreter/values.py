@@ -18,6 +18,10 @@ def scalar(value: Any, dtype: Any) -> Any:
     return tl.tensor(TensorHandle(np.array([value]).astype(numpy_dtype(dtype)), dtype), dtype)
 
 
+def holding(data: Array, like: Any) -> Any:
+    return tl.tensor(TensorHandle(data.reshape(array(like).shape), like.dtype), like.type)
+
+
 def array(block: Any) -> Array:
     data: Array = block.handle.data
     return data

@@ -1,4 +1,7 @@
-"""Add values into bins: with global atomics, into replicas of the bins, or in shared memory."""
+"""Add values into bins: with global atomics, into replicas of the bins, or in shared memory.
+
+The bins in global memory are 64 bits wide, since one of them may take any number of adds.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +25,7 @@ from labkit._runtime.launch import (
     warps_for,
 )
 from labkit.language import bins as shared
-from labkit.ops.bincount import fixed_point, hot_bins, runs
+from labkit.ops.bincount import fixed_point, hot_bins, runs, spills
 from labkit.ops.rows import gather_rows
 
 METHODS = ("auto", "global", "replicated", "shared")
@@ -30,6 +33,7 @@ _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window 
 _WORTH_CACHING = 2**20  # values, from which looking for busy bins pays even with no replicas
 _REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
+_SPILL_CELLS = 2**14  # in the replicas that keep spills from queueing, which are quick to sum
 
 
 @triton.jit(do_not_specialize=["pad"])
@@ -37,7 +41,7 @@ def bincount_kernel(
     table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
     bell_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
-    digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
+    digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr, SPILLS: tl.constexpr,
     WINDOW: tl.constexpr, CACHED: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
@@ -46,7 +50,7 @@ def bincount_kernel(
     if WINDOW:  # this program keeps `WINDOW` bins in shared memory, from bin `first` on
         first = tl.program_id(0) % windows * WINDOW
         DTYPE: tl.constexpr = tl.int32 if weights_ptr is None else table_ptr.dtype.element_ty
-        local = ll.shared_bins(WINDOW, DTYPE, COPIES)
+        local = ll.shared_bins(WINDOW, tl.float32 if SPILLS else DTYPE, COPIES)
     if CACHED:  # or else it keeps those that look to be the busiest, and adds to the rest globally
         tags = hot_bins.choose(
             index_ptr, strides[0], program.to(tl.int64) * BLOCK, n, WINDOW, BLOCK
@@ -79,11 +83,19 @@ def bincount_kernel(
         if CACHED:
             slot = tl.where(live, index.to(tl.int32), 0) & WINDOW - 1
             here = live & (hot_bins.bin_at(tags, slot) == index)
-            shared.update(local, OP, slot, values, here)
+            if SPILLS:
+                spilt, full = spills.add(local, slot, values, here)
+                values, here = tl.where(here, spilt, values), here & ~full
+            else:
+                shared.update(local, OP, slot, values, here)
             _add_in_place(table_ptr, index, values, live & ~here, SHARE)
         elif WINDOW:
             live &= (index >= first) & (index < first + WINDOW)
-            shared.update(local, OP, index - first, values, live)
+            if SPILLS:
+                spilt, full = spills.add(local, index - first, values, live)
+                _add_in_place(table_ptr, index, spilt, full, SHARE)
+            else:
+                shared.update(local, OP, index - first, values, live)
         else:
             _update(table_ptr + index, OP, values, live)
 
@@ -191,11 +203,15 @@ def _plan(
         # The warps of a program retry each other's float adds, so floats take smaller programs.
         window, per_sm, block = (4096, 3, 2048) if weights is None else (4096, 4, 1024)
     block = block or min(max(power_of_two(n), 128), 1024)
+    warps = config.num_warps or warps_for(block, 128)
+    if spilling := weights is not None and window > 0 and not wide:
+        block = max(block, 128 * warps)  # or several threads would hold a lane, and could disagree
     programs = min(config.PROGRAMS or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
     if method == "replicated":
         replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
-    warps = config.num_warps or warps_for(block, 128)
+    elif spilling and n >= _WORTH_CACHING:
+        replicas = min(_SPILL_CELLS // bins, programs) or 1
     # Programs that keep bins must all fit at once, or a second wave would follow the first.
     registers = _REGISTERS // (32 * warps * per_sm) // 8 * 8
     tuned = window and not wide and config == Config() and programs * windows > sms
@@ -210,6 +226,7 @@ def _plan(
         digit=digit,
         pad=pad,
         STAGE=stage,
+        SPILLS=spilling,
         WINDOW=window,
         CACHED=cached,
         COPIES=copies if method == "shared" else 1,
@@ -288,10 +305,10 @@ def _bincount(
         replicas = plan.arguments["replicas"]
         table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
         plan(table, flat, weights, bell, peaks)
-        if replicas == 1:
-            return table
         if alarm:
             alarm.settled()
+        if replicas == 1:
+            return table
         return table.amax(0) if plan.arguments["STAGE"] == "peaks" else table.sum(0)
 
     if weights is not None and (deterministic or torch.are_deterministic_algorithms_enabled()):
@@ -301,9 +318,10 @@ def _bincount(
         check_size([(plan, (blank, flat, weights, bell, blank)) for plan in (first, *later)])
         peaks = run(first, torch.int32)
         sums = [run(plan, torch.int64, peaks) for plan in later]
-        out = fixed_point.to_float(sums, peaks, bits).to(dtype)
+        out = fixed_point.to_float(sums, peaks, bits)
     else:
-        out = run(plan_for(), dtype)
+        out = run(plan_for(), torch.int64 if weights is None else torch.float64)
+    out = out.to(dtype)
     finish()
     return out
 

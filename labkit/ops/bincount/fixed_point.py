@@ -17,6 +17,8 @@ def digits(count: int, dtype: torch.dtype) -> tuple[int, int]:
     """For a sum of `count` values: the bits in a digit, and how many digits a value needs."""
     bits = 62 - count.bit_length()
     wanted = 8 + (53 if dtype == torch.float64 else 24)  # eight more than the result has
+    # Every value may lose what is cut off, and together they must lose under 2**-15 of the largest.
+    wanted = max(wanted, count.bit_length() + 16)
     return bits, -(-wanted // bits)
 
 
