@@ -29,6 +29,7 @@ def signal(
     tl.static_assert(not add or wait_for is None, "signal takes add=True or wait_for, not both")
     SEM: tl.constexpr = "release" if release else "relaxed"
     if release:
+        _spin.order_descriptors(SEM)
         tl.debug_barrier()  # one thread signals for all, so all must have finished
     if wait_for is not None:
         old, _ = _swap(flags, wait_for, value, mask, SEM, scope, timeout, status)
@@ -66,6 +67,7 @@ def wait(
         # One thread has seen the flag, and the others must not run ahead. Nor must the compiler:
         # it starts a loop's loads some trips early, unless it sees this barrier in the loop.
         tl.debug_barrier()
+        _spin.order_descriptors(SEM)
     return arrived
 
 
@@ -83,9 +85,12 @@ def grid_barrier(
     programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
     top = tl.full([], 2**31, tl.uint32)
     amount = tl.where(_program() == 0, top + 1 - programs.to(tl.uint32), 1)
+    _spin.order_descriptors("release")
     tl.debug_barrier()
     turned = (_spin.arrive(counter, amount) & top) ^ top
-    return _until(counter, turned, top - 1, None, "acquire", _GPU, timeout, status)
+    arrived = _until(counter, turned, top - 1, None, "acquire", _GPU, timeout, status)
+    _spin.order_descriptors("acquire")
+    return arrived
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler.errors import CompilationError
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 import labkit.language as ll
@@ -260,6 +261,47 @@ def test_the_barriers_are_on_the_right_sides(arch, scope):
     assert "trap" in events(True) and "trap" in events(False)
 
 
+@triton.jit
+def pass_tiles(tiles, flags_ptr, stale_ptr, rounds, HOW: tl.constexpr):
+    """Pairs of programs take turns to write a tile, and to read it, through a descriptor."""
+    row, me = tl.program_id(0) // 2 * 64, tl.program_id(0) % 2
+    stale = tl.zeros([64, 64], tl.int32)
+    for turn in range(1, rounds + 1):
+        if turn % 2 == me:
+            tiles.store([row, 0], tl.zeros([64, 64], tl.int32) + turn)
+        if HOW == "barrier":
+            ll.grid_barrier(flags_ptr)
+        elif turn % 2 == me:
+            ll.signal(flags_ptr + (tl.program_id(0) ^ 1), turn)
+        else:
+            ll.wait(flags_ptr + tl.program_id(0), turn)
+        if turn % 2 != me:
+            stale += (tiles.load([row, 0]) != turn).to(tl.int32)
+    tl.atomic_add(stale_ptr, tl.sum(stale))
+
+
+@pytest.mark.parametrize("how", ["flags", "barrier"])
+def test_accesses_through_a_descriptor_are_ordered_too(device, how):
+    tiles = TensorDescriptor.from_tensor(zeros(4 * 64 * 64, device).view(-1, 64), [64, 64])
+    flags, stale = zeros(8, device), zeros(1, device)
+    with run_on(flags):
+        pass_tiles[(8,)](tiles, flags, stale, 50_000 if flags.is_cuda else 2, how)
+    assert stale.item() == 0
+    ptx = labkit.compile(pass_tiles, tiles, flags, stale, 2, how).ptx
+    assert re.search(r"(?s)cp.async.bulk.wait_group 0;.*\sbar.*\satom\S*release", ptx)
+    assert re.search(r"(?s)ld.acquire.*\sbar.*fence.proxy.async.global;.*cp.async.bulk.tensor", ptx)
+
+
+def test_a_release_is_refused_in_a_cluster():
+    @triton.jit
+    def kernel(flag_ptr):
+        ll.signal(flag_ptr)
+
+    with pytest.raises(CompilationError) as error:
+        labkit.compile(kernel, zeros(1), num_ctas=2)
+    assert "num_ctas=1" in ui.text.describe(error.value)
+
+
 @pytest.mark.parametrize("block", [0, 64])
 @pytest.mark.parametrize("how", ["add", "wait_for", "update", "at least"])
 def test_every_form_compiles(arch, how, block):
@@ -284,8 +326,8 @@ def test_no_load_is_started_ahead_of_a_wait_and_no_timeout_overflows(arch):
         tiles = torch.zeros(1, dtype=torch.half)
         return labkit.compile(kernel, tiles.float(), tiles, zeros(1), count, arch=arch).ptx
 
-    assert "cp.async" in ptx(ui.edited(as_they_arrive, "ll.wait(", "pass  # "), 8)
-    assert "cp.async" not in ptx(as_they_arrive, 8)
+    assert "cp.async.c" in ptx(ui.edited(as_they_arrive, "ll.wait(", "pass  # "), 8)
+    assert "cp.async.c" not in ptx(as_they_arrive, 8)
     assert str(int(torch.tensor(1e9) * 1e9)) in ptx(as_they_arrive, 1)
 
 

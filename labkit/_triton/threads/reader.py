@@ -31,7 +31,8 @@ _BARRIERS: dict[Barrier, re.Pattern[str]] = {
     "stores": re.compile(r"cp\.async\.bulk\.wait_group 0(?! *\{?read)"),
 }
 _ACCESS = re.compile(
-    r"\b(?:ld|st|atom|red)\.[\w.:]*(?:global|shared)[\w.:]*|cp\.async\.(?:c[ag]|bulk)\.|cp\.reduce\."
+    r"\b(?:ld|st|atom|red)\.[\w.:]*(?:global|shared)[\w.:]*"
+    r"|cp\.async\.(?:c[ag]|bulk)\.(?!wait)|cp\.reduce\."
 )
 _AS_WRITTEN = re.compile(r"tt\.(load|descriptor_(load|gather))$")
 _UNFOLLOWED = {
