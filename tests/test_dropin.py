@@ -334,7 +334,7 @@ class TestUpdate:
             ([0, -5], [0, 1], "cache_seqlens is negative"),
             ([0, 0], [0, 300], "past conv_state's last row"),
             ([0, 0], [1, 1], "a row twice"),
-            ([0] * 20, [*range(19), 2], "a row twice"),
+            ([0] * 260, [*range(259), 257], "a row twice"),
         ],
     )
     def test_the_kernel_asserts_what_the_host_checks(self, monkeypatch, seen, rows, words):

@@ -61,14 +61,11 @@ def _write_gradients(
     dlast: Tensor | None,
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    checks.writable("dx", dx)
     for read in (x, weight, bias, state, dout, dlast):
         if read is not None and read.numel() and dx.numel() and layout.overlap(dx, read):
             raise ValueError("dx shares memory with an input; pass None, for a new tensor")
     inputs = x.mT, weight, bias, _turned(state), None, _contiguous(seq_idx)
-    found = backward.write_gradients(dx.mT, *inputs, dout.mT, _turned(dlast), silu)
-    torch.autograd.graph.increment_version(dx)
-    return found
+    return backward.write_gradients(dx.mT, *inputs, dout.mT, _turned(dlast), silu)
 
 
 def _gradients(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -120,8 +117,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     y, last = _outputs(x, weight, bias, state, seq_idx, return_state, silu)
     x, state = x.mT, _turned(state)
-    options = y.mT.stride(), seq_idx is not None, silu, parts.Config()
-    plan = plan_forward(x, weight, bias, state, None, *options)
+    plan = plan_forward(x, weight, bias, state, None, y.mT.stride(), silu, parts.Config())
     plan(x, weight, bias, y, state, None, _contiguous(seq_idx))
     if return_state:
         write_state(last, x, state, None)

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 # It is laid out as pip would leave it, so every way of looking for a package finds it.
 _SITE = Path(__file__).parent / "site"
@@ -35,7 +36,8 @@ def install() -> None:
         return
     sys.path.insert(0, str(_SITE))
     utilities = sys.modules.get("transformers.utils.import_utils")
-    if hasattr(available := getattr(utilities, "is_causal_conv1d_available", None), "cache_clear"):
+    available: Any = getattr(utilities, "is_causal_conv1d_available", None)
+    if hasattr(available, "cache_clear"):
         available.cache_clear()  # from version 5 on, transformers remembers its first answer
 
     if other and other.origin:

@@ -40,19 +40,18 @@ def _update(
     slots: Tensor | None,
     silu: bool,
 ) -> Tensor:
-    checks.writable("conv_state", conv_state)
     for name, read in (("x", x), ("weight", weight), ("bias", bias)):
         if read is not None and read.numel() and layout.overlap(conv_state, read):
             raise ValueError(f"{name} shares memory with conv_state; pass {name}.clone()")
     if x.is_cpu:
         _check_on_host(positions, slots, conv_state.shape[0])
     y = torch.empty_like(x)
-    views = _time_first(x), _time_first(y), conv_state.mT
-    options = silu, False, positions is not None, slots is not None, step.Config()
-    plan = step.plan_step(*views, positions, slots, weight, bias, *options)
+    plan = step.plan_step(
+        _time_first(x), _time_first(y), conv_state.mT, positions, slots, weight, bias,
+        silu, False, positions is not None, slots is not None, step.Config(),
+    )  # fmt: skip
     # The views lend only their strides. A launch on the caller's own tensors can be repeated.
     plan(x, conv_state, positions, slots, weight, bias, y, None)
-    torch.autograd.graph.increment_version(conv_state)
     return y
 
 

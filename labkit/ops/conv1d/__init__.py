@@ -61,10 +61,7 @@ def conv1d_kernel(
             ids = parts.load_ids(ids_ptr + sequence * T, start + t - (K - 1), T, K - 1 + UNROLL)
         for u in tl.static_range(UNROLL):
             ring = ll.ring_push(ring, rows[u])
-            seen = ring if ids_ptr is None else parts.with_id(ring, ids[u : u + K], K - 1)
-            y = parts.activate(ll.ring_dot(seen, taps, bias), SILU)
-            if ids_ptr is not None:
-                y = tl.where(ids[u + K - 1] >= 0, y, 0)
+            y = parts.output(ring, None if ids_ptr is None else ids[u : u + K], taps, bias, SILU)
             tl.store(y_ptrs, y, mask=live & (t + u < steps))
             y_ptrs += y_strides[1]
 
@@ -107,18 +104,14 @@ def plan_forward(
     state: Tensor | None,
     cu_seqlens: Tensor | None,
     y_strides: parts.Strides,
-    has_ids: bool,
     silu: bool,
     config: Config,
 ) -> Plan:
-    """With ids, which are a contiguous `(B, T)`, a token sees only those that have its own.
-
-    A negative id marks padding, which gives zeros.
-    """
+    """Its launch may be given each token's id, as a contiguous `(B, T)`, for the drop-in."""
     sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
     packed = cu_seqlens is not None
     x_strides = parts.strides_of(x)
-    by_time = not has_ids and all(map(parts.time_is_contiguous, (x_strides, y_strides)))
+    by_time = parts.time_is_contiguous(x_strides) and parts.time_is_contiguous(y_strides)
     if by_time:
         sizes = time_major.choose(x, weight.shape[-1], y_strides, [x_strides], packed, config)
     else:
@@ -236,9 +229,7 @@ def _forward(
     config: Config,
 ) -> tuple[Tensor, Tensor]:
     y, new_state = _outputs(x, weight, bias, state, cu_seqlens, return_state)
-    plan = plan_forward(
-        x, weight, bias, state, cu_seqlens, parts.strides_of(y), False, silu, config
-    )
+    plan = plan_forward(x, weight, bias, state, cu_seqlens, parts.strides_of(y), silu, config)
     table = finish = None
     if cu_seqlens is not None:
         table, finish = packing.blocks(cu_seqlens, x, plan.arguments["BLOCK_T"], check)

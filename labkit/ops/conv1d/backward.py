@@ -79,7 +79,8 @@ def backward_kernel(
                     seen, exists = parts.with_id(ring, ids[u : u + K], K - 1), ids[u + K - 1] >= 0
                     counts &= exists
                 grad = parts.before_activation(dys[u], seen, taps, bias, SILU)
-                sums = parts.add_products(sums, seen, grad, counts)
+                if counts:  # as a mask, this would be slower
+                    sums = parts.add_products(sums, seen, grad, True)
                 if SILU or ids_ptr is not None:  # otherwise it is 0 there already
                     grad = tl.where(exists, grad, 0)
                 grads = ll.ring_push(grads, grad)

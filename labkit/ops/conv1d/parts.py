@@ -143,6 +143,18 @@ def with_id(ring: tl.tuple, ids: tl.tuple, OWN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def output(
+    ring: tl.tuple, ids: tl.tuple, taps: tl.tuple, bias: tl.tensor, SILU: tl.constexpr
+) -> tl.tensor:
+    """The result at the ring's newest row. With ids, that sees only the rows that have its own."""
+    if ids is None:
+        return activate(ll.ring_dot(ring, taps, bias), SILU)
+    else:
+        y = activate(ll.ring_dot(with_id(ring, ids, len(ids) - 1), taps, bias), SILU)
+        return tl.where(ids[len(ids) - 1] >= 0, y, 0)  # a negative id marks padding
+
+
+@triton.jit
 def split_steps(runs: tl.tensor) -> tl.tuple:
     """A block of (channel, run, step) as a tuple by step. This is free, within a thread."""
     if runs.shape[2] == 1:

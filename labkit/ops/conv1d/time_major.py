@@ -27,7 +27,7 @@ _FAR = tl.constexpr(256)  # steps: beyond any window
 @triton.jit(do_not_specialize=["T", "blocks"])
 def time_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
-    state_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: None, T: tl.tensor, N: tl.tensor,
+    state_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ODD: tl.constexpr,
@@ -51,9 +51,12 @@ def time_kernel(
     if ODD and VECTORS[1] > 1:  # what lies past the end reaches no output that is stored
         xs = _within(xs[: K - 1 + EARLIEST], 1 - K, low, None) + xs[K - 1 + EARLIEST :]
     xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, n < N, K, EARLIEST)
+    if ids_ptr is not None:
+        ids = parts.load_ids(ids_ptr + sequence * T, t - (K - 1), T, K - 1 + RUN)
     ys: tl.tuple = ()
     for u in tl.static_range(RUN):
-        ys += (parts.activate(ll.ring_dot(xs[u : u + K], taps, bias), SILU),)
+        own = None if ids_ptr is None else ids[u : u + K]
+        ys += (parts.output(xs[u : u + K], own, taps, bias, SILU),)
     y_ptrs = _run_starts(y_ptr, y_strides, sequence, first + t, n, VECTORS[0])
     _store(y_ptrs, ys, low, high, VECTORS[0], ODD)
 
@@ -92,18 +95,18 @@ def time_backward_kernel(
         dys = _window(dy_ptrs, dy_strides[1], low, high, 0, RUN + K - 1, VECTORS[2], ACC)
         if ODD:
             xs, dys = _within(xs, 1 - K, low, high), _within(dys, 0, low, high)
-        xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, live, K, EARLIEST)
+        used = live & (length > 0)
+        xs = _with_state(xs, state_ptr, state_strides, sequence, t, n, used, K, EARLIEST)
         grads: tl.tuple = ()
         for u in tl.static_range(RUN + K - 1):
             grads += (
                 parts.before_activation(dys[u], xs[u * SILU : u * SILU + K], taps, bias, SILU),
             )
-        if SILU:  # its slope may be NaN at a step that does not exist
-            grads = _within(grads, 0, low if ODD else None, high)
         dxs: tl.tuple = ()
         for u in tl.static_range(RUN):
-            exists = (u >= low) & (u < high) if ODD else u < high
-            sums = parts.add_products(sums, xs[u : u + K], grads[u], exists)
+            # Under SiLU an infinite input makes every sum NaN anyway, so no mask is needed.
+            counts = True if SILU else (u >= low) & (u < high)
+            sums = parts.add_products(sums, xs[u : u + K], grads[u], counts)
             dx = ll.ring_dot(grads[u : u + K], turned)
             dxs += (
                 parts.add_state_gradient(
@@ -190,7 +193,7 @@ def _within(steps: tl.tuple, FIRST: tl.constexpr, low: tl.tensor, high: tl.tenso
     """The steps from `FIRST` on, with zeros for those that belong to another row."""
     kept: tl.tuple = ()
     for j in tl.static_range(FIRST, FIRST + len(steps)):
-        exists = j >= low if high is None else j < high if low is None else (j >= low) & (j < high)
+        exists = j >= low if high is None else (j >= low) & (j < high)
         kept += (tl.where(exists, steps[j - FIRST], 0),)
     return kept
 
