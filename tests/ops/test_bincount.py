@@ -295,7 +295,7 @@ class TestOnTheGpu:
     @both_ways
     def test_scratch_does_not_grow_with_the_values(self, method, deterministic, gpu_memory):
         peaks = []
-        for n in (2**21, 2**23):
+        for n in (2**23, 2**25):
             index = torch.randint(999, (n,), device="cuda")
             weights = torch.ones(n, device="cuda")
             gpu_memory.start()

@@ -173,7 +173,7 @@ class TestOnTheGpu:
         gpu_memory.start()
         out = diagonal_sums(grad, deterministic=deterministic)
         scratch = gpu_memory.scratch()
-        assert scratch <= deterministic * 20 * 2**20
+        assert scratch <= (20 * 2**20 if deterministic else 8 * out.numel())  # the float64 sums
         assert out.tolist() == [513 * (2048 - abs(d)) for d in range(-2047, 2048)]
 
     def test_a_graph_on_another_stream(self, deterministic):

@@ -35,7 +35,16 @@ def test_one_programs_bins(device, method, bins, dtype):
     assert_close(bincount(index, weights, **options), reference.bincount(index, weights, bins=bins))
 
 
-@pytest.mark.parametrize("config", [None, {"BLOCK": 8}, {"BLOCK": 64, "num_warps": 8}])
+@pytest.mark.parametrize("bins", [2, 256])
+def test_bins_with_a_copy_for_each_thread(device, bins):
+    index = torch.arange(2**17, device=device) % 2
+    weights = torch.full((2**17,), 3.9, device=device)  # under half the last place of 4 * HUGE
+    weights[:128] = HUGE  # four for each copy
+    got = bincount(index, weights, bins=bins, config={"PROGRAMS": 1})
+    assert_close(got, reference.bincount(index, weights, bins=bins))
+
+
+@pytest.mark.parametrize("config", [None, {"BLOCK": 8, "PROGRAMS": 2}, {"num_warps": 32}])
 @pytest.mark.parametrize("bins", [3, 5000])
 def test_weights_of_every_size_in_any_order(device, bins, config):
     index = torch.randint(3, (6000,), device=device) * (bins // 3)

@@ -61,7 +61,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
 
     on_chip, replicas = bins <= 4096, min(256, max(2**21 // bins, 2))
     tiles = [{"BLOCK": b, "COPIES": c} for c in (1, 4, 32) for b in (256, 1024, 4096)]
-    scratch = 0 if on_chip else _SCRATCH
+    scratch = 2**18 if on_chip else _SCRATCH  # for the float64 sums
     methods = [
         ours("labkit, check=False", *(tiles if bins <= 256 else ()), scratch=scratch),
         ours("labkit, check=True", check=True),
@@ -191,7 +191,7 @@ def diagonals(name: str, batch: int, side: int, target: float | None = None) -> 
         inputs=lambda device: (torch.randn(batch, side, side, device=device),),
         expected=labkit.reference.diagonal_sums,
         methods=[
-            Method("labkit", "labkit", calling(labkit.diagonal_sums), sweep),
+            Method("labkit", "labkit", calling(labkit.diagonal_sums), sweep, scratch=16 * side),
             Method("labkit, deterministic", "labkit", exactly, scratch=_SCRATCH),
             step("atomic per element", steps.atomic_per_element),
             step("batch first", steps.batch_first),

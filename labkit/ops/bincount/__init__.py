@@ -1,6 +1,8 @@
 """Add values into bins: with global atomics, into replicas of the bins, or in shared memory.
 
-The bins in global memory are 64 bits wide, since one of them may take any number of adds.
+The bins in global memory are 64 bits wide, since one of them may take any number of adds. Float32
+bins in shared memory must not drift either. Few bins, with a copy for each thread of a warp, are
+all emptied into global memory every so often. More would take too long, so they use `spills`.
 """
 
 from functools import partial
@@ -24,6 +26,7 @@ from labkit._runtime.launch import (
     processors,
     warps_for,
 )
+from labkit._runtime.rounding import LONGEST_CHAIN
 from labkit.language import bins as shared
 from labkit.ops.bincount import fixed_point, hot_bins, runs, spills
 from labkit.ops.rows import gather_rows
@@ -33,7 +36,7 @@ _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window 
 _WORTH_CACHING = 2**20  # values, from which looking for busy bins pays even with no replicas
 _REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
-_SPILL_CELLS = 2**14  # in the replicas that keep spills from queueing, which are quick to sum
+_QUICK_CELLS = 2**14  # in replicas that take next to no time to sum
 
 
 @triton.jit(do_not_specialize=["pad"])
@@ -41,7 +44,8 @@ def bincount_kernel(
     table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
     bell_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
-    digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr, SPILLS: tl.constexpr,
+    digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
+    TRIPS: tl.constexpr, SPILLS: tl.constexpr,  # the two ways to keep float32 bins, if either
     WINDOW: tl.constexpr, CACHED: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
@@ -50,7 +54,7 @@ def bincount_kernel(
     if WINDOW:  # this program keeps `WINDOW` bins in shared memory, from bin `first` on
         first = tl.program_id(0) % windows * WINDOW
         DTYPE: tl.constexpr = tl.int32 if weights_ptr is None else table_ptr.dtype.element_ty
-        local = ll.shared_bins(WINDOW, tl.float32 if SPILLS else DTYPE, COPIES)
+        local = ll.shared_bins(WINDOW, tl.float32 if TRIPS or SPILLS else DTYPE, COPIES)
     if CACHED:  # or else it keeps those that look to be the busiest, and adds to the rest globally
         tags = hot_bins.choose(
             index_ptr, strides[0], program.to(tl.int64) * BLOCK, n, WINDOW, BLOCK
@@ -60,6 +64,7 @@ def bincount_kernel(
     SHARE: tl.constexpr = 2 if weights_ptr is None and index_ptr.dtype.element_ty == tl.int64 else 4
     lane = tl.arange(0, BLOCK)
     bad, in_runs = lane < 0, runs.probe(index_ptr, strides[0], n)
+    trips = 0
     for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
         left = tl.minimum(n - start, BLOCK).to(tl.int32)
         live = lane < left
@@ -98,16 +103,20 @@ def bincount_kernel(
                 shared.update(local, OP, index - first, values, live)
         else:
             _update(table_ptr + index, OP, values, live)
+        if TRIPS:
+            trips += 1
+            if trips % TRIPS == 0:
+                # With one `turn`, the compiler would keep every copy's address in a register.
+                _flush(table_ptr, local, bins, trips // TRIPS, OP, BLOCK)
+                local.clear()
 
-    if WINDOW:
-        PIECE: tl.constexpr = 512 if CACHED else WINDOW if WINDOW < BLOCK else BLOCK
-        for piece in range(0, WINDOW, PIECE):
-            b = piece + tl.arange(0, PIECE)
-            totals = shared.combine(local, OP, b)
-            if CACHED:  # a slot that no bin took holds 0
-                _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
-            else:
-                _update(table_ptr + first + b, OP, totals, first + b < bins)
+    if CACHED:
+        for piece in range(0, WINDOW, 512):
+            b = piece + tl.arange(0, 512)
+            totals = shared.combine(local, OP, b)  # a slot that no bin took holds 0
+            _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
+    elif WINDOW:
+        _flush(table_ptr + first, local, bins - first, 0, OP, BLOCK)
     if bell_ptr is not None:
         tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
@@ -130,6 +139,18 @@ def _update(ptrs: tl.tensor, OP: tl.constexpr, values: tl.tensor, mask: tl.tenso
         tl.atomic_add(ptrs, values.to(ptrs.dtype.element_ty), mask, sem="relaxed")
     else:
         tl.atomic_max(ptrs, values, mask, sem="relaxed")
+
+
+@triton.jit
+def _flush(
+    table_ptr: tl.tensor, local: shared.SharedBins, bins: tl.tensor, turn: tl.tensor,
+    OP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the shared bins to the global ones. `turn` changes only which thread takes which."""
+    PIECE: tl.constexpr = local.count if local.count < BLOCK else BLOCK
+    for piece in range(0, local.count, PIECE):
+        b = piece + (tl.arange(0, PIECE) ^ (turn & (PIECE - 1)))
+        _update(table_ptr + b, OP, shared.combine(local, OP, b), b < bins)
 
 
 @triton.jit
@@ -204,14 +225,17 @@ def _plan(
         window, per_sm, block = (4096, 3, 2048) if weights is None else (4096, 4, 1024)
     block = block or min(max(power_of_two(n), 128), 1024)
     warps = config.num_warps or warps_for(block, 128)
-    if spilling := weights is not None and window > 0 and not wide:
-        block = max(block, 128 * warps)  # or several threads would hold a lane, and could disagree
+    trips = 0
+    if narrow := weights is not None and window > 0 and not wide:
+        block = max(block, 128 * warps)  # each thread then has lanes of its own, as many as any
+        if method == "shared" and copies == 32:
+            trips = 2 * LONGEST_CHAIN * copies // block
     programs = min(config.PROGRAMS or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
     if method == "replicated":
         replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
-    elif spilling and n >= _WORTH_CACHING:
-        replicas = min(_SPILL_CELLS // bins, programs) or 1
+    elif narrow and n >= _WORTH_CACHING:  # what leaves shared memory would queue for a busy bin
+        replicas = min(16, _QUICK_CELLS // bins, programs) or 1
     # Programs that keep bins must all fit at once, or a second wave would follow the first.
     registers = _REGISTERS // (32 * warps * per_sm) // 8 * 8
     tuned = window and not wide and config == Config() and programs * windows > sms
@@ -226,7 +250,8 @@ def _plan(
         digit=digit,
         pad=pad,
         STAGE=stage,
-        SPILLS=spilling,
+        TRIPS=trips,
+        SPILLS=narrow and not trips,
         WINDOW=window,
         CACHED=cached,
         COPIES=copies if method == "shared" else 1,
