@@ -116,7 +116,7 @@ class _Operator:
             p.replace(annotation=list[int]) if p.name == "config" else p for p in self._parameters
         ]
         vars(dispatched)["__signature__"] = signature.replace(parameters=listed)
-        define = functools.partial(torch.library.custom_op, mutates_args=mutates)
+        define: Any = functools.partial(torch.library.custom_op, mutates_args=mutates)
         # torch.compile's CUDA graphs cannot take a CPU tensor, such as indices for data on a GPU.
         # So a call on two devices has a twin of the operator, which is left out of those graphs.
         self._op = define(f"labkit::{name}", dispatched)
