@@ -15,7 +15,7 @@ from labkit._runtime.repeat import repeatable
 from labkit.ops.conv1d import check_filter, parts
 from labkit.ops.conv1d.parts import state_dtype
 
-_COMPARED = tl.constexpr(256)  # the slots that a program compares with its own at once
+_COMPARED = tl.constexpr(8)  # the sequences whose slots one program compares with the others
 
 
 @triton.jit
@@ -33,19 +33,25 @@ def _shift(
 
 
 @triton.jit
-def _is_taken(
-    slot: tl.tensor, slots_ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    """For some sequences from `first` on, whether each lies before `end` and has this slot."""
-    others = first + tl.arange(0, _COMPARED).to(tl.int64)
-    return (tl.load(slots_ptr + others * stride, mask=others < end, other=-1) == slot) & (slot >= 0)
+def _assert_distinct(
+    slots_ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, B: tl.tensor
+) -> None:
+    """Compare the slots of a few sequences, from `first` on, with those of all before them."""
+    b = first + tl.arange(0, _COMPARED)[:, None]
+    own = tl.load(slots_ptr + b * stride, mask=b < B, other=-1)
+    repeated = tl.zeros([_COMPARED, 256], tl.int1)
+    for start in range(0, first + _COMPARED, 256):
+        earlier = start + tl.arange(0, 256)[None, :].to(tl.int64)
+        others = tl.load(slots_ptr + earlier * stride, mask=earlier < B, other=-1)
+        repeated |= (others == own) & (earlier < b)
+    tl.device_assert(~repeated | (own < 0), "labkit: conv_state_indices holds a row twice")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["B"])
 def step_kernel(
     x_ptr: tl.tensor, ring_ptr: tl.tensor, pos_ptr: tl.tensor, slots_ptr: tl.tensor,
     w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, flag_ptr: tl.tensor,
-    T: tl.tensor, N: tl.tensor, S: tl.tensor,
+    B: tl.tensor, T: tl.tensor, N: tl.tensor, S: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, ring_strides: tl.tuple, index_strides: tl.tuple,
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor,
     K: tl.constexpr, L: tl.constexpr, SILU: tl.constexpr, FROM_ZEROS: tl.constexpr,
@@ -53,18 +59,20 @@ def step_kernel(
 ) -> None:  # fmt: skip
     """With no positions, the ring is kept oldest first, and its rows move up to make room.
 
-    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds. With
-    `ASSERT_SLOTS`, a sequence's programs share the search for its slot among those before it.
+    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds. Given the
+    batch size `B`, the grid ends with a few more programs, which look for a repeated slot.
     """
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
     n_blocks = (N - 1) // BLOCK_N + 1
     b = (tl.program_id(0) // n_blocks).to(tl.int64)
+    if B is not None:  # noqa: SIM102 (one is settled at compile time, and one is not)
+        if b >= B:
+            first = (tl.program_id(0) - B * n_blocks).to(tl.int64) * _COMPARED
+            _assert_distinct(slots_ptr, index_strides[1], first, B)
+            return
     n = (tl.program_id(0) % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     pos = tl.full((), L, tl.int32) if pos_ptr is None else tl.load(pos_ptr + b * index_strides[0])
     slot = b if slots_ptr is None else tl.load(slots_ptr + b * index_strides[1]).to(tl.int64)
-    if ASSERT_SLOTS:
-        first = (tl.program_id(0) % n_blocks).to(tl.int64) * _COMPARED
-        taken = _is_taken(slot, slots_ptr, index_strides[1], first, b)
     x_ptrs, live = parts.pointers(x_ptr, x_strides, b, 0, n), n < N
     x = tl.load(x_ptrs, mask=live)
     bias = None if bias_ptr is None else tl.load(bias_ptr + n * bias_stride, mask=live).to(ACC)
@@ -103,9 +111,6 @@ def step_kernel(
         tl.device_assert(active == wanted, "labkit: pos or cache_seqlens is negative")
     if ASSERT_SLOTS:
         tl.device_assert(slot < S, "labkit: conv_state_indices is past conv_state's last row")
-        for start in range(first + n_blocks * _COMPARED, b, n_blocks * _COMPARED):
-            taken |= _is_taken(slot, slots_ptr, index_strides[1], start, b)
-        tl.device_assert(~taken, "labkit: conv_state_indices holds a row twice")
 
 
 class Config(NamedTuple):
@@ -137,9 +142,11 @@ def plan_step(
     if batch * channels >= 2**17:
         per_thread = min(8, max(32 // power_of_two(weight.shape[-1]), 1))
     block_n = config.BLOCK_N or min(128 * per_thread, power_of_two(channels))
+    comparing = cdiv(batch, _COMPARED.value) if assert_slots and batch > 1 else 0
     return Plan(
         step_kernel,
-        batch * cdiv(channels, block_n) if steps else 0,
+        batch * cdiv(channels, block_n) + comparing if steps and channels else 0,
+        B=batch if comparing else None,
         T=steps,
         N=channels,
         S=ring.shape[0],
