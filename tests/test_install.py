@@ -56,6 +56,12 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     assert recorded == {path.stem for path in ROOT.glob("labkit/bench/recordings/*.jsonl")}
     assert recorded >= set(cli.BENCHMARKED)
     assert len(list(site.glob("labkit/lessons/*/peers.cu"))) == 2
+    switch = (
+        "import importlib.metadata, labkit; labkit.dropin.install();"
+        "import causal_conv1d.cpp_functions as passes;"
+        "print(importlib.metadata.version('causal-conv1d'), passes.__file__)"
+    )
+    assert run(sys.executable, "-c", switch, **outside).startswith(f"1.7.0 {site}")
 
 
 def test_a_readers_files_are_never_overwritten(tmp_path, capsys):
