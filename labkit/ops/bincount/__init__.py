@@ -1,6 +1,6 @@
 """Add values into bins: with global atomics, into replicas of the bins, or in shared memory.
 
-The bins in global memory are 64 bits wide, since one of them may take any number of adds. Float32
+The bins in global memory are 64 bits wide where one of them may take any number of adds. Float32
 bins in shared memory must not drift either. Few bins, with a copy for each thread of a warp, are
 all emptied into global memory every so often. More would take too long, so they use `spills`.
 """
@@ -261,6 +261,13 @@ def _plan(
     )
 
 
+def _float_for(plan: Plan) -> torch.dtype:
+    """The type of the global bins. Float32 spares a launch, where few enough adds reach them."""
+    n, trips, block, replicas = (plan.arguments[k] for k in ("n", "TRIPS", "BLOCK", "replicas"))
+    is_short = trips and plan.programs + n // (trips * block) <= LONGEST_CHAIN * replicas
+    return torch.float32 if is_short else torch.float64
+
+
 def check_arguments(
     index: checks.Indices, weights: Tensor | None, bins: int, method: str
 ) -> tuple[Tensor, int]:
@@ -345,7 +352,8 @@ def _bincount(
         sums = [run(plan, torch.int64, peaks) for plan in later]
         out = fixed_point.to_float(sums, peaks, bits)
     else:
-        out = run(plan_for(), torch.int64 if weights is None else torch.float64)
+        plan = plan_for()
+        out = run(plan, torch.int64 if weights is None else _float_for(plan))
     out = out.to(dtype)
     finish()
     return out
