@@ -183,7 +183,7 @@ def test_infinities_nans_and_extremes_stay_in_their_bins(device, deterministic, 
 
 
 def test_torchs_switch_makes_every_schedule_agree():
-    index, weights = torch.randint(2, (1024,)), torch.randn(1024)
+    index, weights = torch.randint(2, (1024,)), torch.randn(1024, dtype=torch.float64)
 
     def results():
         for seed in range(4):
@@ -295,7 +295,7 @@ class TestOnTheGpu:
     @both_ways
     def test_scratch_does_not_grow_with_the_values(self, method, deterministic, gpu_memory):
         peaks = []
-        for n in (2**21, 2**23):
+        for n in (2**23, 2**25):
             index = torch.randint(999, (n,), device="cuda")
             weights = torch.ones(n, device="cuda")
             gpu_memory.start()

@@ -1,4 +1,9 @@
-"""Add values into bins: with global atomics, into replicas of the bins, or in shared memory."""
+"""Add values into bins: with global atomics, into replicas of the bins, or in shared memory.
+
+The bins in global memory are 64 bits wide where one of them may take any number of adds. Float32
+bins in shared memory must not drift either. Few bins, with a copy for each thread of a warp, are
+all emptied into global memory every so often. More would take too long, so they use `spills`.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,8 +26,9 @@ from labkit._runtime.launch import (
     processors,
     warps_for,
 )
+from labkit._runtime.rounding import LONGEST_CHAIN
 from labkit.language import bins as shared
-from labkit.ops.bincount import fixed_point, hot_bins, runs
+from labkit.ops.bincount import fixed_point, hot_bins, runs, spills
 from labkit.ops.rows import gather_rows
 
 METHODS = ("auto", "global", "replicated", "shared")
@@ -30,6 +36,7 @@ _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window 
 _WORTH_CACHING = 2**20  # values, from which looking for busy bins pays even with no replicas
 _REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
+_QUICK_CELLS = 2**14  # in replicas that take next to no time to sum
 
 
 @triton.jit(do_not_specialize=["pad"])
@@ -38,6 +45,7 @@ def bincount_kernel(
     bell_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
     digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
+    TRIPS: tl.constexpr, SPILLS: tl.constexpr,  # the two ways to keep float32 bins, if either
     WINDOW: tl.constexpr, CACHED: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
@@ -46,7 +54,7 @@ def bincount_kernel(
     if WINDOW:  # this program keeps `WINDOW` bins in shared memory, from bin `first` on
         first = tl.program_id(0) % windows * WINDOW
         DTYPE: tl.constexpr = tl.int32 if weights_ptr is None else table_ptr.dtype.element_ty
-        local = ll.shared_bins(WINDOW, DTYPE, COPIES)
+        local = ll.shared_bins(WINDOW, tl.float32 if TRIPS or SPILLS else DTYPE, COPIES)
     if CACHED:  # or else it keeps those that look to be the busiest, and adds to the rest globally
         tags = hot_bins.choose(
             index_ptr, strides[0], program.to(tl.int64) * BLOCK, n, WINDOW, BLOCK
@@ -56,6 +64,7 @@ def bincount_kernel(
     SHARE: tl.constexpr = 2 if weights_ptr is None and index_ptr.dtype.element_ty == tl.int64 else 4
     lane = tl.arange(0, BLOCK)
     bad, in_runs = lane < 0, runs.probe(index_ptr, strides[0], n)
+    trips = 0
     for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
         left = tl.minimum(n - start, BLOCK).to(tl.int32)
         live = lane < left
@@ -79,23 +88,35 @@ def bincount_kernel(
         if CACHED:
             slot = tl.where(live, index.to(tl.int32), 0) & WINDOW - 1
             here = live & (hot_bins.bin_at(tags, slot) == index)
-            shared.update(local, OP, slot, values, here)
+            if SPILLS:
+                spilt, full = spills.add(local, slot, values, here)
+                values, here = tl.where(here, spilt, values), here & ~full
+            else:
+                shared.update(local, OP, slot, values, here)
             _add_in_place(table_ptr, index, values, live & ~here, SHARE)
         elif WINDOW:
             live &= (index >= first) & (index < first + WINDOW)
-            shared.update(local, OP, index - first, values, live)
+            if SPILLS:
+                spilt, full = spills.add(local, index - first, values, live)
+                _add_in_place(table_ptr, index, spilt, full, SHARE)
+            else:
+                shared.update(local, OP, index - first, values, live)
         else:
             _update(table_ptr + index, OP, values, live)
+        if TRIPS:
+            trips += 1
+            if trips % TRIPS == 0:
+                # With one `turn`, the compiler would keep every copy's address in a register.
+                _flush(table_ptr, local, bins, trips // TRIPS, OP, BLOCK)
+                local.clear()
 
-    if WINDOW:
-        PIECE: tl.constexpr = 512 if CACHED else WINDOW if WINDOW < BLOCK else BLOCK
-        for piece in range(0, WINDOW, PIECE):
-            b = piece + tl.arange(0, PIECE)
-            totals = shared.combine(local, OP, b)
-            if CACHED:  # a slot that no bin took holds 0
-                _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
-            else:
-                _update(table_ptr + first + b, OP, totals, first + b < bins)
+    if CACHED:
+        for piece in range(0, WINDOW, 512):
+            b = piece + tl.arange(0, 512)
+            totals = shared.combine(local, OP, b)  # a slot that no bin took holds 0
+            _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
+    elif WINDOW:
+        _flush(table_ptr + first, local, bins - first, 0, OP, BLOCK)
     if bell_ptr is not None:
         tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
@@ -118,6 +139,18 @@ def _update(ptrs: tl.tensor, OP: tl.constexpr, values: tl.tensor, mask: tl.tenso
         tl.atomic_add(ptrs, values.to(ptrs.dtype.element_ty), mask, sem="relaxed")
     else:
         tl.atomic_max(ptrs, values, mask, sem="relaxed")
+
+
+@triton.jit
+def _flush(
+    table_ptr: tl.tensor, local: shared.SharedBins, bins: tl.tensor, turn: tl.tensor,
+    OP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the shared bins to the global ones. `turn` changes only which thread takes which."""
+    PIECE: tl.constexpr = local.count if local.count < BLOCK else BLOCK
+    for piece in range(0, local.count, PIECE):
+        b = piece + (tl.arange(0, PIECE) ^ (turn & (PIECE - 1)))
+        _update(table_ptr + b, OP, shared.combine(local, OP, b), b < bins)
 
 
 @triton.jit
@@ -191,11 +224,18 @@ def _plan(
         # The warps of a program retry each other's float adds, so floats take smaller programs.
         window, per_sm, block = (4096, 3, 2048) if weights is None else (4096, 4, 1024)
     block = block or min(max(power_of_two(n), 128), 1024)
+    warps = config.num_warps or warps_for(block, 128)
+    trips = 0
+    if narrow := weights is not None and window > 0 and not wide:
+        block = max(block, 128 * warps)  # each thread then has lanes of its own, as many as any
+        if method == "shared" and copies == 32:
+            trips = 2 * LONGEST_CHAIN * copies // block
     programs = min(config.PROGRAMS or max(per_sm * sms // windows, 1), cdiv(n, block))
     programs = max(programs, cdiv(n, 2**30))  # a program counts in 32 bits
     if method == "replicated":
         replicas = min(copies or min(256, n // (4 * bins), _REPLICA_CELLS // bins), programs) or 1
-    warps = config.num_warps or warps_for(block, 128)
+    elif narrow and n >= _WORTH_CACHING:  # what leaves shared memory would queue for a busy bin
+        replicas = min(16, _QUICK_CELLS // bins, programs) or 1
     # Programs that keep bins must all fit at once, or a second wave would follow the first.
     registers = _REGISTERS // (32 * warps * per_sm) // 8 * 8
     tuned = window and not wide and config == Config() and programs * windows > sms
@@ -210,6 +250,8 @@ def _plan(
         digit=digit,
         pad=pad,
         STAGE=stage,
+        TRIPS=trips,
+        SPILLS=narrow and not trips,
         WINDOW=window,
         CACHED=cached,
         COPIES=copies if method == "shared" else 1,
@@ -217,6 +259,13 @@ def _plan(
         num_warps=warps,
         maxnreg=min(registers, 128) if tuned else None,
     )
+
+
+def _float_for(plan: Plan) -> torch.dtype:
+    """The type of the global bins. Float32 spares a launch, where few enough adds reach them."""
+    n, trips, block, replicas = (plan.arguments[k] for k in ("n", "TRIPS", "BLOCK", "replicas"))
+    is_short = trips and plan.programs + n // (trips * block) <= LONGEST_CHAIN * replicas
+    return torch.float32 if is_short else torch.float64
 
 
 def check_arguments(
@@ -288,10 +337,10 @@ def _bincount(
         replicas = plan.arguments["replicas"]
         table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
         plan(table, flat, weights, bell, peaks)
-        if replicas == 1:
-            return table
         if alarm:
             alarm.settled()
+        if replicas == 1:
+            return table
         return table.amax(0) if plan.arguments["STAGE"] == "peaks" else table.sum(0)
 
     if weights is not None and (deterministic or torch.are_deterministic_algorithms_enabled()):
@@ -301,9 +350,11 @@ def _bincount(
         check_size([(plan, (blank, flat, weights, bell, blank)) for plan in (first, *later)])
         peaks = run(first, torch.int32)
         sums = [run(plan, torch.int64, peaks) for plan in later]
-        out = fixed_point.to_float(sums, peaks, bits).to(dtype)
+        out = fixed_point.to_float(sums, peaks, bits)
     else:
-        out = run(plan_for(), dtype)
+        plan = plan_for()
+        out = run(plan, torch.int64 if weights is None else _float_for(plan))
+    out = out.to(dtype)
     finish()
     return out
 

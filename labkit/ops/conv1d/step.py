@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -60,13 +59,13 @@ def step_kernel(
 ) -> None:  # fmt: skip
     """With no positions, the ring is kept oldest first, and its rows move up to make room.
 
-    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds. With
-    `ASSERT_SLOTS`, the grid ends with a few more programs, which look for a repeated slot.
+    With `FROM_ZEROS`, inputs before position 0 are zeros, whatever the ring holds. Given the
+    batch size `B`, the grid ends with a few more programs, which look for a repeated slot.
     """
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
     n_blocks = (N - 1) // BLOCK_N + 1
     b = (tl.program_id(0) // n_blocks).to(tl.int64)
-    if ASSERT_SLOTS:  # noqa: SIM102 (one is settled at compile time, and one is not)
+    if B is not None:  # noqa: SIM102 (one is settled at compile time, and one is not)
         if b >= B:
             first = (tl.program_id(0) - B * n_blocks).to(tl.int64) * _COMPARED
             _assert_distinct(slots_ptr, index_strides[1], first, B)
@@ -143,11 +142,11 @@ def plan_step(
     if batch * channels >= 2**17:
         per_thread = min(8, max(32 // power_of_two(weight.shape[-1]), 1))
     block_n = config.BLOCK_N or min(128 * per_thread, power_of_two(channels))
-    comparing = cdiv(batch, _COMPARED.value) if assert_slots else 0
+    comparing = cdiv(batch, _COMPARED.value) if assert_slots and batch > 1 else 0
     return Plan(
         step_kernel,
         batch * cdiv(channels, block_n) + comparing if steps and channels else 0,
-        B=batch if assert_slots else None,
+        B=batch if comparing else None,
         T=steps,
         N=channels,
         S=ring.shape[0],
@@ -231,7 +230,6 @@ def _step(
     check: str,
     config: Config,
 ) -> Tensor:
-    checks.writable("ring", ring)
     for name, read in (("x", x), ("weight", weight), ("bias", bias)):
         if read is not None and read.numel() and ring.numel() and layout.overlap(ring, read):
             raise ValueError(f"{name} shares memory with ring; pass {name}.clone()")
@@ -252,7 +250,6 @@ def _step(
             flag = indices.validate(alarm, rows, ring.shape[0], rows, ring.shape[0], -1)
     plan(x, ring, positions, rows, weight, bias, y, flag)
     finish()
-    torch.autograd.graph.increment_version(ring)
     return y
 
 

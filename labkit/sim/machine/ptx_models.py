@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 
 from labkit.sim.internals.interpreter.contract import Order
-from labkit.sim.internals.interpreter.values import array, ordered_load, running_machine, scalar
+from labkit.sim.internals.interpreter.values import (
+    array,
+    holding,
+    ordered_load,
+    running_machine,
+    scalar,
+)
 
 
 def _watch(flags: Any, low: Any, span: Any, pending: Any, sem: str, scope: str) -> Any:
@@ -46,10 +52,10 @@ def _fetch(base: tl.tensor, cell: tl.tensor, mask: tl.tensor, dtype: tl.constexp
     return tl.load(base + tl.where(mask, cell, 0), mask, other=0)
 
 
-def _reduce(
-    base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int
-) -> None:
-    running_machine().shared.update(op, array(base).item(), *map(array, (index, values, mask)))
+def _reduce(base: Any, index: Any, values: Any, mask: Any, op: str, count: int, copies: int) -> Any:
+    lanes = map(array, (index, values, mask))
+    found = running_machine().shared.update(op.removeprefix("fetch_"), array(base).item(), *lanes)
+    return holding(found, like=values)
 
 
 # By the module and name of the function that each replaces.
@@ -58,6 +64,7 @@ PTX_MODELS = {
     ("labkit.language._spin", "arrive"): _arrive,
     ("labkit.language._spin", "anyone"): _anyone,
     ("labkit.language._spin", "overdue"): _overdue,
+    ("labkit.language._spin", "order_descriptors"): lambda sem: None,
     ("labkit.language.bins", "_allocate"): _allocate,
     ("labkit.language.bins", "_zero"): _zero,
     ("labkit.language.bins", "_fetch"): _fetch,
