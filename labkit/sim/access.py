@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from labkit.sim.cards import SECTOR
-from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Place, Trips
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Place, Spread, Trips
 from labkit.sim.memory import Buffer
 from labkit.sim.source import Site
 
@@ -38,6 +38,7 @@ class Access:
     trips: Trips
     barriers: int  # how many calls of `tl.debug_barrier()` its program had passed
     by_descriptor: bool  # whether it writes through a descriptor, which no barrier waits for
+    spread: Spread | None = None  # if inline PTX made it
     values: Array | None = None  # what a store wrote
     swapped: Mask | None = None  # the lanes of a compare-and-swap that succeeded
     changed_nothing: bool = False  # whether it is an atomic that left memory as it was, as polls do

@@ -11,6 +11,8 @@ from labkit.sim.cards import arch_number
 from labkit.sim.internals.compiler import compile_offline, cuobjdump
 from labkit.sim.internals.ir.assembly import load_width
 
+STATIC_SHARED = 48 * 1024  # bytes: the most that a kernel gets without asking for more
+
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*\b0x([0-9a-f]+)")
 

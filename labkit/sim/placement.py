@@ -12,6 +12,7 @@ from labkit.sim.cards import SECTOR, WARP, arch_number
 from labkit.sim.errors import KernelError
 from labkit.sim.internals.interpreter.contract import Ints, Place, Route, Trips, on_trip
 from labkit.sim.internals.ir import ThreadsUnknown
+from labkit.sim.internals.ir.lowering import Layout
 from labkit.sim.internals.ir.outline import Branch, Instruction, Loop, Step
 from labkit.sim.internals.ir.reader import outline
 from labkit.sim.record import LaunchRecord
@@ -95,6 +96,13 @@ class Placement:
             self._by_program[program] = self._by_turns[turns]
         return self._by_program[program]
 
+    def layout_at(self, place: Place, size: int) -> Layout:
+        """That of a call of inline PTX on a block of `size` elements."""
+        layouts = self.outline.inline_layouts.get(place, set())
+        if [layout.size for layout in layouts] != [size]:
+            raise ThreadsUnknown("the compiler has dropped, copied or reshaped it")
+        return next(iter(layouts))
+
     def issues(self, access: Access, hoisted: bool = True) -> list[Issue]:
         """The runs of instructions that make an access: none if the compiler dropped it.
 
@@ -113,7 +121,10 @@ class Placement:
         if trips != access.trips and not hoisted:
             return []
         # Copies with one layout come from unrolling or pipelining, and only one of those is this.
-        by_layout = {issue.instruction.layout: issue for issue in reversed(issues[place, trips])}
+        by_layout = {
+            issue.instruction.layout: _as_made(issue, access)
+            for issue in reversed(issues[place, trips])
+        }
         for issue in by_layout.values():
             if issue.instruction.path != "tma" and issue.instruction.size != block_size(access):
                 raise _lost(access)
@@ -128,9 +139,10 @@ class Placement:
             copies = self.outline.instructions.get(access.place, [])
             if len({(each.layout, each.width) for each in copies}) != 1:
                 raise
-            if copies[0].path != "tma" and copies[0].size != block_size(access):
+            one = _as_made(Issue(copies[0], 0, 0, 0, 0), access).instruction
+            if one.path != "tma" and one.size != block_size(access):
                 raise
-            return copies[:1]
+            return [one]
 
     def barriers_before(self, access: Access) -> int | None:
         """How many its program has passed, if the access is where the source has it."""
@@ -180,6 +192,15 @@ def lanes_of(access: Access) -> Ints:
     return (
         np.arange(access.byte_offsets.size) if access.mask is None else np.flatnonzero(access.mask)
     )
+
+
+def _as_made(issue: Issue, access: Access) -> Issue:
+    if not access.spread:
+        return issue
+    opcode, vector, threads = access.spread
+    repeats = None if threads is None else len(threads)
+    instruction = issue.instruction.as_made(opcode, access.width, vector, repeats)
+    return issue._replace(instruction=instruction)
 
 
 def _lost(access: Access) -> ThreadsUnknown:

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import create_function_from_signature
 
+from labkit.sim.internals import aborts
 from labkit.sim.internals.autotuner import TunedCall
 from labkit.sim.internals.launches import intercepting, jit_function, language_lock
 
@@ -39,7 +40,8 @@ class _Compiler:
 
     def launch(self, kernel: Any, grid: None, arguments: dict[str, Any]) -> Any:
         source, target, options = specialise(kernel, arguments, self._arch)
-        return triton.compile(source, target=target, options=options.__dict__)
+        with aborts.guarded(source):
+            return triton.compile(source, target=target, options=options.__dict__)
 
     def tune(self, call: TunedCall) -> Any:
         return call.run(call.configs[0])

@@ -1,5 +1,6 @@
 """The one way in which attributes of Triton and PyTorch are replaced, and put back."""
 
+import threading
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -48,6 +49,16 @@ class Patch(AbstractContextManager[None]):
 
     def __exit__(self, *_: object) -> None:
         despite_interrupt(self.restore)
+
+
+def in_this_thread(owner: Any, name: str, replacement: Any) -> Patch:
+    """Replaces a function for this thread only, since others may be compiling."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return Patch({(owner, name): either})
 
 
 def _own(owner: Any, name: str) -> Any:

@@ -35,6 +35,10 @@ def apply(op: str, memory: Array, cells: Ints, values: Array, compare: Array | N
         update = lambda old, i: np.where(bits(old) == wanted[i], values[i], old)  # noqa: E731
     elif op == "xchg":
         update = lambda _, i: values[i]  # noqa: E731
+    elif op == "inc":  # PTX's counters, which wrap round at `values`
+        update = lambda old, i: np.where(old >= values[i], 0, old + 1)  # noqa: E731
+    elif op == "dec":
+        update = lambda old, i: np.minimum(old - 1, values[i])  # noqa: E731
     else:
         update = lambda old, i: _UFUNCS[op](old, values[i])  # noqa: E731
 

@@ -7,6 +7,10 @@ from labkit.sim.machine.scheduler import Scheduler
 from labkit.sim.options import Options
 from labkit.sim.record import LaunchRecord
 
+# The nanoseconds by which a clock jumps, each time that one loop is stuck: from half a minute to
+# decades. A loop that outlasts them all has no timeout.
+_JUMPS = (2**35, 2**48, 2**60)
+
 
 class _Machine(Protocol):
     launch: LaunchRecord
@@ -16,8 +20,6 @@ class _Machine(Protocol):
     def count(self, lanes: int) -> None: ...
 
     def fault(self, kind: str, problem: str) -> Exception: ...
-
-    def timed_out(self) -> bool: ...
 
 
 class Loop:
@@ -36,11 +38,13 @@ class Loop:
         self._readings = self._program.readings
         self._trips = self._mark = self._changes = self._time_checks = 0
         self._state: object = None
+        self._jumps, self._started = list(_JUMPS), self._program.clock
 
     def trip(self, state: object, has_timeout: bool = False) -> bool:
         """Call before each test of the loop's condition. False when a timeout has run out."""
         machine, program = self._machine, self._program
-        asked = program.time_checks > self._time_checks  # the last trip called `timed_out`
+        timed = program.time_checks > self._time_checks and bool(self._jumps)  # it read the clock
+        stuck = False
         machine.count(0)
         if self._trips > (limit := machine.options.max_steps // 10):
             raise machine.fault(
@@ -50,14 +54,19 @@ class Loop:
             )
         if self._trips and program.changes == self._changes and self._same(state, self._state):
             readings = self._readings[self._mark :]
-            if not readings:
+            stuck = not readings
+            if stuck and not timed:
                 problem = "is in an endless loop: nothing in it changes its condition"
                 raise machine.fault("endless-loop", problem)
-            if not any(reading.outdated() for reading in readings):
-                program.has_timeout, program.timed_out = has_timeout or asked, False
+            if readings and not any(reading.outdated() for reading in readings):
+                program.has_timeout, program.timed_out = has_timeout or timed, False
                 machine.launch.waits.append((program.id, len(machine.launch.accesses)))
                 machine.scheduler.park(readings)
+                stuck = program.timed_out
+            if stuck and timed:
+                program.clock += self._jumps.pop(0)
+                program.clock_on_time, program.is_late = self._started, bool(readings)
         self._trips += 1
         self._time_checks = program.time_checks
         self._state, self._mark, self._changes = state, len(self._readings), program.changes
-        return not (has_timeout and machine.timed_out())
+        return not (has_timeout and stuck)

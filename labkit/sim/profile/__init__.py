@@ -32,7 +32,7 @@ def profile(launch: LaunchRecord, arch: str) -> Profile:
         programs,
         [line for line in lines if line.kind in ("load", "store")],
         [line for line in lines if line.kind == "atomic"],
-        [line for line in lines if line.kind == "shared add"],
+        [line for line in lines if line.kind.startswith("shared")],
         [line for line in lines if line.kind.startswith("TMA")],
         fit,
         [*remarks.on_lines(launch, lines), *remarks.on_resources(programs, fit)],

@@ -46,13 +46,15 @@ def on_lines(launch: LaunchRecord, lines: Sequence[Line]) -> Iterator[Remark]:
                 "them within each program first, with tl.sum or shared bins, or spread them over "
                 "copies.",
             )
-        elif line.kind == "shared add" and line.bank_conflicts > 3 * line.requests:
+        elif line.kind.startswith("shared") and line.bank_conflicts > 3 * line.requests:
+            is_bins = line.samples[line.vector_bytes][0].buffer.is_bins
+            cure = "More copies= spread them out." if is_bins else "Pad its rows by one word."
             yield Remark(
                 "bank-conflicts",
                 line.site,
-                f"A warp's add to {line.argument} takes "
+                f"A warp's {'add' if is_bins else 'access'} to {line.argument} takes "
                 f"{1 + line.bank_conflicts / line.requests:.1f} turns on average, since its "
-                "threads meet in one bank. More copies= spread them out.",
+                f"threads meet in one bank. {cure}",
             )
 
 

@@ -10,7 +10,7 @@ from labkit.sim.access import Access
 from labkit.sim.cards import SECTOR, WARP
 from labkit.sim.internals.ir.outline import Instruction
 from labkit.sim.memory import Ints
-from labkit.sim.placement import OFF, Placement, addresses, lanes_of
+from labkit.sim.placement import OFF, Placement, addresses
 from labkit.sim.profile.assembler import Assembler
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
@@ -24,7 +24,7 @@ class Line:
     """What one source line did to one tensor, over the whole launch."""
 
     site: Site
-    kind: str  # "load", "store", "atomic", "shared add", or "TMA" and one of the first three
+    kind: str  # "load", "store", "atomic"; "TMA" and one of those; "shared add", load or store
     argument: str
     requests: int = 0
     sectors: int = 0
@@ -68,8 +68,8 @@ def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
-        if access.buffer.on_chip and access.kind == "load":
-            continue
+        if access.buffer.is_bins and access.kind != "atomic":
+            continue  # labkit.language clears and reads its bins in a way that nobody can tune
         for instruction in placement.instructions(access, hoisted=False):
             key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
             line = lines.setdefault(key, Line(*key))
@@ -102,7 +102,9 @@ def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
 def _kind(access: Access, instruction: Instruction) -> str:
     if instruction.path == "tma":
         return f"TMA {access.kind}"
-    return "shared add" if access.buffer.on_chip else _KINDS[instruction.opcode]
+    if access.buffer.on_chip:
+        return "shared add" if access.kind == "atomic" else f"shared {access.kind}"
+    return _KINDS[instruction.opcode]
 
 
 def _count_sectors(line: Line, starts: Ints, widths: list[int]) -> None:
@@ -118,19 +120,23 @@ def _distinct(rows: Ints) -> Ints:
     return counts
 
 
+def _words(access: Access, instruction: Instruction) -> Ints:
+    """The first word of each thread's access to shared memory, or `OFF`."""
+    assert access.spread
+    block = access.byte_offsets if access.block is None else access.block.ravel()
+    on = np.ones(block.size, bool) if access.mask is None else access.mask
+    if access.spread.threads is not None:  # with those that add nothing, which take a turn too
+        on = access.spread.threads.repeat(access.spread.vector)
+    row = access.program * access.buffer.strides[0] * access.buffer.itemsize
+    words = np.where(on, (block - row) // _BANK_BYTES, OFF)
+    words = words[instruction.elements[:, :: access.spread.vector]]
+    return words.reshape(-1, WARP, words.shape[1])
+
+
 def banks_of(access: Access, instruction: Instruction) -> Ints:
-    """The bank of each add to shared bins, or `OFF`: indexed by warp, thread and request."""
-    bins = access.buffer
-    copies = (*bins.shape, 1)[2]
-    block = np.full(instruction.size, OFF)
-    block[lanes_of(access)] = access.indices[1]
-    thread = np.arange(len(instruction.threads))[:, None]
-    chosen = np.where(instruction.threads[:, None], block[instruction.elements], OFF)
-    words = (chosen * copies + thread % copies) * (bins.itemsize // _BANK_BYTES)
-    # With int32 bins, a thread that has nothing to add adds 0 to a word of its own.
-    idle = thread % WARP if bins.itemsize == 4 and not bins.tensor.is_floating_point() else OFF
-    banks = np.where(chosen == OFF, idle, words % BANKS)
-    return banks.reshape(-1, WARP, banks.shape[1])
+    """The bank of each access to shared memory, or `OFF`: indexed by warp, thread and request."""
+    words = _words(access, instruction)
+    return np.where(words == OFF, OFF, words % BANKS)
 
 
 def turns_at(banks: Ints) -> Ints:
@@ -140,9 +146,11 @@ def turns_at(banks: Ints) -> Ints:
 
 
 def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
-    bins, banks = access.buffer, banks_of(access, instruction)
-    turns = turns_at(banks)
-    live = (banks != OFF).sum(axis=1)
-    fewest = -(-live * bins.itemsize // (BANKS * _BANK_BYTES))  # 64-bit bins need two anyway
+    words = np.sort(_words(access, instruction), axis=1)
+    if access.kind != "atomic":  # threads that load or store one word do so together
+        words = np.where(np.diff(words, axis=1, prepend=OFF) == 0, OFF, words)
+    turns = turns_at(np.where(words == OFF, OFF, words % BANKS))
+    live = (words != OFF).sum(axis=1)
+    fewest = -(-live * instruction.width // (BANKS * _BANK_BYTES))  # wide ones need more anyway
     line.requests += int((turns > 0).sum())
     line.bank_conflicts += int((turns - fewest).sum())

@@ -15,7 +15,7 @@ class Totals:
     programs: int
     lines: Sequence[Line]  # global loads and stores, by source line and tensor
     atomics: Sequence[Line]  # global atomics
-    bins: Sequence[Line]  # adds to shared bins
+    bins: Sequence[Line]  # adds to shared bins, and inline PTX's own accesses to shared memory
     apart: Sequence[Line]  # through the TMA, which makes no requests
     occupancy: Occupancy
     remarks: Sequence[Remark]

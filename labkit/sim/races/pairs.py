@@ -31,8 +31,8 @@ def within_programs(launch: LaunchRecord) -> Iterator[Pair]:
     descriptors = any(access.by_descriptor for access in launch.accesses)
     stretches = defaultdict(list)
     for access in launch.accesses:
-        if not access.buffer.on_chip:  # shared bins bring their own barriers
-            stretches[access.program, 0 if descriptors else access.barriers].append(access)
+        anywhere = descriptors and not access.buffer.on_chip
+        stretches[access.program, -1 if anywhere else access.barriers].append(access)
     for stretch in stretches.values():
         for run in programs.overlapping(stretch):
             if (
@@ -40,11 +40,14 @@ def within_programs(launch: LaunchRecord) -> Iterator[Pair]:
                 and any(a.kind != "load" for a in run)
                 and not all(a.order for a in run)
             ):
-                yield from _pairs(sorted(run, key=lambda access: access.step))
+                for pair in among(run):
+                    if pair.first.by_descriptor or pair.first.barriers == pair.second.barriers:
+                        yield pair
 
 
-def _pairs(run: list[Access]) -> Iterator[Pair]:
+def among(run: list[Access]) -> Iterator[Pair]:
     """Each touch of an address, with the write before it and the write after it."""
+    run = sorted(run, key=lambda access: access.step)
     cell, address, who, order = programs.by_address(run)
     if (address[1:] > address[:-1]).all():
         return
@@ -74,9 +77,7 @@ def _pairs(run: list[Access]) -> Iterator[Pair]:
     for group in np.split(by_couple, np.flatnonzero(np.diff(couple[by_couple])) + 1):
         if group.size:
             a, b = first[group], second[group]
-            pair = Pair(run[who[a[0]]], run[who[b[0]]], lane[a], lane[b], address[a])
-            if pair.first.by_descriptor or pair.first.barriers == pair.second.barriers:
-                yield pair
+            yield Pair(run[who[a[0]]], run[who[b[0]]], lane[a], lane[b], address[a])
 
 
 def _last(marked: Mask) -> Ints:

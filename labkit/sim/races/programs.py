@@ -51,7 +51,7 @@ def find(launch: LaunchRecord) -> tuple[list[Finding], list[HandOver]]:
             findings[key] = program_wording.lanes_collide(launch, access, offset)
     histories = [history for run in _contested(launch.accesses) for history in _histories(run)]
     if histories:
-        ordering = Ordering(launch.accesses, {a for history in histories for a in history.accesses})
+        ordering = Ordering(launch, {a for history in histories for a in history.accesses})
         for history in histories:
             for first, second, address, same in _unordered(history, ordering, hand_overs):
                 key = (second.argument, frozenset((first.site, second.site)), same)

@@ -9,7 +9,7 @@ from labkit.sim.internals.interpreter.functions import line_in_kernel
 from labkit.sim.memory import Index, element
 from labkit.sim.record import LaunchRecord
 
-Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors"]
+Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors", "proxy"]
 
 
 class Hazard(NamedTuple):
@@ -58,6 +58,8 @@ def race(launch: LaunchRecord, hazard: Hazard) -> Finding:
 
 
 def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    if hazard.kind == "proxy":
+        return _no_proxy_fence(launch, hazard)
     if hazard.kind == "two descriptors":
         lines = _overtaken(launch, hazard)
         lines.append("Both go through one TMA, which may well keep them in order, but need not.")
@@ -70,6 +72,21 @@ def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
         "promises that, and a larger block or more warps may part them."
     )
     return Finding("lane-race", "\n".join(lines), hazard.second.site)
+
+
+def _no_proxy_fence(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    first, second = hazard.first, hazard.second
+    lines = [
+        f"program {launch.program_id(second.program)} loads "
+        f"{element(first.argument, hazard.element_index)} through a descriptor, and may get what "
+        f"was there before program {launch.program_id(first.program)} wrote it. Barriers, releases "
+        "and acquires do not order the TMA's accesses with those of threads.",
+        f"The write:\n{_at(launch, first)}",
+        f"The load:\n{_at(launch, second)}",
+        "Read this block with tl.load. Or put a proxy fence before the load, after any wait: "
+        'tl.inline_asm_elementwise("fence.proxy.async;", "=r", [], tl.int32, False, 1).',
+    ]
+    return Finding("descriptor-race", "\n".join(lines), second.site)
 
 
 def unchecked(launch: LaunchRecord, access: Access, reason: str) -> Finding:

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter
 
 import numpy as np
@@ -15,8 +15,8 @@ from labkit.sim.findings import Finding
 from labkit.sim.internals.ir import ThreadsUnknown
 from labkit.sim.memory import Ints
 from labkit.sim.placement import Issue, Placement, lanes_of
-from labkit.sim.races import pairs, warp_wording
-from labkit.sim.races.ordering import Ordering
+from labkit.sim.races import pairs, proxies, warp_wording
+from labkit.sim.races.ordering import Ordering, acquires_from, releases_until
 from labkit.sim.races.programs import HandOver
 from labkit.sim.races.warp_wording import Hazard, Kind
 from labkit.sim.record import LaunchRecord
@@ -29,7 +29,7 @@ def find(launch: LaunchRecord, hand_overs: list[HandOver]) -> list[Finding]:
     search = _Search(launch)
     findings: dict[object, Finding] = {}
     warnings: dict[object, Finding] = {}
-    for hazard in search.hazards(hand_overs):
+    for hazard in chain(search.hazards(hand_overs), proxies.hazards(launch)):
         key = hazard.first.site, hazard.second.site
         if hazard.is_error and key not in findings:
             findings[key] = warp_wording.race(launch, hazard)
@@ -69,7 +69,7 @@ class _Search:
         for earlier in self._placement.issues(first):
             for later in self._placement.issues(second):
                 if earlier.instruction.path != "tma":
-                    ordered = _barrier_between(earlier, later)
+                    ordered = _written_barrier(first, second) or _barrier_between(earlier, later)
                 else:  # a program waits for what it loads, but not always for what it stores
                     ordered = first.kind == "load" or self._landed(first, earlier, later)
                 if not ordered:
@@ -97,13 +97,13 @@ class _Search:
 
     def _handed_over(self, hand_overs: list[HandOver]) -> Iterator[Hazard]:
         """A release speaks for the thread that makes it, and for what a barrier put before that."""
-        accesses = self._launch.accesses
+        launch = self._launch
         contested = {access for each in hand_overs for access in (each.first, each.second)}
         releases, acquires = defaultdict(list), defaultdict(list)  # by program
-        for access in accesses:
-            if access.order and access.order.releases and access.kind != "load":
+        for access in launch.accesses:
+            if releases_until(launch, access) is not None:
                 releases[access.program].append(access)
-            if access.order and access.order.acquires:
+            if acquires_from(launch, access) is not None:
                 acquires[access.program].append(access)
 
         def suspects(side: str) -> list[HandOver]:
@@ -111,48 +111,85 @@ class _Search:
             left = hand_overs
             for separated in (_written_barrier, self._compiled_barrier):  # the cheap one first
                 if left:
-                    ordering = Ordering(accesses, contested, **{side: separated})
+                    ordering = Ordering(launch, contested, **{side: separated})
                     left = [each for each in left if not ordering.before(each.first, each.second)]
             return left
 
-        for handed in suspects("publishes"):
-            yield from self._before_release(handed, releases[handed.first.program])
-        for handed in suspects("receives"):
-            yield from self._after_acquire(handed, acquires[handed.second.program])
+        def between(
+            atomics: dict[int, list[Access]], own: Access, handed: HandOver
+        ) -> list[Access]:
+            mine = atomics[own.program]
+            start = bisect_left(mine, handed.first.step, key=_STEP)
+            return mine[start : bisect_right(mine, handed.second.step, key=_STEP)]
+
+        for side, search in (
+            ("publishes", self._before_release),
+            ("receives", self._after_acquire),
+        ):
+            for handed in suspects(side):
+                sent, seen = (
+                    between(releases, handed.first, handed),
+                    between(acquires, handed.second, handed),
+                )
+                yield from search(handed, sent, seen)
 
     def _compiled_barrier(self, first: Access, second: Access) -> bool:
         return not any(self._unordered(first, second))
 
-    def _before_release(self, handed: HandOver, releases: list[Access]) -> Iterator[Hazard]:
-        data, start = handed.first, bisect_left(releases, handed.first.step, key=_STEP)
-        end = bisect_left(releases, handed.second.step, key=_STEP)
-        later = (releases[i] for i in range(start, end))
-        unfenced = list(takewhile(lambda each: not self._compiled_barrier(data, each), later))[::-1]
+    def _before_release(
+        self, handed: HandOver, releases: list[Access], acquires: list[Access]
+    ) -> Iterator[Hazard]:
+        data = handed.first
+        unfenced = list(takewhile(lambda each: not self._compiled_barrier(data, each), releases))
         if unfenced and any(i.instruction.path == "tma" for i in self._placement.issues(data)):
             address = int(handed.addresses[0])
-            yield Hazard("descriptor", data, unfenced[0], address, (0, 0), handed.second)
-        elif found := self._left_out(data, handed.addresses, unfenced):
-            yield Hazard("release", data, *found, handed.second)
+            yield Hazard("descriptor", data, unfenced[-1], address, (0, 0), handed.second)
+            return
+        for addresses, flags in self._read_by_warps(handed, acquires) if unfenced else ():
+            if found := self._left_out(data, addresses, unfenced[::-1], flags):
+                yield Hazard("release", data, *found, handed.second)
 
-    def _after_acquire(self, handed: HandOver, acquires: list[Access]) -> Iterator[Hazard]:
-        data, start = handed.second, bisect_right(acquires, handed.first.step, key=_STEP)
-        end = bisect_right(acquires, data.step, key=_STEP)
-        earlier = (acquires[i] for i in reversed(range(start, end)))
-        unfenced = list(takewhile(lambda each: not self._compiled_barrier(each, data), earlier))
-        if found := self._left_out(data, handed.addresses, unfenced):
+    def _read_by_warps(
+        self, handed: HandOver, acquires: list[Access]
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """What each warp of the second program touches, with the flags that it has seen."""
+        data = handed.second
+        common = [a for a in acquires if self._compiled_barrier(a, data) or a is data]
+        own = [(a.addresses, self._threads_of(a)) for a in acquires if a not in common]
+        if not own:
+            yield handed.addresses, _cells(common)
+            return
+        warps = self._threads_of(data) // WARP
+        for warp in np.unique(warps):
+            flags = [cells[(threads // WARP == warp).any(axis=0)] for cells, threads in own]
+            touched = data.addresses[(warps == warp).any(axis=0)]
+            if (addresses := np.intersect1d(handed.addresses, touched)).size:
+                yield addresses, np.concatenate([_cells(common), *flags])
+
+    def _after_acquire(
+        self, handed: HandOver, releases: list[Access], acquires: list[Access]
+    ) -> Iterator[Hazard]:
+        data = handed.second
+        unfenced = list(takewhile(lambda a: not self._compiled_barrier(a, data), acquires[::-1]))
+        if found := self._left_out(data, handed.addresses, unfenced, _cells(releases)):
             acquire, address, (thread, acquirer) = found
             yield Hazard("acquire", acquire, data, address, (acquirer, thread), handed.first)
 
     def _left_out(
-        self, data: Access, addresses: Ints, atomics: list[Access]
+        self, data: Access, addresses: Ints, atomics: list[Access], flags: Ints
     ) -> tuple[Access, int, tuple[int, int]] | None:
         """A thread that touches `addresses` in `data`, and makes none of the `atomics`.
 
+        Only those on `flags` count, unless there are none: then it went through a third program.
         Gives the first atomic, the address, that thread, and the nearest one that makes an atomic.
         """
         if not atomics or data in atomics:
             return None
-        signalling = np.unique(np.concatenate([self._threads_of(a) for a in atomics]))
+        holders = np.concatenate([self._threads_of(a).ravel() for a in atomics])
+        meant = np.concatenate(
+            [np.tile(np.isin(a.addresses, flags), len(self._threads_of(a))) for a in atomics]
+        )
+        signalling = np.unique(holders[meant] if meant.any() else holders)
         own = data.addresses
         starts = np.sort(addresses)
         nearest = starts[np.searchsorted(starts, own).clip(max=starts.size - 1)]
@@ -171,9 +208,14 @@ class _Search:
         return None
 
     def _threads_of(self, access: Access) -> Ints:
+        """A column for each live lane, with the first and the last thread that hold it."""
         lanes = np.arange(access.byte_offsets.size)
-        issues = self._placement.issues(access)
-        return np.concatenate([each for i in issues for each in _holders(access, i, lanes)])
+        rows = [row for i in self._placement.issues(access) for row in _holders(access, i, lanes)]
+        return np.array(rows, np.int64).reshape(len(rows), lanes.size)
+
+
+def _cells(accesses: list[Access]) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *(each.addresses for each in accesses)])
 
 
 def _written_barrier(first: Access, second: Access) -> bool:

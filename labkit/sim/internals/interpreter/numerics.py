@@ -4,16 +4,20 @@ The interpreter keeps bfloat16 and float8 as raw bits and adds those. Here they 
 types, from ml_dtypes, so every operation rounds as a GPU does.
 """
 
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from labkit.sim.internals.interpreter import libdevice
+from labkit.sim.ptx.arithmetic import high_product, larger, quotient, smaller
+from labkit.sim.ptx.formats import to_integers, unsigned
 
 _FLOATS = {
     "fp16": np.float16,
@@ -23,25 +27,6 @@ _FLOATS = {
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "fp8e5": ml_dtypes.float8_e5m2,
 }
-# libdevice functions whose PyTorch name is another; the rest go by their own.
-_TORCH_NAMES = {
-    "fdivide": "div",
-    "isfinited": "isfinite",
-    "finite": "isfinite",
-    "isinfd": "isinf",
-    "isnand": "isnan",
-    "nearbyint": "round",
-    "normcdf": "ndtr",
-    "powi": "pow",
-    "rint": "round",
-    "llrint": "round",
-}
-_LIBDEVICE = {
-    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos",
-    "cosh", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "floor", "fmod", "hypot",
-    "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "pow", "rsqrt", "sin", "sinh",
-    "sqrt", "tan", "tanh", "trunc",
-}  # fmt: skip
 
 
 class Unsupported(AttributeError):
@@ -78,24 +63,11 @@ def running_sum(self: Any, block: Any) -> list[Any]:
 
 def _to_integers(data: Any, dtype: np.dtype[Any]) -> Any:
     """A GPU's conversion saturates, at 16 bits or more. A narrower result then wraps."""
-    bounds = np.iinfo(dtype if dtype.itemsize > 1 else f"{dtype.kind}2")
-    wide = data.astype(np.float64)
-    result = np.where((wide > bounds.min) & (wide < bounds.max), wide, 0).astype(bounds.dtype)
-    result[wide <= bounds.min], result[wide >= bounds.max] = bounds.min, bounds.max
-    if 8 in (data.itemsize, dtype.itemsize):  # with 64 bits on either side, NaN sets the top bit
-        result[np.isnan(wide)] = bounds.min or bounds.max // 2 + 1
-    return result.astype(dtype)
+    wide = dtype if dtype.itemsize > 1 else np.dtype(f"{dtype.kind}2")
+    return to_integers(data.astype(np.float64), wide, data.itemsize == 8).astype(dtype)
 
 
-def _quotient(a: Any, b: Any) -> Any:
-    """As in C. Dividing by zero sets every bit, of 32 if a 64-bit `a` needs no more."""
-    ones = ~np.zeros_like(a)
-    if a.itemsize == 8:
-        ones = np.where(a >> 32 == 0, 2**32 - 1, ones)
-    return np.where(b == 0, ones, (a - np.fmod(a, b)) // b)
-
-
-def _remainder(a: Any, b: Any) -> Any:
+def remainder(a: Any, b: Any) -> Any:
     return np.where(b == 0, a, np.fmod(a, b))
 
 
@@ -110,23 +82,50 @@ def _float_remainder(a: Any, b: Any) -> Any:
     return np.where(np.isinf(y), x, rest.astype(x.dtype))
 
 
-def _smaller(a: Any, b: Any) -> Any:
-    """It passes over a NaN, and takes -0.0 to be below 0.0."""
-    return np.where(a == b, np.where(np.signbit(a), a, b), np.fmin(a, b))
-
-
-def _larger(a: Any, b: Any) -> Any:
-    return np.where(a == b, np.where(np.signbit(a), b, a), np.fmax(a, b))
-
-
 def as_tf32(block: Any) -> Any:
     """A tensor core ignores the last 13 bits of a float32."""
     kept = block.data.view(np.uint32) & np.uint32(0xFFFF_E000)
     return TensorHandle(kept.view(np.float32), block.dtype)
 
 
-def dot_scaled(*_: Any, **__: Any) -> Any:
-    raise Unsupported("tl.dot_scaled")
+def dot_scaled(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton expects the names of the formats as the compiler gives them."""
+
+    def boxed(value: Any) -> Any:
+        return tl.constexpr(value) if isinstance(value, str) else value
+
+    return lambda *a, **named: original(*map(boxed, a), **{k: boxed(v) for k, v in named.items()})
+
+
+def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> Any:
+    """An operand of `tl.dot_scaled`, whose `axis` is summed over, as it enters the product."""
+    block, scales, format = operand
+    values, marks = block.data, np.zeros(block.data.shape, np.int32) + _marks(block)
+    if format.name == "E2M1":  # two in a byte, with the first in its low half
+        packed = axis if k_pack else -3 - axis
+        marks = marks.repeat(2, packed)
+        values = np.stack([values & 15, values >> 4], packed).reshape(marks.shape)
+        values = values.view(ml_dtypes.float4_e2m1fn)
+    values = values.astype(np.float32)
+    if scales is not None:  # the last axis of the scales is K, for both operands
+        factors = scales.data
+        if factors.dtype.kind in "iu":
+            factors = factors.view(ml_dtypes.float8_e8m0fnu)
+        factors, doubts = (
+            np.broadcast_to(each, factors.shape)
+            .swapaxes(-1, axis)
+            .repeat(values.shape[axis] // factors.shape[-1], axis)
+            for each in (factors.astype(np.float32), _marks(scales))
+        )
+        values = values * factors
+        marks = np.maximum(marks, doubts * (values != 0))
+    result = TensorHandle(values.astype(numpy_dtype(dtype)), dtype)
+    result.marks = marks if marks.any() else None
+    return result
+
+
+def _marks(block: Any) -> Any:
+    return 0 if block.marks is None else block.marks
 
 
 class Arithmetic(InterpreterBuilder):
@@ -167,10 +166,10 @@ class Arithmetic(InterpreterBuilder):
         return TensorHandle(result.astype(left.dtype, copy=False), lhs.dtype.scalar)
 
     def create_sdiv(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _quotient)
+        return self.binary_op(lhs, rhs, quotient)
 
     def create_srem(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _remainder)
+        return self.binary_op(lhs, rhs, remainder)
 
     create_udiv, create_urem = create_sdiv, create_srem
 
@@ -178,16 +177,14 @@ class Arithmetic(InterpreterBuilder):
         return self.binary_op(lhs, rhs, _float_remainder)
 
     def create_umulhi(self, lhs: Any, rhs: Any) -> Any:
-        dtype = lhs.data.dtype
-        left, right = (side.data.view(f"u{dtype.itemsize}").astype(object) for side in (lhs, rhs))
-        high = (left * right >> 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
-        return TensorHandle(high.view(dtype), lhs.dtype.scalar)
+        high = high_product(unsigned(lhs.data), unsigned(rhs.data))
+        return TensorHandle(high.view(lhs.data.dtype), lhs.dtype.scalar)
 
     def create_minnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _smaller)
+        return self.binary_op(lhs, rhs, smaller)
 
     def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _larger)
+        return self.binary_op(lhs, rhs, larger)
 
     def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
         if propagate_nan == tl.PropagateNan.ALL:
@@ -203,6 +200,13 @@ class Arithmetic(InterpreterBuilder):
         result = np.matmul(a.data.astype(wide), b.data.astype(wide)) + acc.data
         return TensorHandle(result.astype(acc.data.dtype), acc.dtype.scalar)
 
+    def create_dot_scaled(self, *args: Any) -> Any:
+        """Cards with no instruction for it scale each operand in 16 bits, and then multiply."""
+        a, b, (_, a_k_pack, b_k_pack, acc) = args[:3], args[3:6], args[6:]
+        dtype = tl.float16 if "FP16" in (a[2].name, b[2].name) else tl.bfloat16
+        left, right = _scaled(a, -1, a_k_pack, dtype), _scaled(b, -2, b_k_pack, dtype)
+        return self.create_dot(left, right, acc, ir.INPUT_PRECISION.IEEE)
+
     def create_histogram(self, values: Any, bins: int, mask: Any) -> Any:
         counted = (values.data >= 0) & (values.data < bins) & (True if mask is None else mask.data)
         counts = np.bincount(values.data[counted].astype(np.int64), minlength=bins)
@@ -214,21 +218,12 @@ class Arithmetic(InterpreterBuilder):
     def create_grid_dependency_launch_dependents(self) -> None:
         """As above."""
 
-    def create_inline_asm(self, asm: str, *_: Any) -> Any:
-        if asm.startswith("griddepcontrol."):  # those two, before Triton 3.9
-            return SimpleNamespace(get_result=lambda _: self.get_int32(0))
-        raise Unsupported("inline PTX (tl.inline_asm_elementwise)")
-
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, args: list[Any], result_type: Any, pure: bool
     ) -> Any:
-        name = symbol.removeprefix("__nv_").removeprefix("fast_")
-        known = _LIBDEVICE | _TORCH_NAMES.keys()
-        name = name if name in known else name.removesuffix("f")
-        name = {"fabs": "abs", "llabs": "abs"}.get(name, name)
-        if name not in known:
-            raise Unsupported(f"libdevice's {name}")
-        name = _TORCH_NAMES.get(name, name)
-        function = getattr(torch, name, None) or getattr(torch.special, name)
-        result = function(*(torch.tensor(np.array(arg.data)) for arg in args))
-        return TensorHandle(result.numpy().astype(numpy_dtype(result_type)), result_type.scalar)
+        if not (function := libdevice.function(symbol)):
+            raise Unsupported(f"libdevice's {symbol.removeprefix('__nv_')}")
+        result, dtype = function(*(arg.data for arg in args)), numpy_dtype(result_type)
+        as_bits = result.dtype.kind == "u" and dtype.kind == "f"
+        data = result.view(dtype) if as_bits else result.astype(dtype)
+        return TensorHandle(data, result_type.scalar)

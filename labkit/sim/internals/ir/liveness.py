@@ -20,6 +20,13 @@ _BETWEEN_THREADS = ("ttg.convert_layout", "tt.reduce", "tt.scan", "tt.gather")
 _WARP = 2**32 - 1
 
 
+def _only_computes(op: Op) -> bool:
+    """Whether it is inline PTX with no effect but its results."""
+    effects = r"\b(ldu?|st|atom|red|bar|barrier|shfl|vote|redux)\.|trap"
+    text = re.sub(r"\\0[9A]", " ", op.text)  # its tabs and newlines
+    return op.name == "tt.elementwise_inline_asm" and not re.search(effects, text)
+
+
 class Liveness:
     def __init__(
         self, body: list[Op], threads: int, writers: Mapping[Op, int], barriers: Mapping[Op, str]
@@ -87,7 +94,7 @@ class Liveness:
                 conditions = conditions + op.operands[:1]
                 for label in re.findall(r"\^\w+", op.text):
                     self._feed(op.operands, labels[label])
-            elif _WITHIN_A_THREAD.match(op.name):
+            elif _WITHIN_A_THREAD.match(op.name) or _only_computes(op):
                 self._feed(op.operands, op.results)
             elif op.name in _BETWEEN_THREADS and self._barriers.get(op) != "program":
                 self._feed(op.operands, op.results, across_warp=op in self._barriers)

@@ -9,11 +9,11 @@ import atexit
 import re
 import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +25,7 @@ from triton._C.libtriton import gluon_ir, ir, nvidia, passes
 from triton.compiler import code_generator, make_backend
 
 from labkit.sim.internals.interpreter.contract import Ints, Mask, Place
-from labkit.sim.internals.patching import Patch
+from labkit.sim.internals.patching import in_this_thread
 
 NUMBERED = "labkit-places"  # the file name of a location whose line is a call's number
 LAID_OUT = (
@@ -48,10 +48,25 @@ class Layout:
     registers: tuple[int, ...]
     threads: tuple[int, ...]
 
-    def elements(self) -> Ints:
-        """What each thread holds: a row per thread, and a column per distinct register."""
-        distinct = tuple(bit for bit in self.registers if bit)
-        return _spanned(self.threads)[:, None] ^ _spanned(distinct)[None, :]
+    @staticmethod
+    @cache
+    def in_order(size: int, threads: int) -> "Layout":
+        """Thread `t` holds the elements `t`, `t + threads` and so on, or a copy of an earlier's."""
+        bits = [1 << i for i in range(max(size, threads).bit_length() - 1)]
+        return Layout(
+            tuple(bit for bit in bits if bit >= threads),
+            tuple(bit * (bit < size) for bit in bits if bit < threads),
+        )
+
+    @property
+    def size(self) -> int:
+        """How many elements there are."""
+        return 1 << max(self.registers + self.threads).bit_length()
+
+    def elements(self, distinct: bool = True) -> Ints:
+        """What each thread holds: a row per thread, and a column per register, or distinct one."""
+        registers = tuple(bit for bit in self.registers if bit or not distinct)
+        return _spanned(self.threads)[:, None] ^ _spanned(registers)[None, :]
 
     def first_holders(self) -> Mask:
         """For each thread: whether no earlier one holds the same elements."""
@@ -86,7 +101,7 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
 
     def as_ttgir(places: list[Place]) -> tuple[Any, str, str]:
         """The module, whose locations are now its own lines; its text before, and now."""
-        with _replaced(code_generator, "CodeGenerator", _numbering(places)):
+        with in_this_thread(code_generator, "CodeGenerator", _numbering(places)):
             helpers = backend.get_codegen_implementation(options), backend.get_module_map()
             module = source.make_ir(target, options, *helpers, context)
         written = str(module)
@@ -110,8 +125,8 @@ def lower(source: Any, target: Any, options: Any, assemble: bool) -> Lowered:
         # The inliner and the later passes merge branches that look alike, and lose one's lines.
         with (
             suppress(_FarEnough),
-            _replaced(passes.gluon, "add_inliner", lambda _: None),
-            _replaced(nvidia.passes.ttgpuir, "add_to_llvmir", convert_and_stop),
+            in_this_thread(passes.gluon, "add_inliner", lambda _: None),
+            in_this_thread(nvidia.passes.ttgpuir, "add_to_llvmir", convert_and_stop),
         ):
             stages["llir"](module, metadata)
         if assemble:  # that module is spent, so it is made again
@@ -130,16 +145,6 @@ def _on_one_line(asm: re.Match[str]) -> str:
 
 class _FarEnough(Exception):
     pass
-
-
-def _replaced(owner: Any, name: str, replacement: Any) -> Patch:
-    """Replaces a function for this thread only, since others may be compiling."""
-    original, thread = getattr(owner, name), threading.get_ident()
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    return Patch({(owner, name): either})
 
 
 def _numbering(places: list[Place]) -> type:

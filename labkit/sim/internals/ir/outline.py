@@ -1,6 +1,6 @@
 """A compiled kernel with nothing left but its control flow, memory accesses and barriers."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,7 @@ class Instruction:
     """One access in the compiled kernel, which each thread makes for the elements that it holds."""
 
     place: Place | None
-    opcode: str  # in PTX: "ld", "st", "atom", "red" or "cp"
+    opcode: str  # in PTX: "ld", "st", "atom", "red" or "cp". For inline PTX, see `as_made`
     path: Literal["direct", "async", "tma"]  # "async" is a load straight into shared memory
     layout: Layout
     threads: Mask  # those that make it
@@ -31,6 +31,29 @@ class Instruction:
     assembled: list[int] | None = None  # the width of each machine instruction
     put_off: int = 0  # how many of those come after the exit of the threads that skip `last_store`
     last_store: "Instruction | None" = None
+
+    def as_made(self, opcode: str, width: int, vector: int, repeats: int | None) -> "Instruction":
+        """One of the accesses of inline PTX, with a lane for each part of a vector.
+
+        With so many `repeats`, each repeat of each thread has lanes of its own.
+        """
+        if (key := (opcode, width, vector, repeats)) not in self._as_made:
+            count = len(self.threads)
+            whole = Layout.in_order(repeats * count, count) if repeats else self.layout
+            parts = tuple(1 << i for i in range(vector.bit_length() - 1))
+            registers, threads = (tuple(b * vector for b in bits) for bits in astuple(whole))
+            self._as_made[key] = replace(
+                self,
+                opcode=opcode,
+                layout=Layout(parts + registers, threads),
+                width=width * vector,
+                requests=whole.elements().shape[1],
+            )
+        return self._as_made[key]
+
+    @cached_property
+    def _as_made(self) -> dict[object, "Instruction"]:
+        return {}
 
     @cached_property
     def elements(self) -> Ints:
@@ -74,5 +97,6 @@ class Outline:
     steps: list[Step] = field(default_factory=list)
     instructions: dict[Place | None, list[Instruction]] = field(default_factory=dict)
     loops: set[Place | None] = field(default_factory=set)
+    inline_layouts: dict[Place | None, set[Layout]] = field(default_factory=dict)  # of inline PTX
     # The calls that load, as written. The compiler drops a load that is unused or repeated.
     droppable: set[tuple[int, int]] = field(default_factory=set)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from labkit.sim.cards import WARP
-from labkit.sim.internals import compiler
+from labkit.sim.internals import aborts, compiler
 from labkit.sim.internals.interpreter.contract import Place
 from labkit.sim.internals.ir import ThreadsUnknown, assembly, ttgir
 from labkit.sim.internals.ir.liveness import Liveness
@@ -33,6 +33,8 @@ _BARRIERS: dict[Barrier, re.Pattern[str]] = {
 _ACCESS = re.compile(
     r"\b(?:ld|st|atom|red)\.[\w.:]*(?:global|shared)[\w.:]*|cp\.async\.(?:c[ag]|bulk)\.|cp\.reduce\."
 )
+_INLINE = "tt.elementwise_inline_asm"
+_INLINE_ACCESS = re.compile(r"(?<![\w.])(?:ldu?|st|atom|red)\.")
 _AS_WRITTEN = re.compile(r"tt\.(load|descriptor_(load|gather))$")
 _UNFOLLOWED = {
     "tt.call": "it calls a function that is not inlined",
@@ -64,7 +66,8 @@ def _outline_or_reason(source: Any, target: Any, options: Any, assemble: bool) -
     if options.num_ctas > 1:
         return "num_ctas is above 1"
     try:
-        lowered = lower(source, target, options, assemble)
+        with aborts.guarded(source):
+            lowered = lower(source, target, options, assemble)
     except Exception as error:
         return _refusal(error, target.arch)
     try:
@@ -104,6 +107,9 @@ class _Reader:
         self.outline = Outline(
             warps, lowered.kernel, self._steps(kernel.regions[0]), dict(by_place), loops
         )
+        for op, layout in layouts.items():
+            if op.name == _INLINE and layout:
+                self.outline.inline_layouts.setdefault(self._place(op.numbers), set()).add(layout)
         written = ttgir.walk(ttgir.parse(lowered.written))
         loads = {op.numbers[-1] for op in written if _AS_WRITTEN.match(op.name) and op.numbers}
         # If a load has been rebuilt under another place, one that is missing may be that one.
@@ -119,21 +125,25 @@ class _Reader:
     def _instruction(self, op: Op, layout: Layout | None) -> Instruction | None:
         is_tma = op.name.startswith("ttng.async_tma_") and "wait" not in op.name
         found = next(filter(None, map(_ACCESS.search, op.lowered)), None)
-        is_asm = op.name == "tt.elementwise_inline_asm"
-        if not (is_tma or op.name.startswith(LAID_OUT)) or (is_asm and not found):
+        if not (is_tma or op.name.startswith(LAID_OUT)):
             return None
+        layout = layout or Layout.in_order(1, WARP * self._warps)
+        if op.name == _INLINE:  # it may make several accesses, each of which knows its own form
+            if not any(map(_INLINE_ACCESS.search, op.lowered)):
+                return None
+            everyone = np.ones(WARP * self._warps, bool)
+            return Instruction(
+                self._place(op.numbers), "", "direct", layout, everyone, everyone, 0, 0
+            )
         if not found:
             raise ThreadsUnknown(f"this Triton compiles {op.name} in a way that labkit cannot read")
         opcode = found[0].partition(".")[0]
         # Every thread that holds an element loads it, and only the first does anything else.
-        by_all = op.name == "tt.load" or (is_asm and opcode == "ld" and layout is not None)
-        layout = layout or Layout((), (0,) * (WARP * self._warps - 1).bit_length())
-        threads = layout.first_holders() | by_all
+        threads = layout.first_holders() | (op.name == "tt.load")
         width = 0 if is_tma else _width(found)
         accesses = sum(bool(_ACCESS.search(text)) for text in op.lowered)
         return Instruction(
-            # The simulator replaces the whole function that holds inline PTX by a model.
-            self._place(op.numbers[:-1] if is_asm else op.numbers),
+            self._place(op.numbers),
             opcode,
             "tma" if is_tma else "async" if "async" in op.name else "direct",
             layout,
@@ -182,7 +192,8 @@ class _Reader:
     def _find_assembled(self, cubin: bytes, ops: list[Op]) -> None:
         loads = assembly.loads_by_line(cubin)
         stores = {op.line: each for op, each in self._instructions.items() if each.opcode != "ld"}
-        if loads.keys() - {op.line for op, i in self._instructions.items() if i.opcode == "ld"}:
+        loading = {op.line for op, i in self._instructions.items() if i.opcode in ("ld", "")}
+        if loads.keys() - loading:
             return  # some load has lost its line, so one that seems to be gone may not be
         for block in (block for op in ops for block in ttgir.blocks(op)):
             written = [op for op in block if op.name == "tt.load"]
@@ -205,8 +216,10 @@ class _Reader:
             if op.name == ttgir.LABEL:
                 steps = blocks[op.text]
             elif instruction := self._instructions.get(op):
-                at = next((i for i, text in enumerate(op.lowered) if _ACCESS.search(text)), 0)
-                steps += [*_barriers(op.lowered[:at]), instruction, *_barriers(op.lowered[at:])]
+                # A barrier among inline accesses has no one place. The program's route counts it.
+                lowered = [t for t in op.lowered if op.name != _INLINE or "inline_asm" not in t]
+                at = next((i for i, text in enumerate(lowered) if _ACCESS.search(text)), 0)
+                steps += [*_barriers(lowered[:at]), instruction, *_barriers(lowered[at:])]
             else:
                 steps += _barriers(op.lowered)
             if op.name == "cf.br":
