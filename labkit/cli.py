@@ -15,6 +15,7 @@ import torch
 from labkit import bench, lab
 from labkit.bench import Case, book, entries, report, terminal
 from labkit.lessons import BENCHMARKED
+from labkit.sim import cards
 
 
 def all_cases() -> dict[str, Case]:
@@ -80,16 +81,19 @@ def _parser() -> argparse.ArgumentParser:
     checking = commands.add_parser(
         "check",
         help="run a GPU script with no GPU, and name the bugs in its kernels",
-        epilog="These options go before SCRIPT. The status is 1 after an error, and else 0.",
+        epilog="These options go before SCRIPT. The status is 0 if all was checked, with no error; "
+        "1 after an error; and 3 if something was sampled or not checked, or nothing was launched.",
         allow_abbrev=False,
     )
-    checking.add_argument("--arch", default="sm_90", help="the GPU to stand in for (sm_90)")
+    checking.add_argument("--arch", default="sm_90", metavar="CARD", help=f"one of {cards.CHOICES}")
+    checking.add_argument("--json", type=Path, metavar="FILE", help="write the findings there too")
     checking.add_argument("--profile", action="store_true", help="add each kernel's profile")
     checking.add_argument("--strict", action="store_true", help="count warnings as errors")
     checking.add_argument("--seed", type=int, default=0, help="picks the programs' schedule")
     for limit in ("steps", "lanes"):
         checking.add_argument(f"--max-{limit}", type=int, metavar="N", help="a launch's limit")
-    checking.add_argument("script", type=Path, metavar="SCRIPT")
+    checking.add_argument("-m", action="store_true", help="take SCRIPT as the name of a module")
+    checking.add_argument("script", metavar="SCRIPT")
     checking.add_argument("passed_on", nargs=argparse.REMAINDER, metavar="ARGUMENTS")
     checking.set_defaults(command=_check)
 
@@ -127,9 +131,17 @@ def _check(arguments: argparse.Namespace) -> int:
     from labkit.sim.report import Report
     from labkit.sim.script import run_script
 
-    findings = Report(arguments.arch, profiles={} if arguments.profile else None)
+    findings = Report(arguments.arch, arguments.strict, profiles={} if arguments.profile else None)
     options = {name: getattr(arguments, name) for name in ("seed", "max_steps", "max_lanes")}
-    return run_script(findings, arguments.script, arguments.passed_on, arguments.strict, **options)
+    out = arguments.json and arguments.json.absolute()  # the script may change its folder
+    if out and out.suffix == ".py":
+        raise ValueError(f"--json {arguments.json} would overwrite a script; name a .json file")
+    if out:
+        out.write_text("")  # an unwritable path should fail now, and no old report should stay
+    status = run_script(findings, arguments.script, arguments.passed_on, arguments.m, **options)
+    if out:
+        out.write_text(findings.as_json(status))
+    return status
 
 
 def _grade(arguments: argparse.Namespace) -> bool:

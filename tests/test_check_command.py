@@ -1,5 +1,6 @@
 """`labkit check` and `pytest --labkit`."""
 
+import json
 import subprocess
 import sys
 import textwrap
@@ -19,10 +20,15 @@ def total(x, out, n, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(tl.load(x + i, mask=i < n)))
 
 def run(size, n, programs=1):
-    x, out = torch.ones(size, device="cuda:1"), torch.empty(1, device="cuda:1")
+    x, out = torch.ones(size, device="cuda"), torch.empty(1, device="cuda")
     total[(programs,)](x, out, n, 16)
     return out.item()
 """
+
+
+@pytest.fixture(autouse=True)
+def not_on_github(monkeypatch):
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
 
 
 @pytest.fixture
@@ -65,6 +71,10 @@ def test_a_warning_is_shown_once_and_fails_only_on_request(check):
         "run(10, 12)",
         "try: run(10, 12)\nexcept Exception: sys.exit(0)",
         "threading.Thread(target=run, args=(10, 12)).start()",
+        "import concurrent.futures as f, time; p = f.ThreadPoolExecutor(1)\n"
+        "p.submit(time.sleep, 0.2), p.submit(run, 10, 12)",
+        "import labkit\ntry:\n with labkit.simulate(): run(10, 12)\nexcept Exception: pass",
+        "import os\ntry: run(10, 12)\nfinally: os._exit(0)",
     ],
 )
 def test_an_error_fails_even_if_the_script_hides_it(check, monkeypatch, code):
@@ -73,23 +83,85 @@ def test_an_error_fails_even_if_the_script_hides_it(check, monkeypatch, code):
     assert status == 1 and out.count("my script.py:7: error [out-of-bounds]") == 1
 
 
-def test_a_launch_too_large_never_counts_as_clean(check):
-    status, out, _ = check("try: run(16, 16, 10**8)\nexcept Exception: pass")
-    assert status == 1 and "100,000,000 programs" in out and "1 too large to check" in out
-
-
-def test_what_the_simulator_cannot_run_is_neither_an_error_nor_clean(check):
+def test_it_goes_on_past_an_error_until_it_needs_a_result(check):
     code = """
-        @triton.jit
-        def copy(x):
-            v = tl.load(x)
-            v = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [v], tl.float32, True, 1)
-            tl.store(x, v)
-        copy[(1,)](torch.ones(1, device="cuda"))
+        x, out = torch.ones(10, device="cuda"), torch.ones(1, device="cuda")
+        total[(1,)](x, out, 12, 16)
+        assert out == 10
+        total[(1,)](x, x[:0], 10, 16)
+        out.item()
+        print("never")
     """
     status, out, _ = check(code)
-    assert status == 1 and "0 launches" in out
-    assert "0 errors, 0 warnings, and 1 that the simulator cannot run." in out
+    assert status == 1 and "2 launches" in out and "never" not in out
+    assert "[assertion-skipped]" in out and "[value-needed]" in out
+
+
+NOT_CLEAN = {
+    "sampled": "run(16, 16, 10**8)",
+    "other-process": "import multiprocessing as m; m.get_context('fork').Pool(1).map(abs, [1])",
+    "interrupted": "import signal\ntry: signal.raise_signal(2)\nexcept KeyboardInterrupt: pass",
+    "unsupported": "try: torch.eye(2, device='cuda').half().det()\nexcept Exception: exit(9)",
+    "threads-unknown": """
+        @triton.jit(noinline=True)
+        def apart(x):
+            tl.store(x, tl.load(x) + 1)
+        @triton.jit
+        def outer(x):
+            apart(x)
+        outer[(1,)](torch.ones(1, device="cuda"))
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", NOT_CLEAN)
+def test_what_was_not_checked_is_named_and_makes_the_status_3(check, kind, tmp_path):
+    code = f"run(16, 16)\n{textwrap.dedent(NOT_CLEAN[kind])}"
+    status, out, err = check(code, "--json", str(tmp_path / "out.json"))
+    written = json.loads((tmp_path / "out.json").read_text())
+    assert status == written["status"] == 3 and "NOT checked" in out, (out, err)
+    assert ("unchecked", kind) in [(each["severity"], each["kind"]) for each in written["findings"]]
+    assert written["launches"]["checked"] == 1
+
+
+def test_findings_go_to_json_and_to_github_with_their_place(check, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    out = check("run(10, 12)", "--json", "out.json")[1]
+    error = json.loads(Path("out.json").read_text())["findings"][0]
+    place = {"file": "my script.py", "line": 7, "argument": "x", "index": [10]}
+    assert error.items() >= (place | {"severity": "error", "kind": "out-of-bounds"}).items()
+    (line,) = [each for each in out.splitlines() if each.startswith("::error ")]
+    assert line.startswith("::error file=my script.py,line=7,") and "%0A" in line
+    assert check("", "--json", "other.py")[0] == 2
+
+
+@pytest.mark.parametrize(("kind", "status"), [("masked-lanes", 0), ("tf32", 1)])
+def test_a_comment_accepts_one_kind_of_warning_on_its_line(check, monkeypatch, kind, status):
+    commented = KERNEL.replace("i < n)))", f"i < n)))  # labkit: ignore[{kind}, out-of-bounds]")
+    monkeypatch.setitem(globals(), "KERNEL", commented)
+    assert check("run(10, 10)", "--strict")[0] == status and check("run(10, 12)")[0] == 1
+
+
+def test_a_module_runs_by_its_name(tmp_path, monkeypatch, capsys):
+    (tmp_path / "a_module.py").write_text(KERNEL + "print(run(16, 16), sys.argv[1:])")
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", "--arch", "L4", "-m", "a_module", "-x"]) == 0
+    assert "16.0 ['-x']" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("code", "cure"),
+    [
+        ("total(x, x, 16, 16)", "total[(4,)](...)"),
+        ("run[(1,)](16, 16)", "put @triton.jit above it"),
+        ("total[(3)](x, x, 16, 16)", "with its comma"),
+        ("total[(1,)](x, x, 16, BLOK=16)", "Did you mean BLOCK for BLOK?"),
+    ],
+)
+def test_a_slip_in_a_launch_gets_its_cure_and_no_long_traceback(check, code, cure):
+    status, _, err = check(f"x = torch.ones(16, device='cuda')\n{code}")
+    assert status == 1 and cure in err and len(err.splitlines()) <= 8, err
 
 
 def test_tf32_is_one_warning_with_all_its_lines(check):
@@ -105,18 +177,13 @@ def test_tf32_is_one_warning_with_all_its_lines(check):
     assert "1 warning." in out and "script.py:17: warning [tf32]" in out and "script.py:18\n" in out
 
 
-def test_other_processes_are_said_to_be_left_out(check):
-    code = "import multiprocessing as m; (p := m.get_context('spawn').Process()).start(); p.kill()"
-    assert "started other processes" in check(code + "; p.join()")[1]
-
-
 def test_the_scripts_own_failure_is_passed_on(check):
     status, out, err = check("assert run(16, 16) == 0, 'wrong sum'")
     assert status == 1 and "wrong sum" in err and "runpy" not in err and "1 launch" in out
-    assert check("sys.exit(3)")[0] == 3
+    assert check("sys.exit(4)")[0] == 4
     assert check("raise KeyboardInterrupt")[0] == 130
-    assert "No Triton kernel was launched" in check("")[1]
-    assert main(["check", "no-such-script.py"]) == 2 and check("", "--arch", "h100")[0] == 2
+    assert "No Triton kernel was launched" in check("")[1] and check("")[0] == 3
+    assert main(["check", "no-such-script.py"]) == 2 and check("", "--arch", "h1000")[0] == 2
 
 
 def test_timing_is_said_to_be_unmeasured_and_profiles_come_on_request(check):
@@ -156,11 +223,22 @@ def test_the_plugin_fails_the_test_in_which_an_error_happens(tmp_path, options):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("limit", ["steps", "lanes"])
-def test_the_plugin_fails_a_launch_past_its_limit(tmp_path, limit):
-    (tmp_path / "test_it.py").write_text(KERNEL + "def test_it(): run(16, 16)")
-    out = run_pytest(tmp_path, "--labkit", f"--labkit-max-{limit}", "1").stdout
-    assert "1 failed" in out and f"max_{limit}=1" in out, out
+@pytest.mark.parametrize(
+    ("code", "options", "status", "words"),
+    [
+        ("def test_it(): run(16, 16)", ["--labkit-max-lanes", "1"], 3, "1 skipped"),
+        ("def test_it(): run(16, 16)", ["--labkit-max-steps=1", "--labkit-strict"], 1, "1 failed"),
+        ("def test_it(): run(10, 10)", ["--labkit-strict"], 1, "1 failed"),
+        ("def test_it(): run(16, 16)", ["--labkit-strict", "-n1"], 0, "1 passed"),
+        ("def test_it():\n try: run(10, 12)\n except Exception: pytest.skip()", [], 1, "1 failed"),
+        ("try: run(10, 12)\nexcept Exception: pass\ndef test_it(): pass", [], 1, "1 error,"),
+        ("@pytest.mark.xfail\ndef test_it(): run(10, 12)", [], 0, "1 xfailed"),
+    ],
+)
+def test_only_a_test_that_was_checked_whole_is_a_plain_pass(tmp_path, code, options, status, words):
+    (tmp_path / "test_it.py").write_text(f"import pytest{KERNEL}{code}")
+    result = run_pytest(tmp_path, "--labkit", *options)
+    assert result.returncode == status and words in result.stdout, result.stdout
 
 
 def test_the_plugin_does_nothing_without_its_flag(tmp_path):

@@ -60,7 +60,7 @@ class Plan:
         launcher = None
         if simulated.takes(first):
             check_size([(self, tensors)])
-            simulated.run(lambda: self._through_triton(tensors))
+            simulated.run(lambda: self._through_triton(tensors), first)
         else:
             launcher = self._on_gpu(first.get_device(), tensors)
         if (seen := launches_seen.get()) is not None:

@@ -46,7 +46,7 @@ def resident_programs() -> int:
 
 
 def check_elements(count: int) -> None:
-    if (times := count / _limits().max_lanes) > 1:
+    if (times := count / _limits().max_lanes) > 1 and not _limits().samples:
         raise TooLarge(times)
 
 
@@ -57,6 +57,8 @@ def check_size(
     from labkit.sim import share_of_limits
 
     limits = _limits()
+    if limits.samples:
+        return
     largest = max(tensor.numel() for tensor in tensors if tensor is not None)
     if programs <= _FEW_PROGRAMS and largest * _MOST_STEPS_PER_ELEMENT <= limits.max_steps:
         return  # foreseeing the cost would take about as long as the launch
@@ -64,13 +66,14 @@ def check_size(
         raise TooLarge(times)
 
 
-def run(start: Callable[[], object], headroom: int = _HEADROOM) -> None:
-    """Call `start()` inside the caller's simulation, or else inside one of its own.
+def run(start: Callable[[], object], tensor: torch.Tensor, headroom: int = _HEADROOM) -> None:
+    """Call `start()`, a launch on `tensor`, inside the caller's simulation or one of its own.
 
     Like PyTorch's operations, that one lets a result overflow in silence.
     """
-    if session():
-        start()
+    if (open_session := session()) and (open_session.options.allows_cpu or tensor.is_cuda):
+        with torch.cuda.device_of(tensor):
+            start()
         return
     from labkit.sim import Options, Session
 
@@ -80,6 +83,7 @@ def run(start: Callable[[], object], headroom: int = _HEADROOM) -> None:
         max_record=None,
         fake_gpu=False,
         tracks_taint=False,
+        real_layouts=False,  # labkit's own PTX gives the same results in any
         warns=True,
     )
     with Session(options):
@@ -90,4 +94,4 @@ def _limits() -> "Options":
     from labkit.sim import Options
 
     open_session = session()
-    return open_session.options if open_session else Options()
+    return open_session.options if open_session else Options(real_layouts=False)

@@ -48,7 +48,7 @@ def launch_resident(kernel: Any, grid: Any, /, *args: Any, **meta: Any) -> None:
             f"can be resident on {first.device}. Launch at most {fit:,}, and let each loop."
         )
     if simulated.takes(first):
-        simulated.run(lambda: kernel[grid](*args, **meta), headroom=1)
+        simulated.run(lambda: kernel[grid](*args, **meta), first, headroom=1)
     else:
         with on_device(first.get_device()):
             kernel[grid](*args, **meta)

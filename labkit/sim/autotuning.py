@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from labkit.sim import comparison
+from labkit.sim import comparison, sampling
 from labkit.sim.errors import KernelError
 from labkit.sim.findings import Finding
 from labkit.sim.internals import fake_gpu
 from labkit.sim.internals.autotuner import TunedCall, describe
+from labkit.sim.internals.tensors import tensors_among
+from labkit.sim.options import Options
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
+from labkit.sim.values.host import HostMemory
 
 _ROUNDING = 0.05  # of the largest value: results that differ by less may both be right
 
@@ -49,45 +52,55 @@ class Autotuner:
     def __init__(self) -> None:
         self._thread = threading.local()
         self._chosen: dict[object, Any] = {}  # by kernel, shapes and integer arguments
-        self._timed: set[object] = set()  # the keys for which Triton would have timed by now
+        self._timed: dict[object, Any] = {}  # by the keys for which Triton would have timed by now
 
     @property
     def trial(self) -> ConfigurationRun | None:
         return getattr(self._thread, "trial", None)
 
-    def tune(self, call: TunedCall, seed: int, report: Callable[[Iterable[Finding]], None]) -> Any:
+    def tune(self, call: TunedCall, seed: int, host: HostMemory, options: Options) -> Any:
         """Run the call with each configuration, and for its results, with the first that fits."""
         __tracebackhide__ = True
-        tensors = dict(_tensors_among(call.arguments))
-        shapes = [(t.shape, t.stride(), t.dtype) for t in tensors.values()]
+        tensors = dict(tensors_among(call.arguments))
+        with fake_gpu.unseen():
+            shapes = [(t.shape, t.stride(), t.dtype) for t in tensors.values()]
         numbers = [(k, v) for k, v in call.arguments.items() if isinstance(v, int | str)]
-        if (key := (call.tuner, *shapes, *numbers)) in self._chosen:
-            with self._running(self._chosen[key], seed):
-                return call.run(self._chosen[key])
+        key, stream = (call.tuner, *shapes, *numbers), fake_gpu.current_stream()
+        if call.key not in self._timed:
+            stream.synchronize(f"Timing {call.name}, as @triton.autotune does on its first call,")
+            torch.cuda.synchronize()
+        if key in self._chosen or stream.is_capturing():
+            config = self._chosen.get(key) or self._timed[call.key]
+            with self._running(config, seed):
+                return call.run(config)
 
-        chosen, outcomes, before = call.configs[0], [], _Snapshot(tensors)
+        # The results of a sampled launch are unknown, so there is nothing to keep or to compare.
+        is_sampled = options.samples and sampling.share_of_limits(call.first_launch, options) > 1
+        kept = {} if is_sampled else tensors
+        chosen, outcomes, before = call.configs[0], [], _Snapshot(kept)
         for config in call.configs:
             try:
                 with self._running(config, seed, may_skip=True) as trial, call.trial(config):
-                    outcomes += [_outcome(trial.configuration, trial.launch)]
+                    outcomes += [_outcome(trial, host)]
             except KernelError as error:
                 if not (error.finding and error.finding.skippable):
                     raise
             else:
                 if len(outcomes) == 1:
-                    chosen, after_first = config, _Snapshot(tensors)
+                    chosen, after_first = config, _Snapshot(kept)
             before.restore()
-        report(_uneven_coverage(call.name, outcomes))
+        host.report(_uneven_coverage(call.name, outcomes))
         # The trials leave their mark on the tensors only where Triton would have timed them.
         if timed := bool(outcomes) and call.key not in self._timed:
             after_first.restore()
             call.reset(chosen)
         with self._running(chosen, seed):
             result = call.run(chosen)
-        if timed:
-            report(_changed_by_rerun(call.name, outcomes[0], tensors))
-        self._chosen[key] = chosen
-        self._timed.add(call.key)
+        with fake_gpu.unseen():
+            is_known = not host.unknown.cause(tensors.values())
+        if timed and is_known:
+            host.report(_changed_by_rerun(call.name, outcomes[0], tensors))
+        self._chosen[key] = self._timed[call.key] = chosen
         return result
 
     @contextmanager
@@ -102,14 +115,6 @@ class Autotuner:
             self._thread.trial = None
 
 
-def _tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, value in arguments.items():
-        if isinstance(value, tuple):
-            yield from _tensors_among({f"{name}[{i}]": item for i, item in enumerate(value)})
-        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
-            yield name, tensor  # a descriptor has its tensor as `base`
-
-
 class _Snapshot:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         with fake_gpu.unseen():
@@ -122,9 +127,12 @@ class _Snapshot:
                 storage.copy_(copy)
 
 
-def _outcome(configuration: str, launch: LaunchRecord | None) -> _Outcome:
-    assert launch
-    outcome = _Outcome(configuration, {}, {}, {})
+def _outcome(trial: ConfigurationRun, host: HostMemory) -> _Outcome:
+    """It is empty if any of the launch's tensors is unknown."""
+    outcome, launch = _Outcome(trial.configuration, {}, {}, {}), trial.launch
+    with fake_gpu.unseen():
+        if not launch or host.unknown.cause(buffer.tensor for buffer in launch.buffers):
+            return outcome
     for buffer in launch.buffers:
         if buffer.on_chip or not (accesses := launch.select(buffer.name)):
             continue

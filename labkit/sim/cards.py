@@ -1,4 +1,4 @@
-"""The GPUs that the simulator can stand for: one well-known card for each architecture."""
+"""The GPUs that the simulator can stand for, by name or by architecture."""
 
 import re
 from typing import NamedTuple
@@ -10,7 +10,8 @@ SECTOR = 32  # bytes: the unit in which a GPU moves global memory
 class Card(NamedTuple):
     """The limits are the architecture's own. Memory sizes and clock rates are round figures."""
 
-    name: str
+    name: str  # with its article, as in "an H100"
+    arch: int  # 90 for sm_90
     sms: int
     warps: int  # that one SM can hold
     programs: int  # that one SM can hold
@@ -24,33 +25,53 @@ class Card(NamedTuple):
     shared_unit: int = 128  # a program's shared memory is rounded up to so many bytes
 
     @property
+    def model(self) -> str:
+        return self.name.partition(" ")[2]
+
+    @property
     def shared_per_program(self) -> int:
         """The most bytes of shared memory that one program can have."""
         return 1024 * self.shared_kib - self.reserved_shared
 
 
-CARDS = {
-    75: Card("a T4", 40, 32, 16, 64, 15, 4, 1590, 5001, 256, reserved_shared=0, shared_unit=256),
-    80: Card("an A100", 108, 64, 32, 164, 80, 40, 1410, 1593, 5120),
-    86: Card("an RTX 3090", 82, 48, 16, 100, 24, 6, 1695, 9751, 384),
-    87: Card("a Jetson AGX Orin", 16, 48, 16, 164, 64, 4, 1300, 3200, 256),
-    89: Card("an RTX 4090", 128, 48, 24, 100, 24, 72, 2520, 10501, 384),
-    90: Card("an H100", 132, 64, 32, 228, 80, 50, 1980, 2619, 5120),
-    100: Card("a B200", 148, 64, 32, 228, 180, 126, 1965, 3996, 7680),
-    103: Card("a B300", 148, 64, 32, 228, 270, 126, 2032, 3996, 7680),
-    120: Card("an RTX 5090", 170, 48, 24, 100, 32, 96, 2407, 14001, 512),
-    121: Card("a GB10", 48, 48, 24, 100, 120, 24, 2418, 4266, 256),
+# The first card of each architecture is the one that a name such as "sm_90" stands for.
+MODELS = (
+    Card("a T4", 75, 40, 32, 16, 64, 15, 4, 1590, 5001, 256, reserved_shared=0, shared_unit=256),
+    Card("an A100", 80, 108, 64, 32, 164, 80, 40, 1410, 1593, 5120),
+    Card("an RTX 3090", 86, 82, 48, 16, 100, 24, 6, 1695, 9751, 384),
+    Card("an A10", 86, 72, 48, 16, 100, 24, 6, 1695, 6251, 384),
+    Card("a Jetson AGX Orin", 87, 16, 48, 16, 164, 64, 4, 1300, 3200, 256),
+    Card("an RTX 4090", 89, 128, 48, 24, 100, 24, 72, 2520, 10501, 384),
+    Card("an L4", 89, 58, 48, 24, 100, 24, 48, 2040, 6251, 192),
+    Card("an L40S", 89, 142, 48, 24, 100, 48, 96, 2520, 9001, 384),
+    Card("an H100", 90, 132, 64, 32, 228, 80, 50, 1980, 2619, 5120),
+    Card("an H200", 90, 132, 64, 32, 228, 141, 50, 1980, 3201, 6016),
+    Card("a B200", 100, 148, 64, 32, 228, 180, 126, 1965, 3996, 7680),
+    Card("a B300", 103, 148, 64, 32, 228, 270, 126, 2032, 3996, 7680),
+    Card("an RTX 5090", 120, 170, 48, 24, 100, 32, 96, 2407, 14001, 512),
+    Card("a GB10", 121, 48, 48, 24, 100, 120, 24, 2418, 4266, 256),
+)
+CARDS = dict(sorted({card.arch: card for card in reversed(MODELS)}.items()))
+CHOICES = ", ".join([*(card.model for card in MODELS), *(f"sm_{arch}" for arch in CARDS)])
+
+
+def _key(name: str) -> str:
+    """The same for "RTX 4090", "rtx-4090" and "NVIDIA GeForce RTX 4090"."""
+    return re.sub(r"nvidia|geforce|tesla|rtx|[ _-]", "", name.lower())
+
+
+_BY_KEY = {_key(card.model): card for card in MODELS} | {
+    f"sm{arch}{suffix}": card for arch, card in CARDS.items() for suffix in ("", "a")
 }
 
 
-def arch_number(arch: str) -> int:
-    """90 for "sm_90". It refuses other names, since LLVM would abort the process on them."""
-    number = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
-    if not number or int(number[1]) not in CARDS:
-        known = ", ".join(f"sm_{n}" for n in CARDS)
-        raise ValueError(f"arch={arch!r} must be one of {known}")
-    return int(number[1])
-
-
 def card_of(arch: str) -> Card:
-    return CARDS[arch_number(arch)]
+    """The card for a name such as "L4" or "sm_90". LLVM would abort on an unknown architecture."""
+    if not isinstance(arch, str) or (key := _key(arch)) not in _BY_KEY:
+        raise ValueError(f"arch={arch!r} must be one of {CHOICES}")
+    return _BY_KEY[key]
+
+
+def arch_number(arch: str) -> int:
+    """90 for "sm_90" or "H100"."""
+    return card_of(arch).arch

@@ -69,11 +69,15 @@ class ResourceError(KernelError, triton.OutOfResources):
     """The launch needs more than the card has."""
 
 
+class DeviceError(KernelError, RuntimeError, ValueError):
+    """CUDA refuses a call. On a GPU, PyTorch raises a `RuntimeError`, and Triton a `ValueError`."""
+
+
 class KernelWarning(UserWarning):
     """Probably a mistake, or something that could not be checked. The launch goes on.
 
     Attributes:
-        kind: Such as ``"lane-race"``. docs/simulator.md lists them.
+        kind: Such as ``"lane-race"``. docs/check.md lists them.
         site: The source line.
     """
 
@@ -91,6 +95,9 @@ _BY_KIND = {
     "deadlock": DeadlockError,
     "compile": CompilerError,
     "resources": ResourceError,
+    "stream-race": RaceError,
+    "device": DeviceError,
+    "capture": DeviceError,
 }
 
 

@@ -1,7 +1,8 @@
 """What the simulator has to say about a program: one class, and one list of its kinds."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from labkit.sim.access import Access
@@ -12,7 +13,7 @@ from labkit.sim.source import Site
 # fault, but says that a check was not made. A note is harmless.
 Severity = Literal["error", "warning", "unchecked", "note"]
 
-# To add a kind, give it a line here and a row in docs/simulator.md.
+# To add a kind, give it a line here and a row in docs/check.md.
 KINDS: dict[str, Severity] = {
     "out-of-bounds": "error",
     "misaligned": "error",
@@ -27,10 +28,15 @@ KINDS: dict[str, Severity] = {
     "resources": "error",
     "no-allocator": "error",
     "autotune-in-place": "error",
+    "device": "error",
+    "capture": "error",
+    "stream-race": "error",
+    "saved-tensor": "error",
     "unwritten-read": "warning",
     "unwritten-output": "warning",
     "masked-lanes": "warning",
     "not-finite": "warning",
+    "integer-overflow": "warning",
     "false-hint": "warning",
     "tf32": "warning",
     "not-contiguous": "warning",
@@ -41,14 +47,24 @@ KINDS: dict[str, Severity] = {
     "too-large": "unchecked",
     "unsupported": "unchecked",
     "threads-unknown": "unchecked",
+    "sampled": "unchecked",
+    "value-needed": "unchecked",
+    "assertion-skipped": "unchecked",
+    "unwatched": "unchecked",
+    "not-run": "unchecked",
+    "other-process": "unchecked",
+    "interrupted": "unchecked",
     "same-value": "note",
     "untimed": "note",
+    "uncompiled": "note",
+    "recompiles": "note",
 }
 RACES = ("race", "colliding-store")
-# Triton raises for these on a GPU too, so a program may expect one and catch it.
-REFUSALS = ("compile", "resources", "no-allocator")
-# After one of these the launch has no results, though the kernel may well be right.
-GIVING_UP = ("too-large", "unsupported")
+REMARKS = ("untimed", "uncompiled", "recompiles")  # the notes that are worth showing
+# These raise on a GPU too, so a program may expect one and catch it.
+REFUSALS = ("compile", "resources", "no-allocator", "device", "capture")
+# After one of these there are no results to go on with, though the code may well be right.
+GIVING_UP = ("too-large", "unsupported", "value-needed")
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class Finding:
     reaches: Literal["value", "address", "branch"] | None = None  # what a bad value ends up in
     reaches_at: Site | None = None  # the line at which it does
     certain: bool = False  # whether it is an error, though its kind is usually a warning
+    accepted: bool = False  # whether a comment on its line says that it is meant
     skippable: bool = False  # whether Triton's autotuner would go on to its next configuration
     kernel: str | None = None
     configuration: str | None = None  # the autotune configuration that was running
@@ -76,7 +93,7 @@ class Finding:
 
     @property
     def severity(self) -> Severity:
-        return "error" if self.certain else KINDS[self.kind]
+        return "error" if self.certain else "note" if self.accepted else KINDS[self.kind]
 
     @property
     def is_warning(self) -> bool:
@@ -97,11 +114,19 @@ class Finding:
         return vars(self) | {"accesses": ()}
 
 
+def with_comment_heeded(finding: Finding) -> Finding:
+    """A comment such as `# labkit: ignore[tf32]` accepts that kind of warning on its line."""
+    comment = finding.site and re.search(r"#\s*labkit:\s*ignore\[(.*?)\]", finding.site.text)
+    if comment and finding.severity == "warning":
+        return replace(finding, accepted=finding.kind in re.findall(r"[\w-]+", comment[1]))
+    return finding
+
+
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each kind and line."""
     first: dict[object, Finding] = {}
     for finding in findings:
-        first.setdefault((finding.kind, finding.site), finding)
+        first.setdefault((finding.kind, finding.site or finding.text, finding.severity), finding)
     return list(first.values())
 
 

@@ -40,6 +40,7 @@ class Buffer:
         self.name = name
         self.tensor = tensor
         self.on_chip = False  # whether it stands for shared memory
+        self.is_bins = False  # whether `labkit.language.shared_bins` made that
         self.shape = tuple(tensor.shape)
         self.strides = tuple(tensor.stride())
         self.itemsize = tensor.element_size()

@@ -19,7 +19,7 @@ class Options:
     """The defaults make every check.
 
     Attributes:
-        arch: The GPU to stand for. None takes each program as one thread, on an H100.
+        arch: Such as "L4" or "sm_90". None takes each program as one thread, on an H100.
         seed: Picks the order in which the programs' memory accesses interleave.
         resident: How many programs run at once. By default, as many as the fake GPU would hold,
             and with no fake GPU, 132.
@@ -33,6 +33,13 @@ class Options:
         fake_gpu: Make PyTorch and Triton answer as if there were a GPU. Each launch is then
             compiled, every autotune configuration runs, and memory from `torch.empty` is watched.
         tracks_taint: Follow undefined and non-finite values to see whether they reach a result.
+        real_layouts: Compile a kernel whose inline PTX depends on which threads hold an element.
+            If not, the elements are dealt out to the threads in order.
+        samples: On a fake GPU, run some programs of a launch that is past the limits.
+        allows_cpu: Whether a fake GPU takes a launch whose tensors are all on the CPU.
+        heeds_comments: Whether `# labkit: ignore[kind]` on a line accepts such a warning.
+        keeps_going: Whether the function goes on after a launch that failed, whose results are then
+            unknown. What a GPU would refuse still raises.
         stops_at_race: Whether a race ends the function, as other errors do.
         warns: Whether warnings also go to Python's `warnings`.
     """
@@ -48,6 +55,11 @@ class Options:
     max_record: int | None = MAX_RECORD
     fake_gpu: bool = True
     tracks_taint: bool = True
+    real_layouts: bool = True
+    samples: bool = False
+    allows_cpu: bool = True
+    heeds_comments: bool = False
+    keeps_going: bool = False
     stops_at_race: bool = True
     warns: bool = False
 

@@ -49,6 +49,7 @@ def simulate(
         max_lanes=max_lanes,
         max_record=None,
         fake_gpu=False,
+        heeds_comments=True,
         stops_at_race=strict,
         warns=True,
     )
@@ -72,7 +73,8 @@ def check(
     Each launch is compiled for `arch` and simulated, with every autotune configuration. The other
     arguments are those of `labkit.simulate`, but by default as many programs are resident as would
     be on that card. The trace keeps the accesses and tensors of the latest launch, and of as many
-    before it as fit in `max_record` bytes.
+    before it as fit in `max_record` bytes. A launch past `max_steps` or `max_lanes` is sampled,
+    with a warning, and its results are unknown.
 
     Raises:
         KernelError: From a launch that is certainly wrong on a GPU, or cannot be simulated.
@@ -86,6 +88,8 @@ def check(
         max_steps=max_steps,
         max_lanes=max_lanes,
         max_record=max_record,
+        samples=True,
+        heeds_comments=True,
         stops_at_race=strict,
         warns=True,
     )
@@ -94,4 +98,6 @@ def check(
 
 def run_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """What a launch on `tensor` needs around it: a simulation for the CPU, if none is open."""
-    return nullcontext() if tensor.is_cuda or current() else simulate()
+    session = current()
+    is_taken = tensor.is_cuda or (session and session.options.allows_cpu)
+    return nullcontext() if is_taken else simulate()

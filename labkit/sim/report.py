@@ -1,24 +1,29 @@
 """The report on a whole script or test suite, which keeps findings and no launch's record."""
 
+import json
 import math
 import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from labkit.sim.errors import KernelError
-from labkit.sim.findings import GIVING_UP, RACES, REFUSALS, Finding, first_of_each
+from labkit.sim.findings import GIVING_UP, RACES, REFUSALS, REMARKS, Finding, first_of_each
 from labkit.sim.options import Options
 from labkit.sim.session import Session
 from labkit.sim.source import Site
 from labkit.sim.trace import Launch
 
+CLEAN, FAILED, INCOMPLETE = 0, 1, 3  # exit statuses
+
 _QUIET = 10  # seconds between two lines of progress
-_NOT_CHECKED = {"too-large": "too large to check", "unsupported": "that the simulator cannot run"}
+_LAUNCHES = {"sampled": "sampled", "partly": "checked in part", "unchecked": "not checked"}
+_FACTS = ("kernel", "argument", "index", "programs", "configuration")
 
 
 @dataclass
@@ -26,61 +31,105 @@ class Report:
     """It is plain data, so that it can come from another process."""
 
     arch: str
-    checked: int = 0  # launches
+    strict: bool = False  # whether a warning counts as an error
+    launches: Counter[str] = field(default_factory=Counter)  # "checked", or as in `_LAUNCHES`
     findings: list[Finding] = field(default_factory=list)
     profiles: dict[str, str] | None = None  # of each kernel's first launch, if they were asked for
+    _in_other_threads: list[Finding] = field(default_factory=list)
 
     def session(self, **options: Any) -> Session:
         """A session that adds to this report. An option that is None keeps its default."""
         given = {name: value for name, value in options.items() if value is not None}
-        return Session(Options(arch=self.arch, max_record=0, **given), self._add_launch)
+        as_on_a_gpu = Options(
+            arch=self.arch, max_record=0, samples=True, allows_cpu=False, heeds_comments=True
+        )
+        return Session(replace(as_on_a_gpu, **given), self._add_launch)
 
     def _add_launch(self, launch: Launch | None, findings: list[Finding]) -> None:
         self.findings += [replace(finding, accesses=()) for finding in findings]
-        if launch and not any(finding.kind in GIVING_UP for finding in findings):
-            self.checked += 1
-            if self.profiles is not None and not any(f.severity == "error" for f in findings):
+        if threading.current_thread() is not threading.main_thread():
+            self._in_other_threads += [each for each in findings if each.kind in REFUSALS]
+        if launch:
+            self.launches[extent := _extent(findings)] += 1
+            is_sound = extent != "unchecked" and all(f.severity != "error" for f in findings)
+            if self.profiles is not None and is_sound:
                 key = f"{launch.kernel.fn.__code__}"
-                self.profiles[key] = self.profiles.get(key) or _profile(launch)
+                self.profiles[key] = self.profiles.get(key) or _profile(launch, extent)
 
     def add(self, other: "Report") -> None:
-        self.checked += other.checked
+        self.launches += other.launches
         self.findings += other.findings
 
     def forgive_refusals(self, since: int = 0) -> None:
-        """A refusal that the program caught is no error: it would catch it on a GPU too."""
-        self.findings[since:] = [f for f in self.findings[since:] if f.kind not in REFUSALS]
+        """A refusal that the program caught is no error: it would catch it on a GPU too.
+
+        One in another thread stays, since it may have ended that thread and nothing else.
+        """
+        self.findings[since:] = [
+            each
+            for each in self.findings[since:]
+            if each.kind not in REFUSALS or each in self._in_other_threads
+        ]
 
     def failures(self, since: int = 0) -> list[Finding]:
-        return [f for f in self.findings[since:] if f.severity == "error" or f.kind in GIVING_UP]
+        failing = ("error", "warning") if self.strict else ("error",)
+        return [each for each in self.findings[since:] if each.severity in failing]
 
-    def warnings(self) -> list[Finding]:
-        """TF32 is said once for all its lines, and a race that is also an error is not repeated."""
+    def omissions(self, since: int = 0) -> list[Finding]:
+        return [each for each in self.findings[since:] if each.severity == "unchecked"]
+
+    def status(self) -> int:
+        if self.failures():
+            return FAILED
+        return INCOMPLETE if self.omissions() or not self.launches else CLEAN
+
+    def listed(self) -> list[Finding]:
+        """One finding for each kind and line, the gravest last. A race is not given twice."""
         raced = {finding.site for finding in self.findings if finding.kind in RACES}
-        kept = first_of_each(f for f in self.findings if f.is_warning)
-        kept = [each for each in kept if each.kind != "lane-race" or each.site not in raced]
-        if len(dots := [each for each in kept if each.kind == "tf32"]) < 2:
-            return kept
-        others = "".join(f"\n  {_place(each.site)}" for each in dots[1:] if each.site)
-        merged = replace(dots[0], text=f"{dots[0].text}\nThe same goes for:{others}")
-        return [merged, *(each for each in kept if each.kind != "tf32")]
+        kept = [
+            each
+            for each in first_of_each(self.findings)
+            if each.kind != "same-value" and (each.kind != "lane-race" or each.site not in raced)
+        ]
+        gravity = ("note", "warning", "unchecked", "error")
+        return sorted(kept, key=lambda each: gravity.index(each.severity))
 
     def __str__(self) -> str:
-        warnings, failures = self.warnings(), first_of_each(self.failures())
-        errors = [each for each in failures if each.severity == "error"]
-        summary = (
-            f"labkit checked {_count(self.checked, 'launch')} for {self.arch}: "
-            f"{_count(len(errors), 'error')}, {_count(len(warnings), 'warning')}"
-        )
-        for kind, words in _NOT_CHECKED.items():
-            if count := sum(each.kind == kind for each in failures):
-                summary += f", and {count} {words}"
-        notes = dict.fromkeys(each.text for each in self.findings if each.kind == "untimed")
-        lines = [*notes, f"{summary}."]
-        if not self.checked and not failures:
+        listed = _tf32_once(self.listed())
+        counts = Counter(each.severity for each in listed)
+        summary = f"labkit checked {_count(self.launches['checked'], 'launch')} for {self.arch}: "
+        summary += f"{_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}"
+        if counts["unchecked"]:
+            summary += f", and {_count(counts['unchecked'], 'thing')} NOT checked"
+        lines = [each.text for each in listed if not each.site] + [f"{summary}."]
+        if more := [f"{n:,} {how}" for key, how in _LAUNCHES.items() if (n := self.launches[key])]:
+            lines.append(f"Other launches: {', '.join(more)}.")
+        if not self.launches and not counts["error"]:
             lines.append("No Triton kernel was launched, so this shows nothing.")
-        shown = [f"{_heading(each)}\n{each}" for each in warnings + failures]
+        shown = [
+            f"{_heading(each)}\n{each}"
+            for each in listed
+            if each.site and (each.severity != "note" or each.kind in REMARKS)
+        ]
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            lines += [_annotation(each) for each in listed if each.severity != "note"]
         return "\n\n".join([*(self.profiles or {}).values(), *shown, "\n".join(lines)])
+
+    def as_json(self, status: int) -> str:
+        findings = [
+            {
+                "severity": each.severity,
+                "kind": each.kind,
+                "file": each.site and _path(each.site),
+                "line": each.site and each.site.line,
+                "message": each.message,
+                **{name: getattr(each, name) for name in _FACTS},
+            }
+            for each in reversed(self.listed())
+        ]
+        launches = {key: self.launches[key] for key in ("checked", *_LAUNCHES)}
+        whole = {"arch": self.arch, "status": status, "launches": launches, "findings": findings}
+        return json.dumps(whole, indent=1, default=int)
 
     @contextmanager
     def showing_progress(self, session: Session) -> Iterator[None]:
@@ -90,7 +139,7 @@ class Report:
         def show() -> None:
             while not done.wait(_QUIET):
                 seconds = time.monotonic() - start
-                line = f"{_count(self.checked, 'launch')} checked in {seconds:.0f} s"
+                line = f"{_count(self.launches.total(), 'launch')} checked in {seconds:.0f} s"
                 if launch := session.running:
                     started = f"{len(launch.routes):,} of {math.prod(launch.grid):,} programs"
                     line += f"; {launch.name} is "
@@ -106,21 +155,52 @@ class Report:
             thread.join()
 
 
+def _extent(findings: list[Finding]) -> str:
+    """How much of a launch was checked."""
+    omitted = {finding.kind for finding in findings if finding.severity == "unchecked"}
+    if omitted & set(GIVING_UP):
+        return "unchecked"
+    return "sampled" if "sampled" in omitted else "partly" if omitted else "checked"
+
+
+def _tf32_once(findings: list[Finding]) -> list[Finding]:
+    """One warning of TF32 stands for all its lines."""
+    dots = [each for each in findings if (each.kind, each.severity) == ("tf32", "warning")]
+    if len(dots) < 2:
+        return findings
+    first, *others = dots
+    lines = "".join(f"\n  {_path(each.site)}:{each.site.line}" for each in others if each.site)
+    merged = replace(first, text=f"{first.text}\nThe same goes for:{lines}")
+    return [merged if each is first else each for each in findings if each not in others]
+
+
 def _heading(finding: Finding) -> str:
+    assert finding.site
     severity = "not checked" if finding.severity == "unchecked" else finding.severity
-    place = f"{_place(finding.site)}: " if finding.site else ""
-    return f"{place}{severity} [{finding.kind}]"
+    return f"{_path(finding.site)}:{finding.site.line}: {severity} [{finding.kind}]"
 
 
-def _profile(launch: Launch) -> str:
+def _annotation(finding: Finding) -> str:
+    """A workflow command, by which GitHub shows a finding beside its line."""
+
+    def escaped(text: str, special: str = "") -> str:
+        return text.translate({ord(each): f"%{ord(each):02X}" for each in f"%\r\n{special}"})
+
+    site, level = finding.site, "error" if finding.severity == "error" else "warning"
+    place = f"file={escaped(_path(site), ':,')},line={site.line}," if site else ""
+    return f"::{level} {place}title=labkit {finding.kind}::{escaped(finding.message)}"
+
+
+def _profile(launch: Launch, extent: str) -> str:
     try:
-        return repr(launch.profile())
+        caveat = "\nThe counts are those of the sampled programs." if extent == "sampled" else ""
+        return f"{launch.profile()!r}{caveat}"
     except KernelError as error:
         return f"{launch.name} has no profile: {error}"
 
 
-def _place(site: Site) -> str:
-    return f"{site.file.removeprefix(os.getcwd() + os.sep)}:{site.line}"
+def _path(site: Site) -> str:
+    return site.file.removeprefix(os.getcwd() + os.sep)
 
 
 def _count(number: int, thing: str) -> str:

@@ -1,12 +1,14 @@
-"""Dry runs, which foresee in a moment and without writing anything what a launch would cost.
+"""Foresees what a launch would cost, and picks the programs to run of one that is too large.
 
-A few programs run alone, with each loop cut to one trip that counts for all of its trips.
+The cost comes from a dry run, which writes nothing: a few programs run alone, with each loop cut
+to one trip that counts for all of its trips.
 """
 
 import io
+import itertools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,7 +20,7 @@ from labkit.sim.internals import fake_gpu, launches
 from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order
 from labkit.sim.internals.interpreter.functions import first_line
 from labkit.sim.machine import wording
-from labkit.sim.machine.machine import Machine
+from labkit.sim.machine.machine import Machine, Sample
 from labkit.sim.machine.scheduler import Scheduler
 from labkit.sim.options import Options
 from labkit.sim.record import LaunchRecord
@@ -27,6 +29,9 @@ from labkit.sim.values.host import HostMemory
 _OPERATIONS_PER_STEP = 8  # arithmetic is not limited, but it takes time too
 _GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
 _SURELY_OVER = 1.2  # an estimate this many times the limit is not worth putting to the test
+# A sample gets these shares of the limits, which take a few seconds.
+_SAMPLES_STEPS, _SAMPLES_LANES = 1 / 64, 1 / 8
+_MOST_SAMPLED = 256  # programs
 
 
 class Cost(NamedTuple):
@@ -50,10 +55,13 @@ def cost_of(launch: LaunchRecord, options: Options, host: HostMemory | None = No
     return Cost(programs, 0)  # the real run will tell whether the error is real
 
 
-def check_size(launch: LaunchRecord, options: Options, host: HostMemory) -> None:
-    """Stop a launch at once if it would run into the limits."""
+def sample_for(launch: LaunchRecord, options: Options, host: HostMemory) -> Sample | None:
+    """None if the whole launch is to run. Without `options.samples`, a larger one is stopped."""
     cost, programs = cost_of(launch, options, host), math.prod(launch.grid)
-    if (times := cost.share_of_limits(options)) > _SURELY_OVER:
+    times = cost.share_of_limits(options)
+    if times <= (1 if options.samples else _SURELY_OVER):
+        return None
+    if not options.samples:
         option = "max_steps" if times == cost.steps / options.max_steps else "max_lanes"
         problem = (
             f"is too large to simulate, and was NOT checked. Its {programs:,} "
@@ -61,6 +69,37 @@ def check_size(launch: LaunchRecord, options: Options, host: HostMemory) -> None
             f"{cost.steps:,.0f} steps, which is {times:,.1f} times"
         )
         raise Stop(wording.too_large(launch, problem, option, options, first_line(launch.kernel)))
+    steps, lanes = options.max_steps * _SAMPLES_STEPS, options.max_lanes * _SAMPLES_LANES
+    affordable = int(programs / max(cost.steps / steps, cost.lanes / lanes))
+    count = min(max(affordable, 2), _MOST_SAMPLED, programs)
+    chosen: set[int] = set()
+    for program in _likeliest_at_fault(launch.grid, random.Random(options.seed)):
+        if len(chosen) == count:
+            break
+        chosen.add(program)
+    # Overruns come on a loop's last trip, so the first and last programs run whole if they can.
+    if times * count / programs < 0.5:
+        return Sample(sorted(chosen), options.max_steps / count, options.max_lanes / count)
+    return Sample(sorted(chosen), max(steps / count, 1), lanes / count)
+
+
+def _likeliest_at_fault(grid: tuple[int, ...], rng: random.Random) -> Iterator[int]:
+    """The grid's corners; then, by turns, programs on an edge and anywhere, with a neighbour."""
+    programs, strides = math.prod(grid), [math.prod(grid[:axis]) for axis in range(len(grid))]
+
+    def number(position: Iterable[int]) -> int:
+        return sum(i * stride for i, stride in zip(position, strides, strict=True))
+
+    yield from (programs - 1, 0)
+    yield from map(number, itertools.product(*((0, size - 1) for size in grid)))
+    for stride in strides:
+        yield from (stride % programs, (-1 - stride) % programs)
+    for turn in itertools.count():
+        position, axis = [rng.randrange(size) for size in grid], turn // 2 % len(grid)
+        if turn % 2:
+            position[axis] = grid[axis] - 1
+        yield from (number(position), (number(position) + strides[axis]) % programs)
+        yield (2 << turn % programs.bit_length()) % programs  # an index that wraps meets program 0
 
 
 def share_of_limits(start: Callable[[], object], options: Options) -> float:

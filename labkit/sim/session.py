@@ -9,18 +9,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from labkit.sim import admission, sampling
+from labkit.sim import admission, checking
 from labkit.sim.autotuning import Autotuner
 from labkit.sim.cards import card_of
 from labkit.sim.compiled import compile
+from labkit.sim.constants import Constants
 from labkit.sim.errors import KernelWarning, error_for
-from labkit.sim.findings import GIVING_UP, RACES, Finding, Stop
+from labkit.sim.findings import (
+    GIVING_UP,
+    RACES,
+    REFUSALS,
+    REMARKS,
+    Finding,
+    Stop,
+    with_comment_heeded,
+)
 from labkit.sim.internals import fake_gpu, launches
 from labkit.sim.internals.autotuner import TunedCall
 from labkit.sim.internals.warmup import WarmedUp
-from labkit.sim.machine.machine import Machine
 from labkit.sim.options import Options
-from labkit.sim.races import programs, warps
+from labkit.sim.source import callers_site
 from labkit.sim.trace import Launch, Trace
 from labkit.sim.values.host import HostMemory
 
@@ -48,6 +56,12 @@ def current() -> "Session | None":
     return handler if isinstance(handler, Session) else None
 
 
+def _report_to_current(findings: Iterable[Finding]) -> None:
+    __tracebackhide__ = True
+    if (found := list(findings)) and (session := current()):
+        session.report(found)
+
+
 class Session(AbstractContextManager[Trace]):
     """Inside its `with` block, launches run on the CPU, and one that has an error raises.
 
@@ -62,7 +76,7 @@ class Session(AbstractContextManager[Trace]):
         self._listener = listener
         self._rng = random.Random(options.seed)
         self._issued: set[object] = set()
-        self._autotuner = Autotuner()
+        self._autotuner, self._constants = Autotuner(), Constants()
         self._outer: Session | None = None
         self._host: HostMemory | None = None
         self._opens_gpu = options.fake_gpu
@@ -81,11 +95,11 @@ class Session(AbstractContextManager[Trace]):
                     shuffle=self.options.shuffle or outer.options.shuffle,
                 )
         elif self._opens_gpu:
-            self._host = HostMemory()
+            self._host = HostMemory(_report_to_current)
         self._earlier_outputs = self._host.outputs.unjudged() if self._host else set()
         with ExitStack() as stack:
-            if self._opens_gpu:
-                stack.enter_context(fake_gpu.opened(self.arch, self))
+            if self._host and self._opens_gpu:
+                stack.enter_context(fake_gpu.opened(self.arch, self._host))
             stack.enter_context(launches.intercepting(self, other_threads=True))
             self._close = stack.pop_all().close
         return self.trace
@@ -117,68 +131,54 @@ class Session(AbstractContextManager[Trace]):
                 launch = Launch(kernel, admission.grid_sizes(grid), arguments, self.arch)
                 self.running = launch
                 try:
-                    findings = self._run(launch)
+                    findings = self._check(launch)
+                except KeyboardInterrupt:
+                    text = f"{launch.name} was interrupted, and so was not checked."
+                    self.report([Finding("interrupted", text, callers_site())])
+                    raise
                 finally:
                     self.running = None
-                self.report(findings, launch)
+                if findings is not None:
+                    self.report(findings, launch)
         return WarmedUp(kernel, arguments, partial(compile, arch=self.arch))
 
-    def _run(self, launch: Launch) -> list[Finding]:
-        """Admit a launch, run it, and search its record."""
-        options, trial, host = self.options, self._autotuner.trial, self._host
-        resident = self.resident
+    def _check(self, launch: Launch) -> list[Finding] | None:
+        """None if the launch has gone into a graph, and has yet to run."""
+        options, trial = self.options, self._autotuner.trial
         try:
-            admission.check_grid(launch)
-            if host:
-                resident = admission.admit(launch, options)
-                sampling.check_size(launch, options, host)
-            elif options.tracks_taint:
-                admission.check_syntax(launch, options)
+            if not self._host:
+                return checking.on_the_cpu(launch, options, self.resident, self._rng)
+            if (stream := fake_gpu.current_stream()).is_capturing():
+                admission.admit(launch, options)
+                stream.captured(partial(launch.kernel[launch.grid], **launch.arguments))
+                return None
+            remarks = [*self._constants.remarks(launch)]
+            return remarks + checking.on_a_fake_gpu(launch, options, self._host, self._rng, trial)
         except Stop as stop:
             if trial and trial.may_skip and stop.finding.skippable:
                 raise error_for(stop.finding) from None  # the autotuner catches it
             return [stop.finding]
-        rng = trial.start(launch) if trial else self._rng
-        machine = Machine(launch, options, resident, rng, host)
-        if not machine.execute():
-            return machine.findings
-        races, hand_overs = programs.find(launch)
-        if options.arch:
-            races += warps.find(launch, hand_overs)
-        if host:
-            host.outputs.launched(launch, trial.configuration if trial else None)
-        return machine.findings + sorted(races, key=lambda each: each.kind == "same-value")
 
     def tune(self, call: TunedCall) -> Any:
         """The call of a `@triton.autotune` kernel arrives here."""
         __tracebackhide__ = True
         if self._host and call.is_timed:
-            return self._autotuner.tune(call, self._rng.getrandbits(32), self.report)
+            return self._autotuner.tune(call, self._rng.getrandbits(32), self._host, self.options)
         return call.run(call.configs[0])
-
-    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """The fake GPU tells of each call that the program makes to PyTorch."""
-        assert self._host
-        self.report(self._host.called(function, args, kwargs, result))
-
-    def timed(self, name: str) -> None:
-        """The fake GPU tells of each request for a time."""
-        text = f"No time was measured: with no GPU, {name} ran the work once and gave NaN."
-        if name not in self._issued:
-            self._issued.add(name)
-            self.report([Finding("untimed", text)])
 
     def report(self, findings: Iterable[Finding], launch: Launch | None = None) -> None:
         """Record findings in this session and those around it, and raise for one that is fatal."""
         __tracebackhide__ = True
-        found = list(findings)
+        found = list(
+            map(with_comment_heeded, findings) if self.options.heeds_comments else findings
+        )
         if launch:
             trial = self._autotuner.trial
             facts: Any = {"kernel": launch.name, "configuration": trial and trial.configuration}
             launch.all_findings = found = [replace(finding, **facts) for finding in found]
         elif not found:
             return
-        fatal = next(filter(self._is_fatal, found), None)
+        fatal = next((each for each in found if self._is_fatal(each, launch)), None)
         error = fatal and error_for(fatal)
         for session in self._and_outer():
             session.trace.all_findings += found
@@ -194,17 +194,21 @@ class Session(AbstractContextManager[Trace]):
         if error:
             raise error
 
-    def _is_fatal(self, finding: Finding) -> bool:
-        if finding.kind in RACES:
-            return self.options.stops_at_race
+    def _is_fatal(self, finding: Finding, launch: Launch | None) -> bool:
+        if finding.kind in REFUSALS or (finding.kind in GIVING_UP and not launch):
+            return True
+        if self.options.keeps_going or (finding.kind in RACES and not self.options.stops_at_race):
+            return False
         return finding.severity == "error" or finding.kind in GIVING_UP
 
     def _issue(self, finding: Finding) -> None:
         kind, site = finding.kind, finding.site
-        if kind == "untimed":
+        if (key := (kind, site or finding.text)) in self._issued:
+            return
+        self._issued.add(key)
+        if kind in REMARKS:
             print(f"labkit: {finding}", file=sys.stderr)
-        elif site and finding.is_warning and (kind, site) not in self._issued:
-            self._issued.add((kind, site))
+        elif site and finding.is_warning:
             warning = KernelWarning(finding.message, kind, site)
             warnings.warn_explicit(warning, KernelWarning, site.file, site.line)
 

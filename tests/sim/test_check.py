@@ -237,14 +237,6 @@ def test_an_allocation_in_a_notebook_is_named_by_its_line_alone():
         accumulate[(1,)](ones(4), names["out"], 4, 4)
 
 
-def test_a_launch_too_large_to_simulate_is_refused_with_its_size():
-    with labkit.check(max_lanes=10_000) as trace:
-        x = ones(2**16)
-        with pytest.raises(labkit.KernelError, match=r"NOT checked.*64 programs.*131,072 elements"):
-            scale[(64,)](x, x, 2**16, 2, 1024)
-    assert x.eq(1).all() and trace.errors
-
-
 def test_an_error_in_a_worker_thread_or_a_backward_pass_is_found():
     class Double(torch.autograd.Function):
         @staticmethod
@@ -348,33 +340,6 @@ def test_a_copy_of_an_output_is_judged_by_the_part_that_is_read(copy):
             ones(40).half().to(out).view_as(out)
             assert copy(out)[:stop].nansum() == 64
         assert kinds(trace) == expected
-
-
-@triton.jit
-def long_loops(x, n, SHAPE: tl.constexpr):
-    k = 0
-    if SHAPE == "while":
-        while k < n:
-            k += tl.num_programs(0)
-    elif SHAPE == "doubling":
-        while k < n:
-            k += k + 1
-    elif SHAPE == "causal":
-        for _ in range(n * tl.program_id(0)):
-            k += 1
-    else:
-        for i in range(n):
-            for _ in range(i):
-                k += 1
-    tl.store(x + tl.program_id(0), k)
-
-
-@pytest.mark.parametrize(("shape", "n"), [("while", 10**8), ("causal", 10**8), ("triangle", 10**4)])
-def test_few_programs_with_long_loops_are_refused_before_they_run(shape, n):
-    with labkit.check():
-        with pytest.raises(labkit.KernelError, match=r"NOT checked.*3 programs"):
-            long_loops[(3,)](ones(3), n, shape)
-        long_loops[(3,)](ones(3), 10**8, "doubling")
 
 
 @triton.jit

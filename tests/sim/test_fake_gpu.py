@@ -18,18 +18,19 @@ from triton.testing import do_bench, do_bench_cudagraph
 
 import labkit
 from labkit.sim.internals.fake_gpu import opened, unseen
+from labkit.sim.internals.fake_gpu.self_test import Bystander
 
 
-class Log:
+class Log(Bystander):
     def __init__(self):
-        self.calls, self.timers = [], []
+        self.calls, self.findings = [], []
 
     def called(self, function, args, kwargs, result):
         assert not (torch.is_tensor(result) and result.is_cuda)
         self.calls.append(function)
 
-    def timed(self, name):
-        self.timers.append(name)
+    def report(self, findings):
+        self.findings += findings
 
 
 @pytest.fixture
@@ -237,12 +238,7 @@ def test_timers_run_the_work_once_and_give_no_time(log):
     end.record()
     torch.cuda.synchronize()
     assert math.isnan(start.elapsed_time(end)) and runs == [1, 2, True]
-    assert log.timers == [
-        "do_bench",
-        "do_bench_cudagraph",
-        "CUDAGraph.replay",
-        "Event.elapsed_time",
-    ]
+    assert [finding.kind for finding in log.findings] == ["untimed"] * 3
 
 
 def test_streams_memory_and_seeds(log):

@@ -1,5 +1,6 @@
 """LLVM ends the whole process on some mistakes. They are refused first, or else explained."""
 
+import math
 import re
 import subprocess
 from collections.abc import Iterator
@@ -24,7 +25,8 @@ def guarded(source: Any) -> Iterator[None]:
     def checked(builder: Any, *args: Any) -> Any:
         text, constraints, inputs, results, _, pack = args
         types = results, [each.get_type() for each in inputs]
-        registers(text, constraints, *(tuple(map(_bits, each)) for each in types), pack)
+        size = math.prod(map(int, re.findall(r"(\d+)x", str(results[0]))))
+        registers(text, constraints, *(tuple(map(_bits, each)) for each in types), pack, size)
         calls.extend(
             ":".join(at) for at in re.findall(r'"([^"]*\.\w+)":(\d+)', str(builder.get_loc()))
         )

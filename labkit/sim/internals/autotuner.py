@@ -49,6 +49,10 @@ class TunedCall:
         yield
         self.tuner.post_hook(named, exception=None)
 
+    def first_launch(self) -> Any:
+        """That of the first configuration, with none of its hooks."""
+        return self._launch(self.configs[0])
+
     def reset(self, config: Any) -> None:
         """What Triton does between its last trial and `run`."""
         self.tuner.pre_hook(self.arguments | config.all_kwargs(), reset_only=True)

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, Protocol
 
@@ -147,7 +148,10 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     try:
         bound = self.signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise TypeError(f"{self.__name__}({', '.join(self.arg_names)}): {error}") from None
+        missing = [name for name in self.arg_names[len(args) :] if name not in kwargs]
+        slips = [(n, meant) for n in options for meant in get_close_matches(n, missing, 1)]
+        hint = "".join(f". Did you mean {meant} for {name}?" for name, meant in slips[:1])
+        raise TypeError(f"{self.__name__}({', '.join(self.arg_names)}): {error}{hint}") from None
     bound.apply_defaults()
     if warmup:
         grid = None
@@ -181,7 +185,13 @@ def _make_ir(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _originals[ASTSource, "make_ir"](self, *args, **kwargs)
 
 
+def _call(self: Any, *_: Any, **__: Any) -> None:
+    __tracebackhide__ = True
+    raise RuntimeError(f"a kernel is launched with a grid, as in {self.__name__}[(4,)](...)")
+
+
 _REPLACEMENTS = {
+    (JITFunction, "__call__"): _call,
     (JITFunction, "run"): _run,
     (Autotuner, "run"): _run_tuned,
     (ASTSource, "make_ir"): _make_ir,

@@ -26,6 +26,10 @@ _CURES = {
         "A kernel has no break or continue. Put the condition in a `while`, or round the rest of "
         "the loop's body with `if`."
     ),
+    r"'constexpr' object has no attribute 'handle'": (
+        "A `while` needs a condition that is worked out at run time. With a constant, such as "
+        "True, it would be an endless loop."
+    ),
     r"static_range.*not a constexpr": (
         "tl.static_range is unrolled, so it takes only a tl.constexpr. Use range here."
     ),
@@ -124,6 +128,12 @@ def _is_doubtful(source: str) -> bool:
                 if f"visit_{type(node).__name__}" not in vars(CodeGenerator):
                     return True
     return False
+
+
+def has_bare_while(kernel: Any) -> bool:
+    """Whether a `while` has no comparison. If it tests a number, the compiler prints all its IR."""
+    sources = (each.src for each in _reachable(kernel, {}).values())
+    return any(re.search(r"\bwhile [^<>=\n]*:", source) for source in sources)
 
 
 def lacks_allocator(metadata: Any) -> bool:

@@ -1,6 +1,6 @@
 """What the simulator needs to know about tensors, and PyTorch does not offer in public."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,3 +22,12 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
+
+
+def tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors among a launch's arguments, by name."""
+    for name, value in arguments.items():
+        if isinstance(value, tuple):
+            yield from tensors_among({f"{name}[{i}]": item for i, item in enumerate(value)})
+        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+            yield name, tensor  # a descriptor has its tensor as `base`

@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +17,37 @@ from labkit.sim.internals.interpreter import contract
 from labkit.sim.internals.interpreter.contract import Array, Order, Taint
 from labkit.sim.internals.interpreter.functions import first_line, way_to_memory, whereabouts
 from labkit.sim.internals.interpreter.numerics import Unsupported
-from labkit.sim.internals.interpreter.patches import explain, interpret
+from labkit.sim.internals.interpreter.patches import compiling, explain, interpret
+from labkit.sim.internals.ir import ThreadsUnknown
+from labkit.sim.internals.ir.lowering import Layout
 from labkit.sim.machine import atomics, wording
 from labkit.sim.machine.loops import Loop
-from labkit.sim.machine.ptx_models import PTX_MODELS
 from labkit.sim.machine.scheduler import Reading, Scheduler
 from labkit.sim.machine.shared import SharedMemory
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
 from labkit.sim.options import Options, by_name
+from labkit.sim.placement import Placement
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
 from labkit.sim.values.host import HostMemory
 from labkit.sim.values.taint import Taints
+from labkit.sim.values.unknown import made_up
 
 _WORTH_SHARING = 1024  # lanes
 
 Lanes = Mask | slice
+
+
+class Sample(NamedTuple):
+    """The programs of a launch that are to run, and how far each may go before it is cut short."""
+
+    programs: list[int]
+    max_steps: float = math.inf
+    max_lanes: float = math.inf
+
+
+class _CutShort(Exception):
+    """Ends one program, and lets the others go on."""
 
 
 class Machine:
@@ -44,11 +60,18 @@ class Machine:
         resident: int,
         rng: random.Random,
         host: HostMemory | None,
+        sample: Sample | None = None,
     ) -> None:
+        self.sample = sample
+        self.finished = 0  # how many programs have run to their end
+        self.unknown_cause: str | None = None  # of the latest unknown value that was loaded
+        self.met_unknown: Site | None = None  # the first line where one cut a program short
+        self._host, self._is_partial, self._stores_unknown = host, sample is not None, False
         self.launch, self.options, self.resident = launch, options, resident
         self.undefined = options.undefined
         self.tracks_taint = options.tracks_taint
-        self.has_tf32 = arch_number(launch.arch) >= 80
+        self.arch = arch_number(launch.arch)
+        self.has_tf32 = self.arch >= 80
         self.findings: list[Finding] = []
         self.taints = Taints(self, on_fake_gpu=host is not None)
         self.space = AddressSpace(host.tensor_at if host else None)
@@ -81,16 +104,20 @@ class Machine:
             raise Stop(Finding("unsupported", text, first_line(launch.kernel)))
         self.scheduler = self._schedule(math.prod(launch.grid))
         try:
-            interpret(launch.kernel, launch.grid, launch.arguments, self, PTX_MODELS)
+            interpret(launch.kernel, launch.grid, launch.arguments, self, self.shared.watchers)
         except Stop:
             raise
         except Exception as error:  # one from inside a program is restated at the kernel's line
             if explained := explain(error):
-                kind = "unsupported" if isinstance(error, Unsupported) else "invalid-code"
+                # On a fake GPU the compiler has taken the kernel, so the fault is not the kernel's.
+                is_ours = isinstance(error, Unsupported) or self._host is not None
+                kind = "unsupported" if is_ours else "invalid-code"
                 raise self.fault(kind, *explained) from None
             raise
 
     def _schedule(self, count: int) -> Scheduler:
+        if self.sample:
+            return Scheduler(iter(self.sample.programs), self.resident, self._rng)
         if count > self.options.max_steps:
             site = first_line(self.launch.kernel)
             raise self._too_large(f"has {count:,} programs", "max_steps", site)
@@ -112,9 +139,34 @@ class Machine:
         return whereabouts(self.route)[0]
 
     def run(self, body: Callable[[], object]) -> None:
+        def program() -> None:
+            try:
+                body()
+                self.finished += 1
+            except _CutShort:
+                self._is_partial = True
+
+        # A program may be waiting for one that never ran, which is no deadlock and no timeout.
         with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
-            if not self.scheduler.run(body):
-                raise Stop(wording.deadlock(self.launch, self.scheduler, self.resident))
+            all_ended = self.scheduler.run(program, may_time_out=lambda: not self._is_partial)
+        if not all_ended and not self._is_partial:
+            raise Stop(wording.deadlock(self.launch, self.scheduler, self.resident))
+
+    def unknown_reaches(self, result: str) -> None:
+        """An unknown value is about to be stored, or to steer an address or a branch."""
+        if result != "value":
+            self.met_unknown = self.met_unknown or self.site()
+            raise _CutShort
+        self._stores_unknown = True
+
+    def mark_if_unknown(self, pointers: Ints) -> int:
+        if not (self._host and self._host.unknown):
+            return 0
+        owners = map(self.space.owner, _ends(pointers))
+        if not (cause := self._host.unknown.cause(each.tensor for each in owners if each)):
+            return 0
+        self.unknown_cause = cause
+        return self.taints.mark(Taint.UNKNOWN)
 
     def fault(self, kind: str, problem: str, site: Site | None = None) -> Stop:
         """Ends the launch with a finding at `site`, or else at the running program's line."""
@@ -155,6 +207,11 @@ class Machine:
         """Count one memory access of so many lanes, or with none, one trip round a loop."""
         self._steps += 1
         self._lanes += lanes
+        if self.sample:
+            program = self.scheduler.current
+            program.steps, program.lanes = program.steps + 1, program.lanes + lanes
+            if program.steps > self.sample.max_steps or program.lanes > self.sample.max_lanes:
+                raise _CutShort
         if self._steps > (limit := self.options.max_steps):
             problem = f"is still going after {limit:,} memory accesses and loop trips"
             raise self._too_large(problem, "max_steps", self.site())
@@ -162,12 +219,39 @@ class Machine:
             problem = f"has accessed more than {limit:,} elements"
             raise self._too_large(problem, "max_lanes", self.site())
 
-    def timed_out(self) -> bool:
-        """For a loop that can give up, once a trip: whether nothing else is left to happen."""
+    def now(self) -> int:
+        """The running program's clock. It moves only when nothing else is left to happen."""
         program = self.scheduler.current
-        late, program.timed_out = program.timed_out, False
         program.time_checks += 1
-        return late
+        program.late_at = len(self.launch.accesses) if program.is_late else -1
+        program.is_late = False
+        return program.clock
+
+    def trap(self) -> None:
+        """PTX's `trap`. If it comes of a wait whose time ran out, that wait is a deadlock."""
+        program = self.scheduler.current
+        if program.late_at != len(self.launch.accesses) or not program.waited_for:
+            raise self.fault("assertion", "runs the PTX instruction `trap`, which stops the kernel")
+        program.has_timeout, program.clock = False, program.clock_on_time
+        self.scheduler.park(program.waited_for)
+
+    def layout_here(self, size: int) -> Layout | None:
+        """Which threads hold the elements of the inline PTX that the program has reached."""
+        if self.options.arch and self.options.real_layouts:
+            try:
+                return self._placement.layout_at(whereabouts(self.route)[1], size)
+            except ThreadsUnknown as error:
+                self.warn(
+                    "threads-unknown",
+                    "has inline PTX that depends on which threads hold its elements. It ran with "
+                    f"them dealt out in order, which a GPU need not do, because {error}.",
+                )
+        return None
+
+    @cached_property
+    def _placement(self) -> Placement:
+        with compiling():
+            return Placement(self.launch)
 
     def load(
         self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
@@ -176,7 +260,10 @@ class Machine:
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
             memory, cells = access.buffer.cells(access.byte_offsets, out.dtype)
             out[lanes] = values = memory[cells]
-            if (found := self._marks_if_unwritten(access, out.dtype, Taint.UNWRITTEN)) is not None:
+            found = self._marks_if_unwritten(access, out.dtype, Taint.UNWRITTEN)
+            if mark := self.mark_if_unknown(np.array([access.buffer.pointer])):
+                out[lanes], found = made_up(access.addresses, out.dtype), np.array(mark)
+            if found is not None:
                 marks = np.zeros(out.size, np.int32) if marks is None else marks
                 marks[lanes] = found
             if (readings := self.scheduler.current.readings) is not None:
@@ -199,6 +286,7 @@ class Machine:
             before = memory[cells] if self.scheduler.current.readings is not None else None
             memory[cells] = access.values = values[lanes]
             self._wrote(access, memory, cells, before)
+        self._stores_unknown = False
         self.scheduler.pause()
 
     def atomic(
@@ -224,11 +312,14 @@ class Machine:
             if wanted is not None:
                 access.swapped = atomics.bits(found[lanes]) == atomics.bits(wanted)
             self._wrote(access, memory, cells, before)
+        self._stores_unknown = False
         self.scheduler.pause()
         return found
 
     def _wrote(self, access: Access, memory: Array, cells: Ints, before: Array | None) -> None:
         program = self.scheduler.current
+        if self._stores_unknown and self._host and self.unknown_cause:
+            self._host.lose(access.buffer.tensor, self.unknown_cause)
         if before is not None and program.readings is not None:
             reading = Reading(access, memory, cells, before)
             program.readings.append(reading)
@@ -270,7 +361,7 @@ class Machine:
                     whole, on = self._shared(whole - low), self._shared(on)
             access = record(
                 step, program, kind, site, width, order, buffer, offsets, whole, on, low, high,
-                place, route.trips, route.barriers, route.in_descriptor,
+                place, route.trips, route.barriers, route.in_descriptor, route.spread,
             )  # fmt: skip
             if (
                 not buffer.surely_holds(low, high)

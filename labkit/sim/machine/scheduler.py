@@ -34,7 +34,14 @@ class Program:
     changes: int = 0  # how many of its writes changed memory, from then on too
     has_timeout: bool = False
     timed_out: bool = False
-    time_checks: int = 0  # how often it has asked whether it has
+    time_checks: int = 0  # how often it has read its clock
+    steps: int = 0  # this and `lanes` are counted only in a sample
+    lanes: int = 0
+    clock: int = 10**9  # in nanoseconds
+    clock_on_time: int = 0  # what that showed before its latest wait made it jump
+    is_late: bool = False  # whether it has jumped since the program last read it
+    late_at: int = -1  # if it had, how many accesses of the launch came before that reading
+    waited_for: list[Reading] | None = None  # the last time that it was parked
 
 
 @dataclass(eq=False)
@@ -68,13 +75,13 @@ class Scheduler:
         self._runnable: list[Program] = []
         self._ready: list[Queue] = []  # queues whose readings have changed
 
-    def run(self, body: Callable[[], object]) -> bool:
+    def run(self, body: Callable[[], object], may_time_out: Callable[[], bool]) -> bool:
         """Run `body` once per program. False means deadlock: see `queues` and `unstarted`."""
         self._home = getcurrent()
         try:
             while True:
                 self._admit(body)
-                program = self._pick() or self._time_out()
+                program = self._pick() or (self._time_out() if may_time_out() else None)
                 if program is None:
                     return not self._alive
                 self.current = program
@@ -100,6 +107,7 @@ class Scheduler:
         if key not in self.queues:
             self.queues[key] = Queue(key, readings)
         self.queues[key].programs.append(self.current)
+        self.current.waited_for = readings
         self._home.switch()
 
     def written(self, low: int, high: int) -> None:

@@ -1,11 +1,12 @@
 """The findings that end a launch, each with its message."""
 
+import math
 import re
 
 from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
 from labkit.sim.machine.scheduler import Scheduler
-from labkit.sim.memory import Buffer, element
+from labkit.sim.memory import element
 from labkit.sim.options import Options
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
@@ -28,6 +29,22 @@ def too_large(
         "command)."
     )
     return Finding("too-large", text, site)
+
+
+def sampled(launch: LaunchRecord, finished: int, site: Site, cause: str | None) -> Finding:
+    """The `cause` is that of an unknown value, if one cut programs short at this `site`."""
+    total, cut = math.prod(launch.grid), len(launch.routes) - finished
+    ran = f"{finished:,} of its {total:,} programs ran"
+    if cut > 0:
+        ran += f" to the end, and {cut:,} part of the way"
+    why = f"{launch.name} is too large to run whole, so it was sampled: {ran}."
+    if cause:
+        why = (
+            f"{launch.name} has an address or a branch that depends on values which are unknown, "
+            f"because {cause}. So only {ran}."
+        )
+    cure = "Its results are unknown. To check those, and every program, run it on small inputs too."
+    return Finding("sampled", f"{why}\n{site}\n{cure}", site, programs=tuple(sorted(launch.routes)))
 
 
 def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
@@ -65,13 +82,21 @@ def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
 
 
 def no_such_bin(
-    launch: LaunchRecord, program: int, site: Site, bins: Buffer, index: int
+    launch: LaunchRecord, program: int, site: Site, bins: str, index: int, count: int
 ) -> Finding:
-    problem = f"adds to bin {index} of its {bins.name}, but they run from 0 to {bins.shape[1] - 1}."
+    problem = f"adds to bin {index} of its {bins}, but they run from 0 to {count - 1}."
     cure = "Check the index, or mask the lane off."
     return launch.finding_at(
-        "out-of-bounds", program, site, problem, cure, argument=bins.name, index=(index,)
+        "out-of-bounds", program, site, problem, cure, argument=bins, index=(index,)
     )
+
+
+def outside_array(
+    launch: LaunchRecord, program: int, site: Site, array: str, offset: int, size: int
+) -> Finding:
+    problem = f"accesses byte {offset:,} of its {array}, which has {size:,} bytes."
+    cure = "An address in PTX counts bytes. Check it, or switch the lane off with a predicate."
+    return launch.finding_at("out-of-bounds", program, site, problem, cure, argument=array)
 
 
 def unknown_address(launch: LaunchRecord, program: int, site: Site) -> Finding:

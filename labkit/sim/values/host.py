@@ -1,40 +1,90 @@
 """What is known of tensors between launches, from watching the program's calls to PyTorch."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from labkit.sim.findings import Finding
-from labkit.sim.internals.tensors import ByIdentity, is_plain
+from labkit.sim.internals.fake_gpu import Operation
+from labkit.sim.internals.tensors import ByIdentity, is_plain, tensors_in
+from labkit.sim.races.history import History
 from labkit.sim.source import callers_site
+from labkit.sim.values import unknown
 from labkit.sim.values.outputs import Outputs
 from labkit.sim.values.unwritten import Unwritten
 
+_TAKING_VALUES = {"__array__", "__bool__", "__dlpack__", "allclose", "equal", "numpy", "tolist"}
+
 
 class HostMemory:
-    def __init__(self) -> None:
-        self.unwritten = Unwritten()
+    """The fake GPU's `Observer`. Its findings go to `report`."""
+
+    def __init__(self, report: Callable[[Iterable[Finding]], None]) -> None:
+        self.report = report
+        self.unwritten, self.unknown, self.history = Unwritten(), unknown.Unknown(), History()
         self.outputs = Outputs(self.unwritten)
         # A kernel may get a `data_ptr()` in a table, so each storage that gave one out is kept
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
         self._addressed: Any = ByIdentity()
         self._calls_by_line: Counter[str] = Counter()
 
-    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> Iterator[Finding]:
+    def lose(self, tensor: torch.Tensor, cause: str) -> None:
+        """From now on the values of a tensor are unknown, and so is which of them are written."""
+        if is_plain(tensor):
+            self.unknown.add(tensor, cause)
+            self.outputs.forget(tensor)
+
+    def answer(self, function: Any, args: Any) -> Any:
+        """Print an unknown tensor as such, and pass an assertion on one, or else stop there."""
+        __tracebackhide__ = True
+        name = getattr(function, "__name__", "")
+        if not self.unknown or not (cause := self.unknown.cause(tensors_in(args))):
+            return NotImplemented
+        if name in ("__repr__", "__format__"):
+            return f"<unknown, of shape {tuple(args[0].shape)}>" if args[0].ndim else "<unknown>"
+        if name not in _TAKING_VALUES:
+            return NotImplemented
+        site = callers_site()
+        passing = unknown.answer_that_passes(name, site)
+        self.report([(unknown.needed if passing is None else unknown.assumed)(cause, site)])
+        return passing
+
+    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        __tracebackhide__ = True
         if function is torch.Tensor.data_ptr and is_plain(tensor := args[0]):
             line = callers_site().name
             self._calls_by_line[line] += 1
             call = f", call {count}" if (count := self._calls_by_line[line]) > 1 else ""
             name = f"(the data_ptr() of {line}{call})"
             self._addressed[tensor.untyped_storage()] = name, tensor.dtype
-        return self.outputs.called(function, args, kwargs, result)
+        self.report(self.outputs.called(function, args, kwargs, result))
+
+    def operate(self, operation: Operation) -> Any:
+        __tracebackhide__ = True
+        cause = self.unknown.cause(operation.reads)
+        if cause and operation.needs_values:
+            self.report([unknown.needed(cause, callers_site())])
+        result = operation.allocate() if cause else operation.run()
+        written = [*filter(is_plain, operation.writes(result))]
+        for tensor in written:
+            if cause:
+                self.lose(tensor, cause)
+            elif self.unknown:
+                self.unknown.overwritten(tensor)
+            self.unwritten.overwritten(tensor)
+        self.report(self.history.operated(operation, written))
+        return result
+
+    def addressed(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each whole storage whose `data_ptr()` the program has taken, with a name for it."""
+        for storage, (name, dtype) in list(self._addressed.items()):
+            yield name, torch.empty(0, dtype=dtype).set_(storage)
 
     def tensor_at(self, address: int) -> tuple[str, torch.Tensor] | None:
         """The whole storage that holds an address, if the program took its `data_ptr()`."""
-        for storage, (name, dtype) in list(self._addressed.items()):
-            whole = torch.empty(0, dtype=dtype).set_(storage)
+        for name, whole in self.addressed():
             if 0 <= address - whole.data_ptr() < whole.nbytes:
                 return name, whole
         return None

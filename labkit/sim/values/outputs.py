@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.functions import first_line
 from labkit.sim.internals.tensors import is_plain, tensors_in
@@ -63,11 +64,14 @@ class Outputs:
         # What to say of each output that has gaps, if nothing ever looks at it.
         self._unjudged: dict[Allocation, Finding] = {}
 
-    def launched(self, launch: LaunchRecord, configuration: str | None) -> None:
+    def launched(self, launch: LaunchRecord, configuration: str | None) -> Iterator[Finding]:
         for buffer in launch.buffers:
             if not (allocation := self._unwritten.allocation(buffer.tensor)):
                 continue
             accesses = launch.select(buffer.name)
+            if not allocation.is_filled:
+                yield from (_unwatched(launch, access, allocation) for access in accesses[:1])
+                continue
             allocation.is_workspace |= any(access.kind == "load" for access in accesses)
             writes = [access for access in accesses if access.kind != "load"]
             if writes or allocation not in self._writers:
@@ -77,6 +81,10 @@ class Outputs:
                 self._unjudged.pop(allocation, None)
                 if writes and (found := gaps(buffer.tensor)) is not None and not found.all():
                     self._unjudged[allocation] = writer.finding(allocation, _describe(found))
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        if allocation := self._unwritten.forget(tensor):
+            self._unjudged.pop(allocation, None)
 
     def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> Iterator[Finding]:
         """Follow one call of PyTorch's."""
@@ -89,7 +97,7 @@ class Outputs:
             takes_example = name == "to" or name.endswith("_as")  # of a type or a shape
             used = args[:1] if takes_example else (*args, *kwargs.values())
             for tensor in filter(is_plain, tensors_in(used)):
-                if allocation := self._unwritten.allocation(tensor):
+                if (allocation := self._unwritten.allocation(tensor)) and allocation.is_filled:
                     target = args[0] if name == "__setitem__" else result
                     yield from self._used(allocation, tensor, name, target)
 
@@ -119,6 +127,15 @@ class Outputs:
             finding = self._unjudged.pop(allocation)
             if not allocation.is_workspace:
                 yield finding
+
+
+def _unwatched(launch: LaunchRecord, access: Access, allocation: Allocation) -> Finding:
+    text = (
+        f"{launch.name} {VERBS[access.kind]} {access.argument}, from {allocation.origin}, which is "
+        f"too large to watch for parts that are unwritten.\n{access.site}\nTo check that, run it "
+        "on smaller tensors too."
+    )
+    return Finding("unwatched", text, access.site, access.argument)
 
 
 def _describe(gaps: Mask) -> str:

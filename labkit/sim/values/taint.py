@@ -45,6 +45,22 @@ _WORDINGS = {
         "Give the load other= (a block pointer takes padding_option=), or keep those lanes out "
         "with a mask or tl.where.",
     ),
+    Taint.WRAPPED: _Wording(
+        "integer-overflow",
+        "has a product that is too large for 32 bits: {}.",
+        "Convert a factor first, as in tl.program_id(0).to(tl.int64).",
+    ),
+    Taint.NARROWED: _Wording(
+        "integer-overflow",
+        "turns {}, a type with too few bits.",
+        "Use a wider type, or clamp the value first. If only its low bits count, say so with &.",
+    ),
+    Taint.BY_ZERO: _Wording(
+        "not-finite",
+        "makes {} by a division by zero.",
+        "If the divisor should never be zero, mend it. If it may be, as for an empty row, guard it "
+        "with tl.where(divisor == 0, 1, divisor).",
+    ),
     Taint.POLE: _NOT_FINITE,
     Taint.OVERFLOW: _NOT_FINITE,
     Taint.HIDDEN_OVERFLOW: _NOT_FINITE._replace(cause="makes {}, which a later step hides."),
@@ -52,6 +68,18 @@ _WORDINGS = {
     Taint.HINT: _FALSE_HINT._replace(certain=True),
     Taint.UNWRITTEN: _UNWRITTEN,  # only copied so far, and the copy may never be used
     Taint.FROM_UNWRITTEN: _UNWRITTEN._replace(certain=True),
+    Taint.UNSET_SHARED: _UNWRITTEN._replace(
+        cure="Shared memory starts with what other programs left in it. Store to it first, and "
+        "then call tl.debug_barrier().",
+        certain=True,
+    ),
+    Taint.BY_THREAD: _Wording(
+        "unsupported",
+        "has inline PTX that gives the threads that hold one element different results, which the "
+        "simulator cannot follow outside that PTX.",
+        "Use the result within the same text, or give the call a block with an element for each "
+        "thread, as from tl.arange(0, 32 * num_warps).",
+    ),
 }
 
 
@@ -71,6 +99,8 @@ class _Machine(Protocol):
 
     def report(self, finding: Finding) -> None: ...
 
+    def unknown_reaches(self, result: str) -> None: ...
+
 
 class Taints:
     """One launch's `contract.Taints`."""
@@ -89,8 +119,12 @@ class Taints:
         return taint << TAINT_SHIFT | self._numbers[taint, site]
 
     def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
-        machine = self._machine
-        for mark in sorted(set(marks[marks > 0].tolist()) - self._reported, reverse=True):
+        machine, unknown = self._machine, marks >= Taint.UNKNOWN << TAINT_SHIFT
+        if unknown.any():
+            machine.unknown_reaches(result)
+        least = Taint.NARROWED if result == "value" else Taint.WRAPPED
+        found = set(marks[(marks >= least << TAINT_SHIFT) & ~unknown].tolist())
+        for mark in sorted(found - self._reported, reverse=True):
             self._reported.add(mark)
             wording = _WORDINGS[Taint(mark >> TAINT_SHIFT)]
             program, site, details = self._origins[_LAST - (mark & _LAST)]
@@ -106,6 +140,6 @@ class Taints:
                 reaches_at=here,
                 certain=wording.certain and self._on_fake_gpu,
             )
-            if finding.certain:
+            if finding.certain or finding.kind == "unsupported":
                 raise Stop(finding)
             machine.report(finding)

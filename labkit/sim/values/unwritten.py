@@ -24,6 +24,7 @@ _WORD = 4  # bytes: a narrower integer could hold the pattern by chance, so its 
 @dataclass(eq=False)
 class Allocation:
     origin: str  # such as "torch.empty at train.py:12"
+    is_filled: bool = True  # if it is too large for the pattern, nothing is known of its gaps
     is_workspace: bool = False  # whether a kernel has loaded from it
 
 
@@ -32,10 +33,22 @@ class Unwritten:
         self._allocations: Any = ByIdentity()  # by storage
 
     def allocated(self, tensor: torch.Tensor, origin: str) -> None:
-        if 0 < tensor.untyped_storage().nbytes() <= _LARGEST:
+        size = tensor.untyped_storage().nbytes()
+        if 0 < size <= _LARGEST:
             memory = _memory(tensor)
-            memory[0::2], memory[1::2] = _PATTERN
-            self.watch(tensor, Allocation(origin))
+            memory[: size // 2 * 2].view(np.uint16).fill(int.from_bytes(_PATTERN, "little"))
+            memory[size // 2 * 2 :] = _PATTERN[0]
+        if size:
+            self.watch(tensor, Allocation(origin, is_filled=size <= _LARGEST))
+
+    def overwritten(self, tensor: torch.Tensor) -> None:
+        """PyTorch has written to it. An allocation with no pattern is then done with, if whole."""
+        if tensor.nbytes > _LARGEST and tensor.nbytes == tensor.untyped_storage().nbytes():
+            self.forget(tensor)
+
+    def forget(self, tensor: torch.Tensor) -> Allocation | None:
+        found: Allocation | None = self._allocations.pop(tensor.untyped_storage(), None)
+        return found
 
     def watch(self, tensor: torch.Tensor, allocation: Allocation) -> None:
         self._allocations[tensor.untyped_storage()] = allocation
@@ -59,7 +72,7 @@ class Unwritten:
     def find(self, access: Access, dtype: np.dtype[Any]) -> tuple[Mask, str] | None:
         """The lanes of an access that are at unwritten memory, if any are, and the first's name."""
         buffer = access.buffer
-        if not (allocation := self.allocation(buffer.tensor)):
+        if not (allocation := self.allocation(buffer.tensor)) or not allocation.is_filled:
             return None
         offsets = access.byte_offsets
         lanes = _still_filled(buffer.tensor, offsets, dtype.itemsize, dtype.kind in "fV")

@@ -1,6 +1,20 @@
 """A fake GPU: the memory is the CPU's, and PyTorch and Triton answer as they would on a card."""
 
 from labkit.sim.internals.fake_gpu.lifetime import opened
+from labkit.sim.internals.fake_gpu.operations import Operation
+from labkit.sim.internals.fake_gpu.placement import PINNED, place_of, storage_of
 from labkit.sim.internals.fake_gpu.state import Observer, is_in_use, unseen
+from labkit.sim.internals.fake_gpu.streams import Moment, current_stream
 
-__all__ = ["Observer", "is_in_use", "opened", "unseen"]
+__all__ = [
+    "PINNED",
+    "Moment",
+    "Observer",
+    "Operation",
+    "current_stream",
+    "is_in_use",
+    "opened",
+    "place_of",
+    "storage_of",
+    "unseen",
+]

@@ -1,8 +1,9 @@
 """One torch call, run on the CPU, with its results placed where a GPU would have left them."""
 
 import re
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,56 +11,85 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from labkit.sim.internals.fake_gpu import autocast
-from labkit.sim.internals.fake_gpu.placement import PINNED, gpu_of, mark, place_of, put, storage_of
-from labkit.sim.internals.fake_gpu.state import as_device, gpu_index, index_or_current, unseen
+from labkit.sim.internals.fake_gpu import autocast, cpu_gaps, operators
+from labkit.sim.internals.fake_gpu.placement import (
+    PINNED,
+    gpu_at,
+    gpu_of,
+    place_new,
+    place_of,
+    put,
+    storage_of,
+)
+from labkit.sim.internals.fake_gpu.state import (
+    Call,
+    as_device,
+    gpu_index,
+    index_or_current,
+    selected,
+    unseen,
+)
+from labkit.sim.internals.fake_gpu.streams import current_stream
 from labkit.sim.internals.tensors import tensors_in
 
 _CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
+_BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _AFTER_THE_DEVICE = re.compile(r",\s+(size|dtype|grad_fn|requires_grad)=|\)$")
+_COPY = "A copy between the CPU and the GPU"
+
+
+@contextmanager
+def making(call: Call | None) -> Iterator[None]:
+    outer, selected.call = selected.call, call
+    try:
+        yield
+    finally:
+        selected.call = outer
 
 
 def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     if special := _SPECIAL.get(function):
-        return special(*args, **kwargs)
+        with making(Call()):
+            return special(*args, **kwargs)
     device = kwargs.get("device")
     constructs = function in _device_constructors()
     if constructs and device is None:
         device = _default_device()
     with unseen():
-        inputs = [storage_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
+        tensors = [*tensors_in((*args, *kwargs.values()))]
+        inputs = [storage_of(tensor) for tensor in tensors]
+        on_host = [storage_of(t) for t in tensors if gpu_at(storage_of(t)) is None and t.ndim]
     if device is not None:
         place = gpu_index(device)
         kwargs = kwargs if place is None else kwargs | {"device": "cpu"}
     elif constructs and not (function in _CONVERTERS and args and torch.is_tensor(args[0])):
         place = None
     else:
-        place = next((p for p in map(place_of, inputs) if p not in (None, PINNED)), None)
-    casts = place is not None and torch.is_autocast_enabled("cuda")
+        place = next((gpu for gpu in map(gpu_at, inputs) if gpu is not None), None)
+    casts, call = place is not None and torch.is_autocast_enabled("cuda"), function
+    if place is not None:
+        operators.report_if_passed_over(function)
+        if getattr(function, "__name__", "").startswith("fft_"):
+            call = partial(cpu_gaps.fft, function)
+        if function in _CONVERTERS and len(on_host) == len(inputs):
+            current_stream(place).synchronize(_COPY)
     if kwargs.get("pin_memory"):
         kwargs, place = kwargs | {"pin_memory": False}, PINNED
-    if casts:
-        args = autocast.widened(function, args)
-    with autocast.on_the_cpu() if casts else nullcontext():
-        result = function(*args, **kwargs)
-    with unseen():
+    context = Call(None if place == PINNED else place, (*on_host,))
+    with making(context), autocast.on_the_cpu() if casts else nullcontext():
+        result = call(*(autocast.widened(function, args) if casts else args), **kwargs)
         if device is not None and function in (torch.as_tensor, torch.asarray):
             # They share the memory of a tensor or an array wherever they can.
             borrowed = not inputs and not result.untyped_storage().resizable()
             if borrowed or storage_of(result) in inputs:
-                result = _moved(result, result, place)
-        if place is not None:
+                result = _moved(result, lambda: result, place)
+    with unseen():
+        if place is not None and function not in _BACKWARDS:
             place_new(result, place, inputs)
+        if device is not None and isinstance(result, Tensor) and storage_of(result) not in inputs:
+            put(result, place)  # the operators have placed it with their inputs
     return result
-
-
-def place_new(result: Any, place: int, inputs: list[object]) -> None:
-    """A view of an input, or an input that was written, stays where it is."""
-    for tensor in tensors_in([result]):
-        storage = storage_of(tensor)
-        if place_of(storage) is None and tensor.is_cpu and all(storage is not s for s in inputs):
-            mark(storage, place)
 
 
 def _default_device() -> torch.device | None:
@@ -71,21 +101,28 @@ def _gradient_goes_back(copy: Tensor, gpu: int | None) -> None:
     """The gradient of a copy between devices is copied in turn, to the `gpu` of its source."""
 
     def copy_back(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Any, ...]:
-        with unseen():
+        with torch._C.DisableTorchFunction():
             copies = tuple(None if each is None else each.clone() for each in gradients)
         for each in copies:
             put(each, gpu)
+        selected.gradients_gpu = gpu
         return copies
 
     if copy.grad_fn:
         copy.grad_fn.register_hook(copy_back)
 
 
-def _moved(source: Tensor, converted: Tensor, gpu: int | None) -> Tensor:
-    with unseen():
-        if gpu_of(source) != gpu:
+def _moved(
+    source: Tensor, convert: Callable[[], Tensor], gpu: int | None, non_blocking: bool = False
+) -> Tensor:
+    """The result of `convert()`, on `gpu`. It is a copy if the source is on another device."""
+    with making(Call(gpu)):
+        converted, start = convert(), gpu_of(source)
+        if start != gpu:
             converted = source.clone() if converted is source else converted
-            _gradient_goes_back(converted, gpu_of(source))
+            _gradient_goes_back(converted, start)
+    if start != gpu and None in (start, gpu) and not non_blocking:
+        current_stream(gpu if start is None else start).synchronize(_COPY)
     if converted is not source:
         put(converted, gpu)
     return converted
@@ -99,11 +136,12 @@ def _to(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         gpu = gpu_of(tensor)
     elif (gpu := gpu_index(target)) is not None:
         args, kwargs = (("cpu", *args[1:]), kwargs) if args else ((), kwargs | {"device": "cpu"})
-    return _moved(tensor, tensor.to(*args, **kwargs), gpu)
+    non_blocking = kwargs.get("non_blocking") or any(arg is True for arg in args[1:3])
+    return _moved(tensor, partial(tensor.to, *args, **kwargs), gpu, non_blocking)
 
 
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **layout: Any) -> Tensor:
-    return _to(tensor, index_or_current(device), **layout)
+    return _to(tensor, index_or_current(device), non_blocking=non_blocking, **layout)
 
 
 def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
@@ -114,7 +152,7 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tens
         name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
         gpu = index_or_current(gpu) if ".cuda." in name else None
         dtype = name.replace(".cuda.", ".")
-    return _moved(tensor, tensor.type(dtype), gpu)
+    return _moved(tensor, lambda: tensor.type(dtype), gpu, non_blocking)
 
 
 def _device(tensor: Tensor) -> torch.device:
@@ -135,8 +173,27 @@ def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
     return pinned
 
 
+def _fetched(tensor: Tensor) -> Tensor:
+    """A tensor whose values the host is about to read, which waits for them as a copy does."""
+    if (gpu := gpu_of(tensor)) is not None:
+        current_stream(gpu).synchronize(_COPY)
+    return tensor
+
+
+def _to_numpy(function: Any) -> Callable[..., Any]:
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (gpu := gpu_of(tensor)) is not None and not kwargs.get("force"):
+            raise TypeError(
+                f"can't convert cuda:{gpu} device type tensor to numpy. Use Tensor.cpu() to copy "
+                "the tensor to host memory first."
+            )
+        return function(_to(tensor, "cpu"), *args, **kwargs)
+
+    return call
+
+
 def _repr(tensor: Tensor, **options: Any) -> str:
-    text = Tensor.__repr__(tensor, **options)
+    text = Tensor.__repr__(_fetched(tensor), **options)
     if (gpu := gpu_of(tensor)) is None:
         return str(text)
     return _AFTER_THE_DEVICE.sub(rf", device='cuda:{gpu}'\g<0>", text, count=1)
@@ -179,7 +236,8 @@ _SPECIAL: dict[object, Callable[..., Any]] = {
     Tensor.type_as: lambda tensor, other: _to(tensor, other),
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
-    Tensor.record_stream: lambda tensor, stream: None,
+    Tensor.tolist: lambda tensor: _fetched(tensor).tolist(),
+    **{function: _to_numpy(function) for function in (Tensor.numpy, Tensor.__array__)},
     Tensor.__repr__: _repr,
     Tensor.__format__: _format,
     torch.device: _naming_a_gpu(torch.device),

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from labkit.sim.internals.fake_gpu import devices, placement, streams
+from labkit.sim.internals.fake_gpu import devices, graphs, placement, streams
 from labkit.sim.internals.fake_gpu.state import (
     DEVICES,
     Replacements,
@@ -20,6 +20,7 @@ from labkit.sim.internals.fake_gpu.state import (
     gpu_index,
     gpus,
     index_or_current,
+    note,
     selected,
 )
 from labkit.sim.internals.patching import changed
@@ -78,11 +79,12 @@ def _device_module(device: Any = None) -> Any:
 
 def _uncompiled(model: Any = None, **options: object) -> Any:
     """Inductor would compile for a GPU and launch past the simulator."""
+    note("uncompiled", "torch.compile left its function as it is, so it generated no kernels.")
     return _uncompiled if model is None else model
 
 
 _DOING_NOTHING = (
-    *("init", "synchronize", "empty_cache", "ipc_collect", "seed", "seed_all", "_sleep"),
+    *("init", "empty_cache", "ipc_collect", "seed", "seed_all", "_sleep"),
     *("reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_sync_debug_mode"),
 )
 _CUDA: dict[str, Any] = {
@@ -95,12 +97,12 @@ _CUDA: dict[str, Any] = {
     "device_of": devices.DeviceOf,
     "get_device_properties": devices.properties,
     "get_device_name": lambda device=None: devices.properties(device).name,
-    "get_device_capability": lambda device=None: divmod(gpus[-1].arch, 10),
-    "get_arch_list": lambda: [f"sm_{gpus[-1].arch}"],
+    "get_device_capability": lambda device=None: divmod(gpus[-1].card.arch, 10),
+    "get_arch_list": lambda: [f"sm_{gpus[-1].card.arch}"],
     "is_bf16_supported": lambda including_emulation=True: (
-        including_emulation or gpus[-1].arch >= 80
+        including_emulation or gpus[-1].card.arch >= 80
     ),
-    "is_tf32_supported": lambda: gpus[-1].arch >= 80,
+    "is_tf32_supported": lambda: gpus[-1].card.arch >= 80,
     "Stream": streams.Stream,
     "Event": streams.Event,
     "stream": streams.StreamContext,
@@ -108,10 +110,11 @@ _CUDA: dict[str, Any] = {
     "current_stream": streams.current_stream,
     "default_stream": streams.default_stream,
     "set_stream": streams.set_stream,
-    "CUDAGraph": streams.Graph,
-    "graph": streams.Capture,
-    "graph_pool_handle": streams.pool_handle,
-    "is_current_stream_capturing": lambda: selected.capturing,
+    "synchronize": streams.synchronize,
+    "CUDAGraph": graphs.Graph,
+    "graph": graphs.Capture,
+    "graph_pool_handle": graphs.pool_handle,
+    "is_current_stream_capturing": lambda: streams.current_stream().is_capturing(),
     "make_graphed_callables": lambda callables, *args, **options: callables,
     **dict.fromkeys(("memory_allocated", "memory_reserved"), _allocated),
     **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _peak),
@@ -194,5 +197,6 @@ def replacements() -> Replacements:
     }
     return found | {
         (torch.cuda, "default_generators"): (torch.default_generator,) * DEVICES,
+        (torch.Tensor, "record_stream"): answer(None),  # PyTorch's own takes only a real stream
         (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
     }

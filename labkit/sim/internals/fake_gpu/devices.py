@@ -4,7 +4,6 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.sim.cards import CARDS
 from labkit.sim.internals.fake_gpu.placement import gpu_of
 from labkit.sim.internals.fake_gpu.state import gpu_index, gpus, index_or_current, selected
 
@@ -36,13 +35,12 @@ class Properties:
 
 
 def properties(device: Any = None) -> Properties:
-    arch = gpus[-1].arch
-    card = CARDS[arch]
-    name = f"NVIDIA {card.name.partition(' ')[2]} (fake)"
+    card = gpus[-1].card
+    name = f"NVIDIA {card.model} (fake)"
     return Properties(
         name=name,
-        major=arch // 10,
-        minor=arch % 10,
+        major=card.arch // 10,
+        minor=card.arch % 10,
         total_memory=card.memory_gib << 30,
         multi_processor_count=card.sms,
         max_threads_per_multi_processor=32 * card.warps,

@@ -9,9 +9,17 @@ import torch
 from torch.utils import _device
 from torch.utils import _triton as torch_on_triton
 
-from labkit.sim.cards import arch_number
-from labkit.sim.internals.fake_gpu import cuda, mode, operators, placement, self_test, triton_driver
-from labkit.sim.internals.fake_gpu.state import FakeGpu, Observer, gpus, selected, timed
+from labkit.sim.cards import card_of
+from labkit.sim.internals.fake_gpu import (
+    cuda,
+    mode,
+    placement,
+    processes,
+    self_test,
+    streams,
+    triton_driver,
+)
+from labkit.sim.internals.fake_gpu.state import FakeGpu, Observer, gpus, selected
 from labkit.sim.internals.patching import Patch, despite_interrupt
 
 _lock = threading.RLock()
@@ -32,23 +40,25 @@ def opened(arch: str, observer: Observer) -> Iterator[None]:
 
 @contextmanager
 def _opened(arch: str, observer: Observer) -> Iterator[None]:
-    gpu, restore_thread = FakeGpu(arch_number(arch), observer), _remember_thread()
+    gpu, restorers = FakeGpu(card_of(arch), observer), [_remember_thread()]
     try:
         with _lock:
             gpus.append(gpu)
             if not _patches:
                 found = cuda.replacements() | mode.replacements() | placement.replacements()
-                _patches.append(Patch(found | triton_driver.replacements(timed)))
+                found |= processes.replacements() | triton_driver.replacements()
+                _patches.append(Patch(found))
                 _patches[0].apply()
             _forget_the_card()
-        mode.watch()
+        restorers.append(mode.watch())
         yield
     finally:
-        despite_interrupt(partial(_close, gpu, restore_thread))
+        despite_interrupt(partial(_close, gpu, restorers))
 
 
-def _close(gpu: FakeGpu, restore_thread: Callable[[], None]) -> None:
-    restore_thread()
+def _close(gpu: FakeGpu, restorers: list[Callable[[], None]]) -> None:
+    for restore in restorers:
+        restore()
     with _lock:
         if gpu in gpus:
             gpus.remove(gpu)
@@ -56,21 +66,20 @@ def _close(gpu: FakeGpu, restore_thread: Callable[[], None]) -> None:
             for patch in _patches:
                 patch.restore()
             _patches.clear()
-            operators.forget()
             placement.forget()
+            streams.forget()
         _forget_the_card()
 
 
 def _remember_thread() -> Callable[[], None]:
-    """Gives a function that brings back this thread's modes, default device and selections."""
+    """Gives a function that brings back this thread's default device and selections."""
     default_device = Patch(
         {(torch._GLOBAL_DEVICE_CONTEXT, "device_context"): None, (_device, "CURRENT_DEVICE"): None},
         adds=["device_context"],
     )
-    modes, selections = mode.stack(), dict(vars(selected))
+    selections = dict(vars(selected))
 
     def restore() -> None:
-        mode.set_stack(modes)
         default_device.restore()
         vars(selected).update(selections)
 

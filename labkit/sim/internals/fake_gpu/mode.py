@@ -1,4 +1,4 @@
-"""The mode that sees the program's torch calls, and the places that it has to be carried into.
+"""The function mode, which sees the program's torch calls, and the places that it is carried into.
 
 PyTorch keeps modes by thread, and sets one aside while it handles a call. So a new thread, a
 backward pass and the body of a custom operator would each run without it.
@@ -15,11 +15,11 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from labkit.sim.internals.fake_gpu import calls, operators
+from labkit.sim.internals.fake_gpu import calls, dispatch, operators, streams
 from labkit.sim.internals.fake_gpu.devices import Device
-from labkit.sim.internals.fake_gpu.placement import gpu_of, put, storage_of
+from labkit.sim.internals.fake_gpu.placement import gpu_of, put
 from labkit.sim.internals.fake_gpu.state import Replacements, gpus, selected, unseen
 from labkit.sim.internals.tensors import tensors_in
 
@@ -30,8 +30,12 @@ class _Mode(TorchFunctionMode):
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if not gpus:  # this thread has outlived the fake GPU
+        if not gpus or dispatch.is_tracing():  # a thread may outlive the fake GPU
             return function(*args, **kwargs)
+        observer = gpus[-1].observer
+        with unseen():
+            if (result := observer.answer(function, args)) is not NotImplemented:
+                return result
         custom = isinstance(function, OpOverload | OpOverloadPacket) and operators.custom(function)
         if custom:
             with watching():
@@ -39,8 +43,7 @@ class _Mode(TorchFunctionMode):
         else:
             result = calls.run(function, args, kwargs)
         with unseen():
-            for gpu in gpus[-1:]:
-                gpu.observer.called(function, args, kwargs, result)
+            observer.called(function, args, kwargs, result)
         return result
 
 
@@ -51,28 +54,38 @@ def stack() -> list[Any]:
     return list(_get_current_function_mode_stack())
 
 
-def set_stack(modes: list[Any]) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+def watch() -> Callable[[], None]:
+    """Put this thread on the fake GPU. Gives a function that brings back its modes as they were."""
+    modes, was_on = stack(), selected.on_fake_gpu
+    adds_dispatch = not was_on and _DISPATCH not in _get_current_dispatch_mode_stack()
 
+    def restore() -> None:
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+        while adds_dispatch and _DISPATCH in _get_current_dispatch_mode_stack():
+            torch._C._pop_torch_dispatch_stack(None)
+        selected.on_fake_gpu = was_on
 
-def watch() -> None:
     selected.on_fake_gpu = True
-    if _MODE not in stack():
+    if _MODE not in modes:
         torch._C._push_on_torch_function_stack(_MODE)
+    if adds_dispatch:
+        torch._C._push_on_torch_dispatch_stack(_DISPATCH)
+    return restore
 
 
 @contextmanager
 def watching() -> Iterator[None]:
-    before, was_on = stack(), selected.on_fake_gpu
+    restore = watch()
     try:
-        watch()
         yield
     finally:
-        set_stack(before)
-        selected.on_fake_gpu = was_on
+        restore()
+
+
+_DISPATCH = dispatch.Mode(watching)
 
 
 def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,33 +107,6 @@ def _watched_unless_in_a_pool(start: Callable[[Any], None]) -> Callable[[Any], N
     return call
 
 
-class _PlacingGradients(TorchDispatchMode):
-    """Autograd computes gradients in C++, where only a dispatch mode sees them being made."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would import the whole of torch.compile
-
-    def __torch_dispatch__(
-        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        # While `_Mode` handles a call it is off the stack, and it then places the results itself.
-        if _MODE not in stack() or (
-            isinstance(operator, OpOverload) and operators.custom(operator)
-        ):
-            return operator(*args, **kwargs)
-        with unseen():
-            result = operator(*args, **kwargs)
-            inputs = list(tensors_in((*args, *kwargs.values())))
-            if (gpu := _first_gpu(inputs)) is not None:
-                calls.place_new(result, gpu, [storage_of(tensor) for tensor in inputs])
-        return result
-
-
 def _first_gpu(values: Any) -> int | None:
     return next((gpu for gpu in map(gpu_of, tensors_in(values)) if gpu is not None), None)
 
@@ -131,7 +117,9 @@ def _placing_gradients(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         for output, gradient in zip(outputs, gradients, strict=False):
             if (gpu := _first_gpu([output])) is not None:
                 put(gradient, gpu)
-        with watching(), _PlacingGradients():
+                streams.await_every_stream(gpu)
+            selected.gradients_gpu = gpu
+        with watching(), calls.making(None):
             return run_backward(outputs, gradients, *args, **kwargs)
 
     return call

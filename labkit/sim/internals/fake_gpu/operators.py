@@ -1,17 +1,13 @@
 """Operators from `torch.library`, whose bodies are Python that launches kernels."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from labkit.sim.internals.fake_gpu.calls import place_new
-from labkit.sim.internals.fake_gpu.placement import gpu_of, storage_of
-from labkit.sim.internals.fake_gpu.state import unseen
-from labkit.sim.internals.tensors import tensors_in
-
-_lent: dict[str, torch.library.Library] = {}  # CUDA bodies that are registered for the CPU too
+from labkit.sim.internals.fake_gpu.state import report
 
 
 def custom(function: Any) -> Any:
@@ -26,25 +22,42 @@ def custom(function: Any) -> Any:
 def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Straight to the dispatcher, so that a mode sees the calls of the body and not this one."""
     __tracebackhide__ = True
-    tensors = list(tensors_in((*args, *kwargs.values())))
-    gpu = next((gpu for gpu in map(gpu_of, tensors) if gpu is not None), None)
-    if gpu is not None:
-        _lend_cuda_body(operator.name())
-    result = torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
-    if gpu is not None and operator.name() not in OPDEFS:  # it may be C++, which no mode sees
-        with unseen():
-            place_new(result, gpu, [storage_of(tensor) for tensor in tensors])
-    return result
+    return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
 
-def _lend_cuda_body(name: str) -> None:
-    bodies = OPDEFS[name]._backend_fns if name in OPDEFS else {}
-    if "cuda" in bodies and "cpu" not in bodies and name not in _lent:
-        _lent[name] = torch.library.Library(name.partition("::")[0], "FRAGMENT")
-        _lent[name].impl(name, bodies["cuda"], "CPU")
+def python_body(operator: Any, on_gpu: bool) -> DispatchKey | None:
+    """The dispatch key under which the program has registered a body for this call, if it has."""
+
+    def has(key: str) -> bool:
+        return f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls
+
+    if on_gpu and has("CUDA"):
+        return DispatchKey.CUDA
+    if custom(operator) and (has("CPU") or has("CompositeExplicitAutograd")):
+        return DispatchKey.CPU
+    return None
 
 
-def forget() -> None:
-    for library in _lent.values():
-        library._destroy()
-    _lent.clear()
+def report_if_passed_over(function: Any) -> None:
+    """Say so if a call has a CUDA body that the fake GPU cannot reach."""
+    name = getattr(function, "__name__", "").strip("_")
+    if name in _composites_with_cuda_bodies(len(torch.library._impls)):
+        report(
+            "not-run",
+            f"The kernel that is registered for aten::{name} on CUDA was not run. On the CPU, "
+            "PyTorch takes that operator apart into others before the fake GPU sees it.",
+            "To check it, call the function that was registered.",
+        )
+
+
+@lru_cache(1)
+def _composites_with_cuda_bodies(registrations: int) -> frozenset[str]:
+    """It is worked out again whenever the number of `registrations` changes."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return frozenset(
+        name.partition(".")[0].strip("_")
+        for namespace, name, key in (each.split("/") for each in torch.library._impls)
+        if (namespace, key) == ("aten", "CUDA")
+        and torch._C._dispatch_has_kernel(f"aten::{name}")
+        and has(f"aten::{name}", "CompositeImplicitAutograd")
+    )

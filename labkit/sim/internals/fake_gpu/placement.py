@@ -7,6 +7,7 @@ import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from labkit.sim.internals.fake_gpu.state import DEVICES, Replacements, gpu_index, unseen
+from labkit.sim.internals.tensors import tensors_in
 
 PINNED = -1  # a place on the host
 _GRANULE = 512  # bytes: PyTorch's allocator hands out multiples of it
@@ -38,10 +39,21 @@ def place_of(storage: object) -> int | None:
     return None if found is None else found.place
 
 
+def gpu_at(storage: object) -> int | None:
+    return None if (place := place_of(storage)) == PINNED else place
+
+
 def gpu_of(tensor: torch.Tensor) -> int | None:
     with unseen():
-        place = place_of(storage_of(tensor))
-    return None if place == PINNED else place
+        return gpu_at(storage_of(tensor))
+
+
+def place_new(result: Any, place: int, inputs: list[object]) -> None:
+    """A view of an input, or an input that was written, stays where it is."""
+    for tensor in tensors_in([result]):
+        storage = storage_of(tensor)
+        if place_of(storage) is None and tensor.is_cpu and all(storage is not s for s in inputs):
+            mark(storage, place)
 
 
 def put(tensor: object, place: int | None) -> None:

@@ -17,11 +17,19 @@ from labkit.sim.internals.fake_gpu.state import Observer
 from labkit.sim.internals.patching import changed
 
 
-class _Nobody:
-    def called(self, *_: object) -> None:
-        """The test's own calls are of no interest."""
+class Bystander:
+    """An observer that lets everything run, and keeps nothing."""
 
-    timed = called
+    def answer(self, *_: object) -> Any:
+        return NotImplemented
+
+    def called(self, *_: object) -> None:
+        pass
+
+    def operate(self, operation: Any) -> Any:
+        return operation.run()
+
+    report = called
 
 
 @cache
@@ -43,7 +51,7 @@ def run_once(opened: Callable[[str, Observer], AbstractContextManager[None]]) ->
             note("a backward pass", gradient)
             return gradient
 
-    apply, nobody = Probe.apply, _Nobody()
+    apply, nobody = Probe.apply, Bystander()
     with opened("sm_90", nobody), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(2, device="cuda", requires_grad=True)
         (2 * apply(x)).sum().backward()

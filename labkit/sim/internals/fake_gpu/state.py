@@ -1,12 +1,16 @@
 """Which fake GPUs are open, and what each thread has selected on them."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+
+from labkit.sim.cards import Card
+from labkit.sim.findings import Finding
+from labkit.sim.source import callers_site
 
 DEVICES = 4
 
@@ -14,25 +18,41 @@ Replacements = dict[tuple[Any, str], Any]  # by owner and attribute
 
 
 class Observer(Protocol):
-    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """The program called torch, on any thread. This runs as if inside `unseen()`."""
+    """Follows the program's use of PyTorch, on any thread. Each method runs inside `unseen()`."""
 
-    def timed(self, name: str) -> None:
-        """The program asked for a time, or replayed a graph, and nothing was measured."""
+    def answer(self, function: Any, args: Any) -> Any:
+        """What a call is to give without being made, or else `NotImplemented`."""
+
+    def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """A call has been made."""
+
+    def operate(self, operation: Any) -> Any:
+        """Carry out one `Operation`, of those that the calls come down to, and give its result."""
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        """Take findings, and raise for one that a GPU would refuse."""
 
 
 @dataclass(eq=False)
 class FakeGpu:
-    arch: int
+    card: Card
     observer: Observer
+
+
+class Call(NamedTuple):
+    """What the operations that make up one call of the program's need to know of it."""
+
+    gpu: int | None = None  # where its new tensors belong
+    on_host: tuple[object, ...] = ()  # the storages of its CPU arguments, other than scalars
 
 
 class _Selected(threading.local):
     def __init__(self) -> None:
         self.device = 0
         self.streams: dict[int, Any] = {}
-        self.capturing = False
         self.on_fake_gpu = False  # a thread that was running before one was opened is not
+        self.call: Call | None = None  # it is None between calls, and in a backward pass
+        self.gradients_gpu: int | None = None  # that of a backward pass's latest operation
 
 
 gpus: list[FakeGpu] = []  # innermost last
@@ -44,15 +64,35 @@ def is_in_use() -> bool:
     return bool(gpus) and selected.on_fake_gpu
 
 
-def unseen() -> AbstractContextManager[object]:
+class unseen(AbstractContextManager[None]):
     """Inside it, this thread's tensors are the CPU tensors that they really are, unobserved."""
-    return torch._C.DisableTorchFunction() if gpus else nullcontext()
+
+    def __enter__(self) -> None:
+        guards = (torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch) if gpus else ()
+        self._guards: list[Any] = [guard() for guard in guards]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def report(kind: str, problem: str, cure: str = "") -> None:
+    """Tell the observer of a finding at the program's current line."""
+    site = callers_site()
+    with unseen():
+        gpus[-1].observer.report([Finding(kind, f"{problem}\n{site}\n{cure}".strip(), site)])
+
+
+def note(kind: str, text: str) -> None:
+    """Tell the observer of a way in which the fake GPU falls short, wherever that happens."""
+    for gpu in gpus[-1:]:
+        gpu.observer.report([Finding(kind, text)])
 
 
 def timed(name: str) -> None:
-    for gpu in gpus[-1:]:
-        with unseen():
-            gpu.observer.timed(name)
+    note("untimed", f"No time was measured: with no GPU, {name} ran the work once and gave NaN.")
 
 
 def gpu_index(device: Any) -> int | None:

@@ -10,7 +10,11 @@ import triton.testing
 from triton import knobs, runtime
 from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import ty_to_cpp
+from triton.backends.nvidia.driver import CudaDriver, ty_to_cpp
+from triton.compiler import ASTSource
+
+from labkit.sim.internals.fake_gpu import streams
+from labkit.sim.internals.fake_gpu.state import report, timed
 
 
 class _Utils:
@@ -40,11 +44,35 @@ class _Cublas:
         c.copy_(a.float() @ b.float().T)
 
 
-class _Driver:
+def _refuse_direct_launch() -> None:
+    report(
+        "unsupported",
+        "A compiled kernel is launched directly, as Inductor's code does, and the simulator "
+        "follows only `kernel[grid](...)`.",
+        "Launch its @triton.jit function that way, with its block sizes as arguments.",
+    )
+
+
+def _unless_for_inductor(initialise: Callable[..., None]) -> Callable[..., None]:
+    """Inductor compiles its kernels itself, and has a launcher of its own."""
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        if sys._getframe(1).f_globals["__name__"].startswith("torch._inductor"):
+            _refuse_direct_launch()
+        initialise(*args, **kwargs)
+
+    return call
+
+
+class _Driver(CudaDriver):
     utils = _Utils()
 
-    def __init__(self, timed: Callable[[str], None]) -> None:
-        self._timed = timed
+    def __init__(self) -> None:
+        """Triton's own driver would load the CUDA library here."""
+
+    @property
+    def launcher_cls(self) -> Any:
+        _refuse_direct_launch()
 
     def is_active(self) -> bool:
         return True
@@ -98,8 +126,10 @@ class _Driver:
         __tracebackhide__ = True
         for tensor in () if grad_to_none is None else grad_to_none:
             tensor.grad = None
-        self._timed(name)
+        timed(name)
+        streams.synchronize()
         work()
+        streams.synchronize()
         if quantiles is not None:
             return math.nan if len(quantiles) == 1 else [math.nan] * len(quantiles)
         return [math.nan] if return_mode == "all" else math.nan
@@ -120,14 +150,15 @@ def _do_bench_cudagraph(
     return driver.run_once("do_bench_cudagraph", fn, grad_to_none, quantiles, return_mode)
 
 
-def replacements(timed: Callable[[str], None]) -> dict[tuple[Any, str], Any]:
-    """What to put in place, by owner and attribute. `timed` is told the name of each timer used."""
-    driver = _Driver(timed)
+def replacements() -> dict[tuple[Any, str], Any]:
+    """What to put in place, by owner and attribute."""
+    driver = _Driver()
     never = property(lambda _: False, lambda _, value: None, lambda _: None)
     found = {
         (runtime.driver, "_active"): driver,
         (runtime.driver, "_default"): driver,
         (type(knobs.runtime), "interpret"): never,
+        (ASTSource, "__init__"): _unless_for_inductor(ASTSource.__init__),
         (nvidia.cublas, "CublasLt"): _Cublas,
     }
     for ours in (_do_bench, _do_bench_cudagraph):

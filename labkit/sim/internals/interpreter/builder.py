@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from labkit.sim.internals.interpreter.contract import Array, Ints, Machine, Mask, Order
+from labkit.sim.internals.interpreter.marks import is_unknown
 from labkit.sim.internals.interpreter.numerics import Arithmetic, as_tf32, numpy_dtype
 from labkit.sim.internals.interpreter.syntax import same
 
@@ -127,7 +128,7 @@ class Builder(Arithmetic):
         route.in_descriptor = False
 
     def create_assume(self, condition: Any) -> None:
-        if not condition.data.all():
+        if not (condition.data | is_unknown(condition)).all():
             raise self.machine.fault(
                 "assertion",
                 "gives tl.assume a condition that is false. The compiler may drop code on the "

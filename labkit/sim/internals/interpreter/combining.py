@@ -10,7 +10,8 @@ import triton.language as tl
 from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
 
 from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.internals.interpreter.taint import derive, marks_of, put_marks
+from labkit.sim.internals.interpreter.marks import is_unknown, marks_of, put_marks
+from labkit.sim.internals.interpreter.taint import derive
 
 _EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in this module
 
@@ -93,5 +94,5 @@ def _disturbed(block: Any) -> Any:
 def _clear_unaffected(results: Sequence[Any], disturbed: Sequence[Any]) -> None:
     """A kernel's own combining function may pass over some lanes, as by a flag or a weight."""
     for result, other in zip(results, disturbed, strict=True):
-        affected = result.handle.data != other.handle.data
+        affected = (result.handle.data != other.handle.data) | is_unknown(result.handle)
         put_marks(result.handle, marks_of(result.handle) * affected)

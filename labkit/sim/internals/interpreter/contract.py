@@ -1,8 +1,9 @@
 """What the interpreter asks of the simulated GPU, and the terms in which it asks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +31,16 @@ def on_trip(outer: Trips, loop: Place, trip: int) -> Trips:
     return (*outer, (loop, trip)) if trip else outer
 
 
+class Spread(NamedTuple):
+    """What the lanes of an access by inline PTX stand for."""
+
+    opcode: str  # "ld", "st", "atom" or "red"
+    vector: int  # so many lanes in a row are one thread's
+    # If the threads were known, which of them made it: a column for each, and a row for each repeat.
+    # Then those have the lanes, and not the block's elements.
+    threads: Mask | None
+
+
 @dataclass(slots=True)
 class Route:
     """Where one program is in its kernel, and the way that it has come."""
@@ -38,6 +49,9 @@ class Route:
     trips: Trips = ()
     barriers: int = 0  # how many calls of `tl.debug_barrier()` it has passed
     in_descriptor: bool = False  # whether it is writing through a tensor descriptor
+    spread: Spread | None = None  # while it makes an access by inline PTX
+    # For its "acquire", "release" and "proxy" fences: how many accesses of the launch came before.
+    fences: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     # Whether each branch was taken, and how many trips (or for a `while`, tests) each loop made.
     turns: dict[tuple[Place | None, Trips], int] = field(default_factory=dict)
 
@@ -67,14 +81,20 @@ class Taint(IntEnum):
     A lane carries its taint in a mark: an integer that also names the line where the taint arose.
     """
 
-    MASKED = 1  # a load had it switched off, and no `other`
-    POLE = 2  # inf or NaN from exp, log or a division; forgotten if it turns finite, as in sigmoid
-    OVERFLOW = 3  # inf or NaN from any other operation
-    HIDDEN_OVERFLOW = 4  # finite again, from dividing by that
-    LOOSE_HINT = 5  # it breaks a promise, but only beyond what one instruction can use
-    HINT = 6
-    UNWRITTEN = 7
-    FROM_UNWRITTEN = 8  # computed from that
+    WRAPPED = auto()  # a product too large for its integer type; it matters only if it steers
+    NARROWED = auto()  # an integer that a cast to fewer bits has changed
+    MASKED = auto()  # a load had it switched off, and no `other`
+    BY_ZERO = auto()  # inf or NaN from a division by zero; forgotten if it turns finite
+    POLE = auto()  # inf or NaN from exp, log or another division; forgotten too, as in a sigmoid
+    OVERFLOW = auto()  # inf or NaN from any other operation
+    HIDDEN_OVERFLOW = auto()  # finite again, from dividing by that
+    LOOSE_HINT = auto()  # it breaks a promise, but only beyond what one instruction can use
+    HINT = auto()
+    UNWRITTEN = auto()
+    FROM_UNWRITTEN = auto()  # computed from that
+    UNSET_SHARED = auto()  # from shared memory that its program has not written
+    BY_THREAD = auto()  # inline PTX gave the threads that hold this lane different values
+    UNKNOWN = auto()  # made up, as it depends on programs that did not run
 
 
 TAINT_SHIFT = 20  # a mark has its taint from this bit up, and its origin below
@@ -99,6 +119,7 @@ class Machine(Protocol):
     undefined: float  # what a masked load with no `other` gives
     tracks_taint: bool  # whether lanes carry marks
     has_tf32: bool
+    arch: int  # such as 90
 
     @property
     def taints(self) -> Taints: ...
@@ -144,6 +165,9 @@ class Machine(Protocol):
         order: Order,
         compare: Array | None = None,
     ) -> Array: ...
+
+    def mark_if_unknown(self, pointers: Ints) -> int:
+        """The mark for values that come from these addresses, or 0 if they are known."""
 
     def computed(self) -> None:
         """Called for each arithmetic operation."""

@@ -20,7 +20,8 @@ from labkit.sim.source import Site
 
 _SOURCE = "__labkit_source__"
 # Errors are shown at the line that called these.
-_LIBRARIES = ("triton.", "labkit.language", "labkit.sim")
+_LIBRARIES = ("triton.", "labkit.language")
+_PURE = {"min", "max", *(f"tl.{name}" for name in ("min", "max", "sum", "abs", "cdiv"))}
 _FOR_DEBUGGERS = {"__builtins__": builtins, "__name__": "kernel"}
 
 
@@ -31,7 +32,6 @@ class Source:
         self.raw_lines = function.raw_src
         module = function.fn.__module__ or ""
         self.is_library = module.startswith(_LIBRARIES)
-        self.is_substitute = module.startswith("labkit.sim")  # the compiler never sees it
         self.is_block_pointers = function.fn.__qualname__.startswith("BlockPointer.")
         self._name = function.__name__
         self._file = function.fn.__code__.co_filename
@@ -94,6 +94,12 @@ def is_kernel_frame(frame: FrameType) -> bool:
     return _SOURCE in frame.f_globals
 
 
+def in_library() -> bool:
+    """Whether the running program is in a function of Triton's or labkit's own."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return bool(next(filter(is_kernel_frame, frames)).f_globals[_SOURCE].is_library)
+
+
 def whereabouts(route: Route) -> tuple[Site, Place]:
     """The line that the running program has reached, and its place in the compiled kernel."""
     site, settled, nested, calls = None, False, False, []
@@ -102,7 +108,7 @@ def whereabouts(route: Route) -> tuple[Site, Place]:
         if source := frame.f_globals.get(_SOURCE):
             if not settled:
                 site, settled = source.site(frame.f_lineno), not source.is_library
-            if not nested and not source.is_substitute:
+            if not nested:
                 calls.append(source.end_of_call(frame))
             # A lambda or a comprehension has a frame of its own, and has spoken for the next.
             nested = frame.f_code is not source.code
@@ -249,7 +255,7 @@ class _Rewriter(ast.NodeTransformer):
         start = ast.Assign([ast.Name(watch, ast.Store())], new)
         variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
         trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
-        test = ast.BoolOp(ast.And(), [trip, _call("truth", node.test)])
+        test = ast.BoolOp(ast.And(), [trip, _call("goes_on", node.test)])
         node.test = ast.copy_location(test, node.test)
         end = ast.Expr(
             ast.Call(ast.Attribute(ast.Name(watch, ast.Load()), "end", ast.Load()), [], [])
@@ -257,11 +263,15 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.copy_location(start, node), node, ast.copy_location(end, node)]
 
 
-def _fixed_condition(loop: ast.While) -> str:
-    """The variables of a condition that calls nothing, if the loop changes none of them."""
-    tested = _names(loop.test, ast.Load)
-    calls = any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
-    return "" if calls or tested & _names(loop, ast.Store) else " or ".join(sorted(tested))
+def _fixed_condition(loop: ast.While) -> str | None:
+    """Why the condition can never change, if it reads no memory and the loop leaves it alone."""
+    called = [node.func for node in ast.walk(loop.test) if isinstance(node, ast.Call)]
+    if any(ast.unparse(function) not in _PURE for function in called):
+        return None
+    tested = _names(loop.test, ast.Load).difference(*(_names(f, ast.Load) for f in called))
+    if tested & _names(loop, ast.Store):
+        return None
+    return f"it never assigns to {' or '.join(sorted(tested))}" if tested else "that is a constant"
 
 
 def _counting(loop: ast.While) -> ast.expr | None:

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_builder
 
 from labkit.sim.internals.interpreter.contract import Ints, Mask, Taint
-from labkit.sim.internals.interpreter.taint import marks_of, put_marks
+from labkit.sim.internals.interpreter.marks import marks_of, put_marks
 
 _WIDEST = 16  # no load or store takes more bytes, so a promise beyond this is seldom used
 _ALIGNED = 64  # as the CPU's allocations are; a GPU's are more so

@@ -1,17 +1,47 @@
 """The cause behind a Python error in a kernel, where the line shows a common mistake."""
 
 import re
+from difflib import get_close_matches
 from types import FrameType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
+
+# By a pattern in the error, and one in the line.
+_CAUSES = {
+    (r"for \*\* or pow", ""): (
+        "uses **, which Triton has only for constants. Write x * x, or tl.exp(y * tl.log(x))."
+    ),
+    (r"'tuple' object has no attribute|concatenate tuple", r"\+"): (
+        "adds a block to a tuple. A tuple of one needs its comma: (row,), and not (row)."
+    ),
+    (r"Shape element \d+ must have type", ""): (
+        "sizes a block by a value that is known only at run time. Declare that argument as "
+        "`name: tl.constexpr`."
+    ),
+    (r"index out of range", r"\.shape\["): (
+        "asks for an axis that a block does not have. A load through one pointer gives a scalar: "
+        "add tl.arange(0, N) to the pointer for a block."
+    ),
+}
 
 
-def cause(frame: FrameType, line: str) -> str | None:
-    """`frame` is the kernel's own, and `line` the one that failed."""
-    for name, attribute in re.findall(r"(?<![\w.])([A-Za-z_]\w*)(\.\w+)?", line.partition("#")[0]):
+def cause(frame: FrameType, line: str, error: Exception) -> str:
+    """What went wrong on a `line` of the kernel's own `frame`. It reads on from "program 3"."""
+    line, said = line.partition("#")[0], f"{type(error).__name__}: {error}".rstrip(": ")
+    for (in_error, in_line), problem in _CAUSES.items():
+        if re.search(in_error, said) and re.search(in_line, line):
+            return problem
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType) and error.name:
+        near = get_close_matches(error.name, dir(error.obj), 1)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        return f"uses {error.name}, which {error.obj.__name__} does not have.{hint}"
+    shapes = {}
+    for name, attribute in re.findall(r"(?<![\w.])([A-Za-z_]\w*)(\.\w+)?", line):
         local = name in frame.f_locals
-        value = frame.f_locals[name] if local else frame.f_globals.get(name)
+        value: Any = frame.f_locals[name] if local else frame.f_globals.get(name)
         if isinstance(value, torch.Tensor | np.ndarray) and not local:
             meant = f"Did you mean {name}_ptr?" if f"{name}_ptr" in frame.f_locals else ""
             return (
@@ -27,4 +57,18 @@ def cause(frame: FrameType, line: str) -> str | None:
             used := re.search(r"\btl\.(load|store|advance)\(", line)
         ):
             return f"gives tl.{used[1]} one of labkit's block pointers, which needs ll.{used[1]}."
-    return None
+        if value is None and local and "NoneType" in said:
+            return (
+                f"uses {name}, which is None. Pass a tensor, or put the line under "
+                f"`if {name} is not None:`."
+            )
+        if local and hasattr(value, "block_type") and attribute in (".load", ".store"):
+            return (
+                f"fails with {said}. The descriptor {name} moves blocks of shape "
+                f"{tuple(map(int, value.block_shape))}, as was fixed when it was made. Make it "
+                "with the kernel's block sizes. Under @triton.autotune, set its block_shape in "
+                "each configuration's pre_hook."
+            )
+        if isinstance(value, tl.tensor) and re.search("shape|rank|dimension", said):
+            shapes[name] = f"{name} has shape {tuple(map(int, value.shape))}"
+    return f"fails with {said}" + (f". There, {', and '.join(shapes.values())}." if shapes else "")

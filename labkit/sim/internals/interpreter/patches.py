@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
-from types import MethodType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,18 +17,27 @@ from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from labkit.sim.internals.compiler import check_options
-from labkit.sim.internals.interpreter import combining, functions, hints, mistakes, numerics, syntax
+from labkit.sim.internals.interpreter import (
+    combining,
+    functions,
+    hints,
+    inline,
+    mistakes,
+    numerics,
+    syntax,
+)
 from labkit.sim.internals.interpreter.builder import Builder
 from labkit.sim.internals.interpreter.contract import Machine
+from labkit.sim.internals.interpreter.marks import is_unknown
 from labkit.sim.internals.interpreter.taint import TaintingBuilder
-from labkit.sim.internals.interpreter.values import scalar
+from labkit.sim.internals.interpreter.values import plain, scalar
 from labkit.sim.internals.launches import language_lock
 from labkit.sim.internals.patching import Patch, despite_interrupt
 from labkit.sim.source import Site
 
 # The attributes that Triton lacks, in some or all of its releases. Any other must be there.
 _ADDED = {
-    "marks", "__get__", "__setitem__", "__index__", "__bool__",
+    "marks", "is_bits", "__get__", "__getattr__", "__setitem__", "__index__", "__bool__",
     "__rlshift__", "__rrshift__", "__rmod__", "__rand__", "__ror__", "__rxor__",
 }  # fmt: skip
 _running: dict[int, Callable[..., Any]] = {}  # this launch's functions, by id of their JITFunction
@@ -39,15 +48,16 @@ def interpret(
     grid: tuple[int, ...],
     arguments: Mapping[str, Any],
     machine: Machine,
-    substitutes: Mapping[Any, Any],
+    watchers: Mapping[Any, Any],
 ) -> None:
-    """Run a launch on `machine`. `substitutes` replaces jitted functions, by module and name."""
+    """Run a launch on `machine`.
+
+    The `watchers` get the arguments of each call to a jitted function, by its module and name.
+    """
     check_options(kernel, dict(arguments))
-    with language_lock, _interpreting(machine, grid, arguments.get("num_warps", 4)):
-        interpreter.interpreter_builder.substitutes = {
-            _name(tl.flip): combining.flip,
-            **substitutes,
-        }
+    with language_lock, _interpreting(machine, grid, arguments):
+        interpreter.interpreter_builder.substitutes = {_name(tl.flip): combining.flip}
+        interpreter.interpreter_builder.watchers = watchers
         values = {}
         for p in kernel.params:
             value = arguments[p.name]
@@ -65,7 +75,7 @@ def explain(error: Exception) -> tuple[str, Site] | None:
         return None
     if not isinstance(error, numerics.Unsupported):
         own = next(f for f, n in frames if (f.f_code.co_filename, n) == (site.file, site.line))
-        return mistakes.cause(own, site.text) or f"fails with {type(error).__name__}: {error}", site
+        return mistakes.cause(own, site.text, error), site
     called = "this operation"
     for frame, _ in frames:
         if functions.is_kernel_frame(frame):
@@ -110,11 +120,36 @@ def _python(function: Any) -> Callable[..., Any]:
     if not isinstance(function, JITFunction):
         return lambda *args, **named: function(*map(tl.core._unwrap_if_constexpr, args), **named)
     if id(function) not in _running:
-        # A module may hold its own name for a builtin (`exp = tl.exp`), which patching misses.
-        _running[id(function)] = functions.as_python(
-            function, syntax.NAMES, lambda value: _patch()[1].get(id(value), value)
-        )
+        _running[id(function)] = functions.as_python(function, syntax.NAMES, _adapted)
+        if watcher := interpreter.interpreter_builder.watchers.get(_name(function)):
+            _running[id(function)] = partial(_watched, watcher, function, _running[id(function)])
     return _running[id(function)]
+
+
+def _adapted(value: Any) -> Any:
+    """Patching misses a module's own builtins, and its names for Triton's, as in `exp = tl.exp`."""
+    if id(value) in _patch()[1]:
+        return _patch()[1][id(value)]
+    if isinstance(value, FunctionType) and tl.core.is_builtin(value):
+        return partial(value, _semantic=interpreter.interpreter_semantic)
+    return value
+
+
+def _watched(watcher: Any, function: Any, python: Any, *args: Any, **named: Any) -> Any:
+    given = dict(zip(function.arg_names, args, strict=False), **named)
+    if not any(is_unknown(v.handle).any() for v in given.values() if isinstance(v, tl.tensor)):
+        watcher(**{name: plain(value) for name, value in given.items()})
+    return python(*args, **named)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Gives `triton.language` back to the compiler for a moment, in the middle of a launch."""
+    _patch()[0].restore()
+    try:
+        yield
+    finally:
+        _patch()[0].apply()
 
 
 @cache
@@ -140,7 +175,8 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
             scope.set_attr(owner, "static_range", syntax.static_range)
             scope.set_attr(owner, "device_assert", syntax.check)
             scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
-            scope.set_attr(owner, "dot_scaled", numerics.dot_scaled)
+            scope.set_attr(owner, "dot_scaled", numerics.dot_scaled(owner.dot_scaled))
+            scope.set_attr(owner, "inline_asm_elementwise", inline.inline_asm_elementwise)
             scope.set_attr(owner, "dot", syntax.dot(owner.dot))
             make = syntax.descriptor(owner.make_tensor_descriptor)
             scope.set_attr(owner, "make_tensor_descriptor", make)
@@ -152,7 +188,9 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
             scope.set_attr(owner, "associative_scan", scan)
         for name in ("lshift", "rshift", "mod", "and", "or", "xor"):  # as in `1 << CONSTANT`
             scope.set_attr(tl.constexpr, f"__r{name}__", syntax.reflected(name))
+        scope.set_attr(tl.constexpr, "__getattr__", syntax.of_dtype)
         scope.set_attr(interpreter.TensorHandle, "marks", None)
+        scope.set_attr(interpreter.TensorHandle, "is_bits", False)  # if so, it may wrap and narrow
         scope.set_attr(tl.tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
@@ -180,7 +218,9 @@ def _bind(function: Any, instance: Any, _: type | None = None) -> Any:
 
 
 @contextmanager
-def _interpreting(machine: Machine, grid: tuple[int, ...], num_warps: int) -> Iterator[None]:
+def _interpreting(
+    machine: Machine, grid: tuple[int, ...], arguments: Mapping[str, Any]
+) -> Iterator[None]:
     builder = interpreter.interpreter_builder
     patch, own_type, own_state = _patch()[0], type(builder), dict(vars(builder))
 
@@ -197,7 +237,9 @@ def _interpreting(machine: Machine, grid: tuple[int, ...], num_warps: int) -> It
         # The overflow checks only feed assertions that are switched off, and triple the time.
         builder.options = SimpleNamespace(**vars(builder.options) | {"sanitize_overflow": False})
         builder.options.allowed_dot_input_precisions += ("bf16x3", "bf16x6")
-        builder.options.num_warps = num_warps
+        builder.options.num_warps = arguments.get("num_warps", 4)
+        builder.options.num_ctas = arguments.get("num_ctas", 1)
+        builder.options.backend_name, builder.options.arch = "cuda", f"sm{machine.arch}"
         yield
     finally:
         despite_interrupt(restore)

@@ -12,6 +12,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder, interp
 
 from labkit.sim.internals.interpreter.contract import Place, on_trip
 from labkit.sim.internals.interpreter.functions import whereabouts
+from labkit.sim.internals.interpreter.marks import is_unknown
 from labkit.sim.internals.interpreter.values import scalar
 
 
@@ -28,6 +29,13 @@ def assigned(value: Any) -> Any:
 def boxed(value: Any, attribute: str) -> Any:
     """Constants are plain Python values here, but `tl.constexpr`'s attributes must still work."""
     return value if hasattr(value, attribute) else tl.constexpr(value)
+
+
+def of_dtype(constant: Any, attribute: str) -> Any:
+    """A dtype that is still in a `tl.constexpr`, as an aggregate's is, shows its own attributes."""
+    if attribute[0] == "_" or not isinstance(vars(constant).get("value"), tl.dtype):
+        raise AttributeError(f"'constexpr' object has no attribute {attribute!r}")
+    return getattr(constant.value, attribute)
 
 
 def reflected(name: str) -> Callable[[Any, Any], Any]:
@@ -47,6 +55,14 @@ def truth(value: Any) -> bool:
         )
     _steers(value)
     return bool(value.handle.data)
+
+
+def goes_on(condition: Any) -> bool:
+    """The test of a `while` loop, which unlike that of an `if` must be a boolean already."""
+    if isinstance(condition, tl.tensor) and condition.dtype != tl.int1:
+        problem = "has a `while` on a number, which the compiler refuses. Write `while n != 0:`."
+        raise interpreter_builder.machine.fault("invalid-code", problem)
+    return truth(condition)
 
 
 def _steers(value: Any) -> None:
@@ -140,8 +156,9 @@ def negated(value: Any) -> Any:
 
 def check(condition: Any, msg: str = "", mask: Any = None) -> None:
     """`assert` and `tl.device_assert`. A GPU checks them only in debug mode."""
-    holds = assigned(condition).handle.data.astype(bool)
-    if not (holds if mask is None else holds | ~assigned(mask).handle.data).all():
+    value, on = assigned(condition).handle, assigned(True if mask is None else mask).handle
+    fails = ~value.data.astype(bool) & on.data & ~is_unknown(value) & ~is_unknown(on)
+    if fails.any():
         problem = f"fails an assertion: {msg}" if msg else "fails an assertion"
         raise interpreter_builder.machine.fault("assertion", problem)
 
@@ -169,9 +186,9 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
 def _trips(loop: Place, values: range, dtype: Any) -> Iterator[Any]:
     machine = interpreter_builder.machine
     route, outer = machine.route, machine.route.trips
-    route.turns[loop, outer] = len(values)
+    route.turns[loop, outer] = 0
     for trip, value in enumerate(machine.for_loop(values)):
-        route.trips = on_trip(outer, loop, trip)
+        route.trips, route.turns[loop, outer] = on_trip(outer, loop, trip), trip + 1
         yield scalar(value, dtype)
     route.trips = outer
 
@@ -287,7 +304,7 @@ class Watch:
     """One run of a `while` loop. It is called with the kernel's variables before each test."""
 
     def __init__(
-        self, names: tuple[str, ...], fixed: str, counting: Callable[[], Any] | None = None
+        self, names: tuple[str, ...], fixed: str | None, counting: Callable[[], Any] | None = None
     ) -> None:
         self._fixed = fixed
         machine = interpreter_builder.machine
@@ -300,8 +317,7 @@ class Watch:
         if self._fixed and self._tests:
             raise interpreter_builder.machine.fault(
                 "endless-loop",
-                "is in an endless loop: nothing in it changes its condition, since it never "
-                f"assigns to {self._fixed}",
+                f"is in an endless loop: nothing in it changes its condition, since {self._fixed}",
             )
         self._route.trips = on_trip(self._outer, self._place, self._tests)
         self._tests += 1
@@ -320,10 +336,10 @@ NAMES: dict[str, Any] = {
     "__choose__": choose,
     "__not_a_range__": not_a_range,
     "__check__": check,
+    "__goes_on__": goes_on,
     "__locals__": locals,
     "__logical__": logical,
     "__negated__": negated,
-    "__truth__": truth,
     "__tuple__": tuple,
     "__unrolled__": unrolled,
     "__unused__": unused,

@@ -1,7 +1,6 @@
 """Follows tainted lanes through a kernel's arithmetic, to see whether they reach a result.
 
-A value's `marks` are None, or hold a number for each lane: 0, or the mark that the machine gave
-out at the line where the taint arose. Of two marks the greater, which is the graver, carries on.
+Of two marks the greater, which is the graver, carries on.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +13,15 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from labkit.sim.internals.interpreter.builder import Builder, flat_lanes, live_lanes
 from labkit.sim.internals.interpreter.contract import TAINT_SHIFT, Array, Mask, Order, Taint
+from labkit.sim.internals.interpreter.marks import has_taint, marks_of, put_marks
+from labkit.sim.internals.interpreter.numerics import remainder
 from labkit.sim.internals.patching import changed
 
 # Takes one array for each operand. Gives, for each lane of the result, the greatest that feeds it.
 Spread = Callable[[Sequence[Array]], Array]
 
 _ONE_GRAVER = 1 << TAINT_SHIFT
+_ON_BITS = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift
 _LANE_BY_LANE = (
     "create_addptr", "create_bitcast", "create_erf", "create_fabs", "create_fma",
     "create_int_to_ptr", "create_ptr_to_int", "create_umulhi", "ternary_op",
@@ -32,21 +34,6 @@ _MOVES = (
 
 def _lane_by_lane(arrays: Sequence[Array]) -> Array:
     return reduce(np.maximum, arrays)
-
-
-def marks_of(value: Any) -> Array:
-    marks: Array | None = value.marks
-    return np.zeros(value.data.shape, np.int32) if marks is None else marks
-
-
-def put_marks(value: Any, marks: Array) -> Any:
-    value.marks = marks.astype(np.int32, copy=False) if marks.any() else None
-    return value
-
-
-def _is(marks: Array, first: Taint, last: Taint | None = None) -> Mask:
-    taints = marks >> TAINT_SHIFT
-    return (taints >= first) & (taints <= (last or first))
 
 
 def _is_float(value: Any) -> bool:
@@ -73,25 +60,48 @@ def derive(
     A `steep` operation, such as exp, is often left to run to infinity. One that `divides` turns
     an infinity into a finite number that is wrong.
     """
-    finite = not _is_float(result) or np.isfinite(result.data).all()
+    if _is_float(result):
+        finite = np.isfinite(result.data).all()
+    else:
+        finite, result.is_bits = True, any(operand.is_bits for operand in operands)
     if finite and all(operand.marks is None for operand in operands):
         return result
     marks, wild = spread([marks_of(operand) for operand in operands]), _wildness(result)
     if divides:
-        marks = marks + _ONE_GRAVER * (_is(marks, Taint.OVERFLOW) & (wild == 0))
-    marks = np.where(_is(marks, Taint.POLE, Taint.OVERFLOW) & (wild == 0), 0, marks)
-    marks = marks + _ONE_GRAVER * _is(marks, Taint.UNWRITTEN)
+        marks = marks + _ONE_GRAVER * (has_taint(marks, Taint.OVERFLOW) & (wild == 0))
+    marks = np.where(has_taint(marks, Taint.BY_ZERO, Taint.OVERFLOW) & (wild == 0), 0, marks)
+    marks = marks + _ONE_GRAVER * has_taint(marks, Taint.UNWRITTEN)
     if not finite:
         given = spread([_surely(each, _wildness(each) == 2) for each in operands]) > 0  # NaN anyway
-        marks = np.where(_is(marks, Taint.POLE, Taint.OVERFLOW) & given, 0, marks)
+        marks = np.where(has_taint(marks, Taint.BY_ZERO, Taint.OVERFLOW) & given, 0, marks)
         before = spread([_wildness(operand) for operand in operands])
         if (new := (wild > before) & (marks == 0)).any():
             made = "NaN" if wild[new].max() == 2 else "inf"
             source = "infinities" if before[new].all() else "finite values"
             taint = Taint.POLE if steep else Taint.OVERFLOW
             what = f"{made} from {source}, in {result.data.dtype}"
+            if divides and (spread([operands[-1].data == 0]) & new).any():
+                taint, what = Taint.BY_ZERO, made
             marks = np.where(new, interpreter_builder.machine.taints.mark(taint, what), marks)
     return put_marks(result, marks)
+
+
+def _follow_integers(result: Any, lhs: Any, rhs: Any, op: Any) -> None:
+    """Mark a product that wraps. Hashes and packed bits wrap by design, as their use shows."""
+    if op is np.multiply and result.data.dtype == np.int32:
+        exact = np.multiply(lhs.data, rhs.data, dtype=np.int64)
+        if not result.is_bits and (wrapped := exact != result.data).any():
+            what = f"{exact[wrapped][0]:,} wraps to {result.data[wrapped][0]:,}"
+            _add_marks(result, wrapped, Taint.WRAPPED, what)
+    elif op in _ON_BITS or op is remainder:
+        result.is_bits |= op is not remainder
+        if result.marks is not None:
+            _forget(result, has_taint(result.marks, Taint.WRAPPED, Taint.NARROWED))
+
+
+def _add_marks(result: Any, lanes: Mask, taint: Taint, details: str) -> None:
+    mark = interpreter_builder.machine.taints.mark(taint, details)
+    put_marks(result, np.maximum(marks_of(result), lanes * mark))
 
 
 def _forget(result: Any, lanes: Mask) -> None:
@@ -108,6 +118,8 @@ class TaintingBuilder(Builder):
         divides = op is np.divide
         result = super().binary_op(lhs, rhs, op)
         derive(result, (lhs, rhs), steep=divides, divides=divides)
+        if result.data.dtype.kind in "iu":
+            _follow_integers(result, lhs, rhs, op)
         for side in (lhs, rhs) if result.marks is not None else ():
             # One side may settle the result, whatever the other holds.
             if op in (np.multiply, np.bitwise_and):
@@ -131,10 +143,18 @@ class TaintingBuilder(Builder):
         return derive(result, args, steep=True, divides="rsqrt" in symbol or "div" in symbol)
 
     def cast_impl(self, src: Any, dst_type: Any) -> Any:
-        return derive(super().cast_impl(src, dst_type), (src,), divides=dst_type.scalar.is_int())
+        result = derive(super().cast_impl(src, dst_type), (src,), divides=dst_type.scalar.is_int())
+        wide, narrow = src.data, result.data
+        if narrow.itemsize < wide.itemsize and {wide.dtype.kind, narrow.dtype.kind} <= {*"iu"}:
+            changed = (narrow != wide) & (narrow.view(f"i{narrow.itemsize}") != wide)
+            if not src.is_bits and changed.any():
+                what = f"{wide[changed][0]} into {narrow[changed][0]} by a cast to {narrow.dtype}"
+                _add_marks(result, changed, Taint.NARROWED, what)
+        return result
 
     def create_select(self, condition: Any, first: Any, second: Any) -> Any:
         result = Builder.ternary_op(self, condition, first, second, np.where)
+        result.is_bits = first.is_bits or second.is_bits
         if condition.marks is first.marks is second.marks is None:
             return result
         chosen = np.where(condition.data, marks_of(first), marks_of(second))
@@ -185,11 +205,16 @@ class TaintingBuilder(Builder):
 
     def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
         self._check_write(pointers, mask, values)
-        return super().create_atomic_rmw(op, pointers, values, mask, *order)
+        return self._found(super().create_atomic_rmw(op, pointers, values, mask, *order), pointers)
 
     def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
         self._check_write(pointers, None, values)
-        return super().create_atomic_cas(pointers, compare, values, *order)
+        return self._found(super().create_atomic_cas(pointers, compare, values, *order), pointers)
+
+    def _found(self, result: Any, pointers: Any) -> Any:
+        """What an atomic found in memory, marked if that is unknown."""
+        mark = self.machine.mark_if_unknown(pointers.data.view(np.int64))
+        return put_marks(result, np.full(result.data.shape, mark)) if mark else result
 
     def _check_write(self, pointers: Any, mask: Any, values: Any) -> None:
         if pointers.marks is values.marks is getattr(mask, "marks", None) is None:
@@ -208,7 +233,7 @@ class TaintingBuilder(Builder):
         marks = marks_of(pointers).ravel() * live
         if in_mask is not None:
             marks = np.maximum(marks, flat_lanes(in_mask, pointers))
-        hinted = _is(marks, Taint.LOOSE_HINT, Taint.HINT)
+        hinted = has_taint(marks, Taint.LOOSE_HINT, Taint.HINT)
         self.machine.taints.reach(marks * ~(hinted & (passing | ~np.asarray(live))), "address")
         passed: Array = marks * hinted * live
         return passed
@@ -238,6 +263,7 @@ def _moving(name: str) -> Callable[..., Any]:
     def operation(self: Any, *args: Any) -> Any:
         move = partial(getattr(Builder, name), self)
         result = move(*args)
+        result.is_bits = any(getattr(arg, "is_bits", False) for arg in args)
         if any(type(arg) is TensorHandle and arg.marks is not None for arg in args):
             marks = [
                 TensorHandle(marks_of(a), tl.int32) if type(a) is TensorHandle else a for a in args

@@ -1,0 +1,52 @@
+"""Operations that PyTorch has for a GPU, and that its CPU build lacks or runs far too slowly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from labkit.sim.internals.fake_gpu.state import report
+
+_HALVES = torch.float16, torch.bfloat16
+# A GPU accumulates these in float32. Few CPUs have instructions for them in 16 bits.
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    packet, overload = operator.overloadpacket, operator._overloadname
+    name = packet.__name__
+    if name in _PRODUCTS and overload == "dtype":
+        return packet(*_widened(args[:-1]), **kwargs).to(args[-1])
+    if (name in _PRODUCTS or name == _ATTENTION) and overload == "default" and _all_half(args):
+        result = operator(*_widened(args), **_widened(kwargs))
+        if name == _ATTENTION:
+            return result[0].to(args[0].dtype), *result[1:]
+        return result.to(args[0].dtype)
+    if name == "histc" and overload == "default" and not args[0].is_floating_point():
+        return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    try:
+        return operator(*args, **kwargs)
+    except NotImplementedError as error:
+        reason = str(error).partition(". ")[0]
+    report("unsupported", f"The fake GPU cannot run {name}, as PyTorch's CPU build says: {reason}")
+
+
+def fft(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The CPU refuses a transform in 16 bits before it comes down to any operator."""
+    result = function(*_widened(args), **kwargs)
+    if args and getattr(args[0], "dtype", None) in (torch.float16, torch.complex32):
+        return result.to(torch.complex32 if result.is_complex() else torch.float16)
+    return result
+
+
+def _all_half(args: Any) -> bool:
+    dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+    return len(dtypes) == 1 and dtypes.pop() in _HALVES
+
+
+def _widened(values: Any) -> Any:
+    wider = dict.fromkeys(_HALVES, torch.float32) | {torch.complex32: torch.complex64}
+    return tree_map_only(Tensor, lambda each: each.to(wider.get(each.dtype, each.dtype)), values)
