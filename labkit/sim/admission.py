@@ -20,7 +20,8 @@ from labkit.sim.record import LaunchRecord
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _MOST_THREADS = 1024
 _TENSOR_MEMORY = 512  # columns
-_SMALLER = "Use smaller blocks, or lower num_stages."
+_FEWER_BINS = "Make fewer copies of the bins, or give each program a part of them."
+_SMALLER = "Lower num_stages, or use smaller blocks, with a grid and loops that cover the input."
 
 
 def grid_sizes(grid: Any) -> tuple[int, ...]:
@@ -39,7 +40,10 @@ def check_grid(launch: LaunchRecord) -> None:
             problem = (
                 f"has {size:,} programs on grid axis {axis}, where a GPU allows 0 to {limit:,}"
             )
-            _refuse(launch, "grid", problem, "Put a large count on axis 0.")
+            cure = "Put a large count on axis 0, and read it with tl.program_id(0)."
+            if size < 0 or axis == 0:
+                cure = "Check the count: it is usually triton.cdiv(n, BLOCK)."
+            _refuse(launch, "grid", problem, cure)
 
 
 def check_syntax(launch: LaunchRecord, options: Options) -> None:
@@ -70,19 +74,23 @@ def admit(launch: LaunchRecord, options: Options) -> int:
         # Triton asks the driver for more only if its own share is over the limit.
         limit = STATIC_SHARED if metadata.shared <= STATIC_SHARED else card.shared_per_program
         what = f"bytes of shared memory, with {declared:,} for shared bins or inline PTX"
-        need(what, compiled.shared, limit, f"Make fewer bins. Or {_SMALLER.lower()}")
+        need(what, compiled.shared, limit, f"{_FEWER_BINS} Or {_SMALLER.lower()}")
     need("columns of tensor memory", metadata.tmem_size or 0, _TENSOR_MEMORY, _SMALLER)
     if refusals.lacks_allocator(metadata):
         problem = (
             "makes a tensor descriptor, for which Triton needs memory, but no allocator was set"
         )
-        _refuse(launch, "no-allocator", problem, "Call triton.set_allocator before the launch.")
+        cure = (
+            "Before the launch, call triton.set_allocator(lambda size, align, stream: "
+            'torch.empty(size, dtype=torch.int8, device="cuda")).'
+        )
+        _refuse(launch, "no-allocator", problem, cure)
     _check_devices(launch, options)
     fit = card.sms
     if programs > fit and (metadata.launch_cooperative_grid or not options.resident):
         fit *= max(occupancy(compiled, metadata.num_warps).programs_per_sm, 1)
     if metadata.launch_cooperative_grid:
-        cure = "A cooperative grid must be resident all at once. Launch fewer programs."
+        cure = "All must be resident at once. Launch fewer, each looping over more of the work."
         need("resident programs", programs, fit, cure)
     return options.resident or fit
 
@@ -99,7 +107,7 @@ def _check_devices(launch: LaunchRecord, options: Options) -> None:
     for name, place in places.items():
         if place is None:
             problem = f"is given {name} on the CPU, where a GPU cannot reach it"
-            cure = "Make it on the GPU, with device=x.device, or move it with .to(x.device)."
+            cure = "Make it on the GPU, with device=x.device. An input can go by .to(x.device)."
             _refuse(launch, "device", problem, cure, argument=name)
         if place not in (current, fake_gpu.PINNED):
             problem = f"runs on the current device, cuda:{current}, but {name} is on cuda:{place}"

@@ -188,7 +188,8 @@ def _uneven_coverage(kernel: str, outcomes: list[_Outcome]) -> Iterator[Finding]
                         f"{kernel} gives other results with {outcome.configuration} than with "
                         f"{fullest.configuration}, and reaches only {some:,} elements of {name} "
                         f"instead of {most:,}.\n{site}\nA GPU may choose either. Make the grid and "
-                        "the loops cover the input for every one."
+                        "the loops cover the input for every one, as with a grid of "
+                        '`lambda meta: (triton.cdiv(n, meta["BLOCK"]),)`.'
                     )
                     yield Finding("configurations-differ", text, site, name, kernel=kernel)
                     return

@@ -49,14 +49,18 @@ class Loop:
         if self._trips > (limit := machine.options.max_steps // 10):
             raise machine.fault(
                 "endless-loop",
-                f"has gone round this loop {limit:,} times, so it probably never ends. If it "
-                "should, raise the limit, a tenth of labkit.simulate(max_steps=...)",
+                f"has gone round this loop {limit:,} times, so it probably never ends. Check "
+                "that each trip moves towards the end, and cannot step over it. If it is only "
+                "long, raise the limit, a tenth of labkit.simulate(max_steps=...)",
             )
         if self._trips and program.changes == self._changes and self._same(state, self._state):
             readings = self._readings[self._mark :]
             stuck = not readings
             if stuck and not timed:
-                problem = "is in an endless loop: nothing in it changes its condition"
+                problem = (
+                    "is in an endless loop: nothing in it changes its condition. Check that each "
+                    "trip takes a step, and that the step is not zero."
+                )
                 raise machine.fault("endless-loop", problem)
             if readings and not any(reading.outdated() for reading in readings):
                 program.has_timeout, program.timed_out = has_timeout or timed, False

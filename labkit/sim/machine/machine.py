@@ -303,7 +303,7 @@ class Machine:
         for access, lanes in self._check("atomic", pointers, mask, values.itemsize, order):
             memory, cells = access.buffer.cells(access.byte_offsets, values.dtype)
             before = memory[cells]
-            stale = self._marks_if_unwritten(access, values.dtype, Taint.FROM_UNWRITTEN)
+            stale = self._marks_if_unwritten(access, values.dtype, Taint.UPDATED_UNWRITTEN)
             if stale is not None and op != "xchg":
                 self.taints.reach(stale, "value")
             wanted = None if compare is None else compare[lanes]

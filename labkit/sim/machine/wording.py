@@ -1,7 +1,8 @@
 """The findings that end a launch, each with its message."""
 
 import math
-import re
+
+import numpy as np
 
 from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
@@ -50,7 +51,7 @@ def sampled(launch: LaunchRecord, finished: int, site: Site, cause: str | None) 
 def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
     buffer = access.buffer
     outside = access.byte_offsets[~buffer.holds(access.byte_offsets, access.width)]
-    offset = int(outside[0])
+    offset, way = int(outside[0]), launch.pointer_kinds[access.place]
     index = buffer.index_of(offset)
     target = f"{buffer.name} + {offset // buffer.itemsize}"
     if index:
@@ -64,12 +65,20 @@ def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
         advice = _USE_STRIDES
     elif offset < 0 and buffer.nbytes >= 2**31 * buffer.itemsize:
         advice = "A 32-bit offset may have overflowed: convert the index with .to(tl.int64) first."
-    elif re.search(r"\bll\.(load|store)\(", access.site.text):
-        advice = "With a block pointer, check boundary_check=, shape and strides; else mask=."
+    elif way == "tensor descriptor":
+        advice = "Make the descriptor with the tensor's own shape and strides."
+    elif way == "block pointer":
+        advice = (
+            "If the block pointer's shape, strides or offsets do not suit the tensor, mend them. "
+            "If they do, name each axis that can overhang in boundary_check=."
+        )
     elif offset < 0:
-        advice = "A negative offset does not count from the end, as in Python. Mask those lanes."
+        advice = (
+            "A negative offset does not count from the end, as in Python. If those lanes are "
+            "padding, mask them. If they should wrap round, add the size, before any %."
+        )
     else:
-        advice = "Check the index arithmetic, and switch off lanes past the end with mask=."
+        advice = _past_the_end(access, outside.size)
     return launch.finding_at(
         "out-of-bounds",
         access.program,
@@ -81,11 +90,30 @@ def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
     )
 
 
+def _past_the_end(access: Access, outside: int) -> str:
+    """A mask cures a block that is in its right place, and would only hide one that is not."""
+    offsets = access.byte_offsets
+    if outside == offsets.size:
+        return (
+            "Check the grid, the loop's bounds, the strides and any index that was loaded. Use "
+            "mask= only if the whole access is meant to be skipped."
+        )
+    first = access.buffer.index_of(access.start)
+    is_one_run = (np.diff(offsets) == access.width).all()
+    if is_one_run and first and first[-1] % (offsets.size + access.masked) == 0:
+        return "Only the block's tail is past the end. Switch it off with mask=, as in `i < size`."
+    return (
+        f"The block starts at {element(access.argument, first)}. If it should, and its strides are "
+        "the tensor's, switch off what overhangs each axis with mask=. If not, mend the strides, "
+        "or the grid and the program id, which is multiplied by the block size."
+    )
+
+
 def no_such_bin(
     launch: LaunchRecord, program: int, site: Site, bins: str, index: int, count: int
 ) -> Finding:
     problem = f"adds to bin {index} of its {bins}, but they run from 0 to {count - 1}."
-    cure = "Check the index, or mask the lane off."
+    cure = "If the lane should count, mend its index or make more bins. If not, mask it off."
     return launch.finding_at(
         "out-of-bounds", program, site, problem, cure, argument=bins, index=(index,)
     )
@@ -95,7 +123,10 @@ def outside_array(
     launch: LaunchRecord, program: int, site: Site, array: str, offset: int, size: int
 ) -> Finding:
     problem = f"accesses byte {offset:,} of its {array}, which has {size:,} bytes."
-    cure = "An address in PTX counts bytes. Check it, or switch the lane off with a predicate."
+    cure = (
+        "If the lane should take part, mend its address, which counts bytes, or the array's size. "
+        "If not, switch it off with a predicate."
+    )
     return launch.finding_at("out-of-bounds", program, site, problem, cure, argument=array)
 
 
@@ -103,7 +134,8 @@ def unknown_address(launch: LaunchRecord, program: int, site: Site) -> Finding:
     problem = "uses an address that is in none of the kernel's tensors."
     cure = (
         "If it comes from a table of pointers, declare the tensors that the table points to: "
-        "labkit.simulate(tensors=[...])."
+        "labkit.simulate(tensors=[...]). If they are declared, check that the table has each "
+        "one's data_ptr() whole, as an int64."
     )
     return launch.finding_at("out-of-bounds", program, site, problem, cure)
 
@@ -113,8 +145,12 @@ def misaligned(launch: LaunchRecord, access: Access) -> Finding:
         f"{VERBS[access.kind]} {access.width} bytes of {access.argument} at an address that is "
         f"no multiple of {access.width}, which is a fault on a GPU"
     )
+    cure = (
+        "Add the offset to a pointer of the wider type. If the data does start there, access it "
+        "in its own type."
+    )
     return launch.finding_at(
-        "misaligned", access.program, access.site, problem, argument=access.argument
+        "misaligned", access.program, access.site, problem, cure, argument=access.argument
     )
 
 
@@ -137,7 +173,8 @@ def deadlock(launch: LaunchRecord, scheduler: Scheduler, resident: int) -> Findi
         lines.append(
             f"Never started: {launch.name_programs(unstarted)}. Only {resident} can be resident "
             "at once, and a waiting program keeps its place. Launch no more programs than fit, "
-            "or wait only for programs that are known to have started."
+            "each looping over its share of the work, or wait only for programs that are known to "
+            "have started."
         )
     else:
         lines.append("Every program has started. Check who should set the flag, and to what value.")

@@ -67,7 +67,8 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
     ]
     if (starts & size - 1)[runs].any():
         problem = f"has `{statement.mnemonic}` at an address that is no multiple of {size}"
-        raise machine.fault("misaligned", f"{problem}, which is a fault on a GPU")
+        cure = "An address counts bytes. If it is right, use a narrower access."
+        raise machine.fault("misaligned", f"{problem}, which is a fault on a GPU. {cure}")
     live, marks = runs, None
     if form.is_shared or machine.shared.holds(int(starts[runs][0])):
         array = machine.shared.array_at(starts[runs], size)

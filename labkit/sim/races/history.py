@@ -108,7 +108,7 @@ def _overwritten(storage: object, earlier: Iterable[Use], use: Use) -> Iterator[
             text = (
                 f"{write.who} overwrites {write.argument}, which autograd had saved, and {node} "
                 f"then reads it. So the gradient is wrong.\n{write.site}\nWrite to a new tensor, "
-                "such as one from torch.empty_like, or give the kernel a clone."
+                "such as one from torch.empty_like. If the kernel reads it too, give it a clone."
             )
             yield Finding("saved-tensor", text, write.site, write.argument, kernel=write.who)
             return

@@ -24,7 +24,7 @@ def conflict(
         verb = f"{VERBS[access.kind]} it{alias}"
         lines.append(f"Program {launch.program_id(access.program)} {verb}:\n{access.site}")
     if not same:
-        lines.append(_race_advice(launch, first, second))
+        lines.append(_race_advice(launch, first, second, address))
     return Finding(
         "same-value" if same else "race",
         "\n".join(lines),
@@ -36,7 +36,7 @@ def conflict(
     )
 
 
-def _race_advice(launch: LaunchRecord, first: Access, second: Access) -> str:
+def _race_advice(launch: LaunchRecord, first: Access, second: Access, address: int) -> str:
     # Atomics between the two accesses suggest a hand-over through a flag that fell short.
     atomics = [a for a in launch.accesses[: second.step + 1] if a.order and not a.buffer.on_chip]
     between = [a for a in atomics if a.step >= first.step]
@@ -64,11 +64,12 @@ def _race_advice(launch: LaunchRecord, first: Access, second: Access) -> str:
     if pairs and not any(seen.acquires for _, seen in pairs):
         return 'If a flag hands this over, the atomic that reads it needs sem="acquire".'
     if (first.order is None) != (second.order is None):
-        return "One of the two is atomic. The other must be too: ll.signal sets a flag atomically."
+        return _plain_beside_atomic(second if first.order else first, atomics)
     if pairs:
         return (
-            "A release and an acquire came between, but did not order these two. Does the wait "
-            "see an old signal? If it is a lock, the look and the set must be one step."
+            "A release and an acquire came between, but did not order these two. If the wait can "
+            "see an old signal, clear the flag before each launch, and give each round its own "
+            "value. If it is a lock, the look and the set must be one step."
         )
     writer, reader = (first, second) if second.kind == "load" else (second, first)
     earlier = launch.accesses[: writer.step]
@@ -85,9 +86,62 @@ def _race_advice(launch: LaunchRecord, first: Access, second: Access) -> str:
             f"hear that program {launch.program_id(reader.program)} has finished reading. Reusing "
             "memory takes a second hand-over, from the reader back to the writer."
         )
+    if _waited_too_little(launch, reader, writer) or _waited_too_little(launch, writer, reader):
+        return (
+            "One got past its wait before the other had signalled. If the flag can hold an old "
+            "signal, clear it before each launch. If not, check what the wait waits for."
+        )
+    return _without_flags(launch, first, second, address)
+
+
+def _plain_beside_atomic(plain: Access, atomics: list[Access]) -> str:
+    if plain.kind == "load":
+        return (
+            "If the load wants the finished result, move it to a later launch. If it looks at a "
+            "flag, it must be atomic too, as ll.wait is."
+        )
+    own = (a for a in atomics if a.program == plain.program and a.step < plain.step)
+    clears = plain.values is not None and not plain.values.any()
+    if clears and not any(_overlap(a, plain) for a in own):
+        return (
+            "Programs start in any order, so a kernel cannot clear what they share. Drop the "
+            "store, and clear the tensor before each launch, as with .zero_()."
+        )
     return (
-        "Give each element to one program, update it with an atomic, "
-        "or hand it over with a release and an acquire."
+        "If the store gives a starting value, fill the tensor before each launch instead. If it is "
+        "an update, a signal or an unlock, it must be atomic too, as ll.signal is."
+    )
+
+
+def _waited_too_little(launch: LaunchRecord, waiter: Access, other: Access) -> bool:
+    """Whether a flag that `waiter` had looked at is one that `other` sets only afterwards."""
+    before, after = launch.accesses[: waiter.step], launch.accesses[other.step + 1 :]
+    looks = [a for a in before if a.program == waiter.program and a.order and _is_poll(a)]
+    signals = [a for a in after if a.program == other.program and a.order and a.kind != "load"]
+    return any(
+        look.step < signal.step and look.site != signal.site and _overlap(look, signal)
+        for look in looks[-_MOST_FLAGS:]
+        for signal in signals[:_MOST_FLAGS]
+    )
+
+
+def _without_flags(launch: LaunchRecord, first: Access, second: Access, address: int) -> str:
+    """The cure follows from which of the two programs store to the address."""
+    writers = {
+        a.program
+        for a in launch.accesses
+        if a.kind != "load" and a.program in (first.program, second.program)
+        if address in a.addresses
+    }
+    if len(writers) == 2:
+        return (
+            "If both should contribute, combine them with an atomic, such as tl.atomic_add. If "
+            "each should have its own element, mend the offsets: they need every program id, times "
+            "its block size or stride."
+        )
+    return (
+        "If the load wants the old value, store to another tensor. If it wants the new one, move "
+        "it to a later launch, or hand the element over with a release and an acquire."
     )
 
 
@@ -119,7 +173,8 @@ def lanes_collide(launch: LaunchRecord, access: Access, offset: int) -> Finding:
         "colliding-store",
         f"{launch.name_programs([access.program])} stores different values to "
         f"{element(access.argument, index)} from several lanes of one store, and any of them may "
-        f"win.\n{access.site}\nGive each lane its own address, or combine them with an atomic.",
+        f"win.\n{access.site}\nIf all should contribute, combine them with an atomic. If each "
+        "should have its own element, mend the offsets, or mask off the lanes that are spare.",
         access.site,
         access.argument,
         index,

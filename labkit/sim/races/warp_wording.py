@@ -129,7 +129,10 @@ def _unordered(launch: LaunchRecord, hazard: Hazard, names: tuple[str, str]) -> 
             f"{one} acquires:\n{_at(launch, first)}",
             f"{other} {VERBS[second.kind]} it:\n{_at(launch, second)}",
         ]
-    return [*lines, _cure(launch, first, second)]
+    cure = _cure(launch, first, second)
+    if first.kind == second.kind == "store":
+        cure += " But if the two were not meant to overlap, mend their offsets instead."
+    return [*lines, cure]
 
 
 def _when(first: Access, second: Access) -> str:
@@ -172,6 +175,7 @@ def _other_program(launch: LaunchRecord, hazard: Hazard, when: str) -> list[str]
 def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
     first, second = hazard.first, hazard.second
     what = "release" if hazard.other else second.kind
+    too = f" Make the {what} without a descriptor too." * (hazard.kind == "two descriptors")
     return [
         f"program {launch.program_id(first.program)} stores "
         f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
@@ -181,5 +185,5 @@ def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
         *_other_program(launch, hazard, "Then"),
         "Nothing between them waits until the data has reached memory, and tl.debug_barrier() "
         "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
-        f"before the {what}.",
+        f"before the {what}.{too}",
     ]

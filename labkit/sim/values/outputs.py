@@ -51,7 +51,8 @@ class _Writer:
         text = (
             f"{self.kernel} leaves part of {self.argument} unwritten: {gaps}. It comes from "
             f"{allocation.origin}{read}.\n{self.site}\nCheck that the grid rounds up, with "
-            "triton.cdiv, and check the store's mask. If gaps are meant, start from torch.zeros."
+            "triton.cdiv, that the program id is multiplied by the block size, and the store's "
+            "strides and mask. Start from torch.zeros only if those elements should be zero."
         )
         facts: Any = {"kernel": self.kernel, "configuration": self.configuration}
         return Finding("unwritten-output", text, self.site, self.argument, **facts)

@@ -25,9 +25,25 @@ class _Wording(NamedTuple):
 _NOT_FINITE = _Wording(
     "not-finite",
     "makes {}.",
-    "Work in a wider type, as with .to(tl.float32); subtract the maximum before an exp; or guard "
-    "the case with tl.where.",
+    "Work in a wider type: convert before this step, as with .to(tl.float32). If this step is a "
+    "cast or a store, it is the result that needs the wider type.",
 )
+_INFINITIES_MEET = (
+    "If an infinity is meant, as the maximum of a row that is all masked, replace it before this "
+    'step: tl.where(top == -float("inf"), 0, top). If not, mend the line that makes it.'
+)
+# For the lanes of a masked load, by the first reduction that they went into.
+_NEUTRAL = {
+    "sum": (
+        'They go into a sum, so give the load other=0 (a block pointer, padding_option="zero"). '
+        "After any step that changes a zero, such as x - mean, zero them again with tl.where."
+    ),
+    **{
+        name: f"They go into a {name}, so give the load other={value}. But with a block pointer, "
+        "or a step between such as tl.abs or tl.dot, set them to that with tl.where, just before."
+        for name, value in (("maximum", '-float("inf")'), ("minimum", 'float("inf")'))
+    },
+}
 _FALSE_HINT = _Wording(
     "false-hint",
     "promises with {}. The compiler trusts that, and may read or write other elements.",
@@ -36,14 +52,16 @@ _FALSE_HINT = _Wording(
 _UNWRITTEN = _Wording(
     "unwritten-read",
     "reads {}, which nothing has written.",
-    "Allocate it with torch.zeros, or write it before it is read.",
+    "If that element is spare, keep it out with mask= and other=. If it should hold data, mend the "
+    "grid or the mask of what writes it. Start from torch.zeros only if this kernel adds to it.",
 )
 _WORDINGS = {
     Taint.MASKED: _Wording(
         "masked-lanes",
         "has a masked load with no other=, so the lanes that are off hold undefined values.",
-        "Give the load other= (a block pointer takes padding_option=), or keep those lanes out "
-        "with a mask or tl.where.",
+        "If those lanes are spare, keep them out there with a mask or tl.where. If they are "
+        "padding, as for tl.dot, give the load other=0, or whatever they stand for (a block "
+        "pointer takes padding_option=).",
     ),
     Taint.WRAPPED: _Wording(
         "integer-overflow",
@@ -53,7 +71,8 @@ _WORDINGS = {
     Taint.NARROWED: _Wording(
         "integer-overflow",
         "turns {}, a type with too few bits.",
-        "Use a wider type, or clamp the value first. If only its low bits count, say so with &.",
+        "If the whole value counts, use a wider type. If it should saturate, clamp it first. If "
+        "only its low bits count, say so with &.",
     ),
     Taint.BY_ZERO: _Wording(
         "not-finite",
@@ -61,13 +80,21 @@ _WORDINGS = {
         "If the divisor should never be zero, mend it. If it may be, as for an empty row, guard it "
         "with tl.where(divisor == 0, 1, divisor).",
     ),
-    Taint.POLE: _NOT_FINITE,
+    Taint.POLE: _NOT_FINITE._replace(
+        cure="Before an exp, subtract the maximum, or work in a wider type. Before a log or a "
+        "root, mend an input that is wrong, and clamp one that rounding took to zero or below."
+    ),
     Taint.OVERFLOW: _NOT_FINITE,
     Taint.HIDDEN_OVERFLOW: _NOT_FINITE._replace(cause="makes {}, which a later step hides."),
     Taint.LOOSE_HINT: _FALSE_HINT,
     Taint.HINT: _FALSE_HINT._replace(certain=True),
     Taint.UNWRITTEN: _UNWRITTEN,  # only copied so far, and the copy may never be used
     Taint.FROM_UNWRITTEN: _UNWRITTEN._replace(certain=True),
+    Taint.UPDATED_UNWRITTEN: _UNWRITTEN._replace(
+        cure="An atomic starts from what is there, so fill it before each launch: torch.zeros for "
+        "a sum or a flag, and torch.full with -inf for a maximum, or inf for a minimum.",
+        certain=True,
+    ),
     Taint.UNSET_SHARED: _UNWRITTEN._replace(
         cure="Shared memory starts with what other programs left in it. Store to it first, and "
         "then call tl.debug_barrier().",
@@ -110,6 +137,7 @@ class Taints:
         self._origins: list[_Origin] = []
         self._numbers: dict[tuple[Taint, Site], int] = {}
         self._reported: set[int] = set()
+        self._cures: dict[int, str] = {}  # by mark, where more is known than its taint
 
     def mark(self, taint: Taint, details: str = "") -> int:
         site = self._machine.site()
@@ -117,6 +145,10 @@ class Taints:
             self._numbers[taint, site] = _LAST - len(self._origins)
             self._origins.append(_Origin(self._machine.program, site, details))
         return taint << TAINT_SHIFT | self._numbers[taint, site]
+
+    def reduced(self, marks: Array, reduction: str) -> None:
+        for mark in set(marks[marks >> TAINT_SHIFT == Taint.MASKED].tolist()):
+            self._cures.setdefault(mark, _NEUTRAL[reduction])
 
     def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
         machine, unknown = self._machine, marks >= Taint.UNKNOWN << TAINT_SHIFT
@@ -128,6 +160,7 @@ class Taints:
             self._reported.add(mark)
             wording = _WORDINGS[Taint(mark >> TAINT_SHIFT)]
             program, site, details = self._origins[_LAST - (mark & _LAST)]
+            cure = _INFINITIES_MEET if "from infinities" in details else wording.cure
             here = machine.site()
             where = "on that line." if here == site else f"here:\n{here}"
             finding = machine.launch.finding_at(
@@ -135,7 +168,7 @@ class Taints:
                 program,
                 site,
                 wording.cause.format(details),
-                f"That reaches {_RESULTS[result]} {where}\n{wording.cure}",
+                f"That reaches {_RESULTS[result]} {where}\n{self._cures.get(mark, cure)}",
                 reaches=result,
                 reaches_at=here,
                 certain=wording.certain and self._on_fake_gpu,

@@ -55,7 +55,8 @@ def refuse_in_capture(what: str) -> None:
             "capture",
             f"{what} makes the host wait for the GPU, which CUDA does not permit while a graph is "
             "being captured.",
-            "Do it before the capture, or keep the value in a tensor on the GPU.",
+            "If once is enough, as for a warm-up, do it before the capture. A value that changes "
+            "between replays must stay in a tensor on the GPU.",
         )
 
 

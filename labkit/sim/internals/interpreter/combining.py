@@ -14,6 +14,7 @@ from labkit.sim.internals.interpreter.marks import is_unknown, marks_of, put_mar
 from labkit.sim.internals.interpreter.taint import derive
 
 _EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in this module
+_REDUCTIONS = {"sum": "sum", "max": "maximum", "min": "minimum"}  # by a part of such a one's name
 
 
 def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,9 +23,20 @@ def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
         run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
         if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and lane by lane is slow
             run = partial(_xor, axis=_plain(axis), keep_dims=bool(keep_dims))
+        _note_reduction(input, _plain(axis), combine_fn.fn)
         return _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
 
     return reduce_
+
+
+def _note_reduction(blocks: Any, axis: int | None, combine: Any) -> None:
+    """Say where marked lanes are mixed with sound ones, since the cure depends on the reduction."""
+    marks = (blocks[0] if isinstance(blocks, tuple | tl.tuple) else blocks).handle.marks
+    if marks is not None and combine.__module__ == _EVERY_LANE_COUNTS:
+        for part, reduction in _REDUCTIONS.items():
+            if part in combine.__name__:
+                mixed = marks * (marks == 0).any(axis, keepdims=True)
+                interpreter_builder.machine.taints.reduced(mixed, reduction)
 
 
 def scanning(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -92,6 +92,7 @@ class Taint(IntEnum):
     HINT = auto()
     UNWRITTEN = auto()
     FROM_UNWRITTEN = auto()  # computed from that
+    UPDATED_UNWRITTEN = auto()  # an atomic operation started from that
     UNSET_SHARED = auto()  # from shared memory that its program has not written
     BY_THREAD = auto()  # inline PTX gave the threads that hold this lane different values
     UNKNOWN = auto()  # made up, as it depends on programs that did not run
@@ -103,6 +104,9 @@ TAINT_SHIFT = 20  # a mark has its taint from this bit up, and its origin below
 class Taints(Protocol):
     def mark(self, taint: Taint, details: str = "") -> int:
         """A mark for lanes that become tainted at the running program's line."""
+
+    def reduced(self, marks: Array, reduction: str) -> None:
+        """These marks, some perhaps 0, have gone into a "sum", a "maximum" or a "minimum"."""
 
     def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
         """These marks, some perhaps 0, have reached a stored value, an address or a branch."""

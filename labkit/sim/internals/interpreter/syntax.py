@@ -317,7 +317,8 @@ class Watch:
         if self._fixed and self._tests:
             raise interpreter_builder.machine.fault(
                 "endless-loop",
-                f"is in an endless loop: nothing in it changes its condition, since {self._fixed}",
+                f"is in an endless loop: nothing in it changes its condition, since {self._fixed}."
+                " Advance the counter, or read the flag again, inside the loop.",
             )
         self._route.trips = on_trip(self._outer, self._place, self._tests)
         self._tests += 1
