@@ -341,7 +341,7 @@ def test_advice_follows_from_the_evidence():
         ("gather", "values, mask=c < width", "values", "with mask=", "other="),
         ("positives", ", other=0", "", "Give the load other=", "likely"),
         ("gather", "row * src_stride", "row * width", "]], strides (", "other="),
-        ("champion", ", update=1", "", "must be one step", "Give each element"),
+        ("champion", ", update=1", "", "must be one step", "If both should"),
     ],
 )
 def test_a_beginners_slip_is_named(name, old, new, seen, unseen):

@@ -77,6 +77,13 @@ def ragged_tail(cured):
     return y, x
 
 
+@case("out-of-bounds", "if those elements should exist, make the tensor larger")
+def output_too_small(cured):
+    x, y = numbers(8), torch.zeros(8 if cured else 6)
+    copy[(2,)](x, y, 8, 4)
+    return y, x
+
+
 @triton.jit
 def row_sums(x, y, stride, step):
     row = tl.program_id(0)
@@ -569,11 +576,11 @@ def padded(x, y, n, USE: tl.constexpr, CURED: tl.constexpr):
         tl.store(y, tl.max(v) if USE == "max" else tl.min(v) if USE == "min" else tl.sum(v))
 
 
-@case("masked-lanes", "into a sum, so give the load other=0", "sum")
+@case("masked-lanes", "other=0, as they go into a sum", "sum")
 @case("masked-lanes", "such as x - mean, zero them again with tl.where", "variance")
-@case("masked-lanes", 'into a maximum, so give the load other=-float("inf")', "max")
+@case("masked-lanes", 'other=-float("inf"), as they go into a maximum', "max")
 @case("masked-lanes", "such as tl.abs or tl.dot, set them to that with tl.where", "absmax")
-@case("masked-lanes", 'into a minimum, so give the load other=float("inf")', "min")
+@case("masked-lanes", 'other=float("inf"), as they go into a minimum', "min")
 def reduced(use, cured):
     x, y = numbers(5) if use == "min" else -numbers(5), torch.zeros(())
     padded[(1,)](x, y, 5, use, cured)

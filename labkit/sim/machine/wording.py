@@ -95,13 +95,16 @@ def _past_the_end(access: Access, outside: int) -> str:
     offsets = access.byte_offsets
     if outside == offsets.size:
         return (
-            "Check the grid, the loop's bounds, the strides and any index that was loaded. Use "
-            "mask= only if the whole access is meant to be skipped."
+            "Check the grid, the loop's bounds, the strides, any index that was loaded, and the "
+            "tensor's size. Use mask= only if the whole access is meant to be skipped."
         )
     first = access.buffer.index_of(access.start)
     is_one_run = (np.diff(offsets) == access.width).all()
     if is_one_run and first and first[-1] % (offsets.size + access.masked) == 0:
-        return "Only the block's tail is past the end. Switch it off with mask=, as in `i < size`."
+        return (
+            "Only the block's tail is past the end. Switch it off with mask=, as in `i < size`. "
+            "But if those elements should exist, make the tensor larger."
+        )
     return (
         f"The block starts at {element(access.argument, first)}. If it should, and its strides are "
         "the tensor's, switch off what overhangs each axis with mask=. If not, mend the strides, "

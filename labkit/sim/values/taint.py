@@ -35,11 +35,11 @@ _INFINITIES_MEET = (
 # For the lanes of a masked load, by the first reduction that they went into.
 _NEUTRAL = {
     "sum": (
-        'They go into a sum, so give the load other=0 (a block pointer, padding_option="zero"). '
-        "After any step that changes a zero, such as x - mean, zero them again with tl.where."
+        "Give the load other=0, as they go into a sum (a block pointer takes "
+        'padding_option="zero"). After a step such as x - mean, zero them again with tl.where.'
     ),
     **{
-        name: f"They go into a {name}, so give the load other={value}. But with a block pointer, "
+        name: f"Give the load other={value}, as they go into a {name}. But with a block pointer, "
         "or a step between such as tl.abs or tl.dot, set them to that with tl.where, just before."
         for name, value in (("maximum", '-float("inf")'), ("minimum", 'float("inf")'))
     },
