@@ -51,7 +51,6 @@ KINDS: dict[str, Severity] = {
     "value-needed": "unchecked",
     "assertion-skipped": "unchecked",
     "unwatched": "unchecked",
-    "not-run": "unchecked",
     "other-process": "unchecked",
     "interrupted": "unchecked",
     "same-value": "note",

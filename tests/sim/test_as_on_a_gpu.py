@@ -235,12 +235,52 @@ def test_a_kernel_registered_for_cuda_runs():
     def program():
         with torch.library._scoped_library("aten", "IMPL") as library:
             library.impl("neg", negated, "CUDA")
-            library.impl("square", negated, "CUDA")
-            return (-ones(32))[0].item(), (-torch.ones(32))[0].item(), ones(32).square()
+            library.impl("square", negated, "CUDA")  # PyTorch makes this one of other operators
+            library.impl("zeros", lambda size, device, **_: torch.ones(size, device=device), "CUDA")
+            (x := torch.ones(32, requires_grad=True)).square().sum().backward()
+            results = [-ones(32), -x, ones(32).square(), x.grad, torch.zeros(3, device="cuda")]
+        return [(each[0].item(), each.is_cuda) for each in (*results, ones(32).square())]
 
     trace = sim.run(program)
-    assert trace.result[:2] == (2, -1) and len(trace.launches) == 1
-    assert kinds(trace) == ["not-run"]
+    assert kinds(trace) == [] and len(trace.launches) == 2
+    assert trace.result == [(2, True), (-1, False), (2, True), (2, False), (1, True), (1, True)]
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::square", "AutogradCPU")
+
+
+class Pointer:
+    def __init__(self, tensor, offset):
+        self.held, self.dtype = tensor, tensor.dtype
+        self.data_ptr = lambda: tensor.data_ptr() + offset * tensor.itemsize
+
+
+def test_any_object_with_an_address_is_a_pointer_into_its_tensor():
+    def program(offset):
+        x = torch.arange(32.0, device="cuda")
+        add_one[(1,)](Pointer(x, offset), Pointer(out := ones(32), 31), STRIDE=-1)
+        return out.tolist()
+
+    assert sim.run(lambda: program(31)).result == list(range(1, 33))
+    assert kinds(sim.run(lambda: program(30))) == ["out-of-bounds"]
+
+
+def test_a_stride_set_to_zero_by_hand_leaves_its_axis_to_the_kernel():
+    def run(view):
+        return kinds(sim.run(lambda: add_one[(1,)](view(), ones(32))))
+
+    assert run(lambda: ones(40)[8:].as_strided((4, 8), (0, 1))) == []
+    assert run(lambda: ones(40)[9:].as_strided((4, 8), (0, 1))) == ["out-of-bounds"]
+    assert run(lambda: ones(40)[:8].expand(4, 8)) == ["out-of-bounds"]
+
+
+def test_a_launch_through_tritons_launcher_is_checked():
+    def program(size):
+        kernel, out = add_one[(1,)](ones(32), ones(32)), ones(size)
+        handles = torch._C._cuda_getCurrentRawStream(0), kernel.function, kernel.packed_metadata
+        kernel.run(1, 1, 1, *handles, None, None, None, ones(32), out, 32, 1)
+        return out.sum().item()
+
+    assert sim.run(lambda: program(32)).result == 64
+    assert kinds(sim.run(lambda: program(31))) == ["out-of-bounds"]
 
 
 class PlusOne(torch.autograd.Function):

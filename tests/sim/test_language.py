@@ -193,3 +193,33 @@ def test_a_combining_function_may_branch_and_a_block_may_be_sorted():
     with labkit.simulate():
         kernel[(1,)](torch.tensor([1.0, -5, 2, 7]), out := torch.zeros(8))
     assert out.tolist() == [1, -5, -5, 7, -5, 1, 2, 7]
+
+
+@triton.jit
+def _compose(scale, shift, next_scale, next_shift):
+    return scale * next_scale, shift * next_scale + next_shift
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_combining_function_runs_on_whole_blocks_and_keeps_their_order(reverse):
+    @triton.jit
+    def kernel(scales, shifts, scanned, totals, REVERSE: tl.constexpr):
+        at = tl.arange(0, 16)[:, None] * 1024 + tl.arange(0, 1024)
+        steps = tl.load(scales + at), tl.load(shifts + at)
+        tl.store(scanned + at, tl.associative_scan(steps, 1, _compose, REVERSE)[1])
+        tl.store(totals + tl.arange(0, 16)[:, None], tl.reduce(steps, 1, _compose, True)[1])
+        tl.store(totals + 16, tl.reduce(steps, None, _compose)[1])
+
+    torch.manual_seed(0)
+    scales, shifts = torch.randint(2, (16, 1024)) * 2 - 1, torch.randint(9, (16, 1024))
+    scanned, totals = torch.zeros_like(shifts), torch.zeros(17, dtype=torch.int64)
+    with labkit.simulate():
+        kernel[(1,)](scales, shifts, scanned, totals, reverse)
+
+    def running(scales, shifts):
+        return (signs := scales.cumprod(-1)) * (signs * shifts).cumsum(-1)
+
+    turned = (1,) if reverse else ()
+    assert torch.equal(scanned, running(scales.flip(turned), shifts.flip(turned)).flip(turned))
+    assert torch.equal(totals[:16], running(scales, shifts)[:, -1])
+    assert totals[16] == running(scales.ravel(), shifts.ravel())[-1]

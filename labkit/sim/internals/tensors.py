@@ -29,5 +29,22 @@ def tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Ten
     for name, value in arguments.items():
         if isinstance(value, tuple):
             yield from tensors_among({f"{name}[{i}]": item for i, item in enumerate(value)})
-        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
-            yield name, tensor  # a descriptor has its tensor as `base`
+        elif (tensor := tensor_behind(value)) is not None:
+            yield name, tensor
+
+
+def tensor_behind(argument: Any) -> torch.Tensor | None:
+    """The tensor that an argument points into. Triton takes any object that has a `data_ptr`."""
+    if isinstance(tensor := getattr(argument, "base", argument), torch.Tensor):
+        return tensor  # a descriptor has its tensor as `base`
+    if hasattr(argument, "data_ptr"):
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors_in(getattr(argument, "__dict__", {}).values()):
+                storage = tensor.untyped_storage()
+                if 0 <= argument.data_ptr() - storage.data_ptr() <= storage.nbytes():
+                    return tensor
+    return None
+
+
+def whole_storage(storage: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(storage)

@@ -32,6 +32,10 @@ class WarmedUp:
 
         return launch
 
+    def run(self, *args: Any) -> None:
+        """Triton's launcher, which takes a grid and six handles before the kernel's arguments."""
+        self[args[:3]](*args[9:])
+
     @cached_property
     def _compiled(self) -> Any:
         return self._compile(self._function, **self._arguments)

@@ -181,7 +181,8 @@ class Machine:
             self.findings.append(finding)
 
     def pointer_to(self, name: str, tensor: torch.Tensor) -> int:
-        return self.space.add(name, tensor).pointer
+        reached = self._host.within_reach(tensor) if self._host else tensor
+        return self.space.add(name, reached).pointer + tensor.data_ptr() - reached.data_ptr()
 
     def to_addresses(self, pointers: Ints) -> Ints:
         return self.space.to_addresses(pointers)

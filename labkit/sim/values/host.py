@@ -8,7 +8,7 @@ import torch
 
 from labkit.sim.findings import Finding
 from labkit.sim.internals.fake_gpu import Operation
-from labkit.sim.internals.tensors import ByIdentity, is_plain, tensors_in
+from labkit.sim.internals.tensors import ByIdentity, is_plain, tensors_in, whole_storage
 from labkit.sim.races.history import History
 from labkit.sim.source import callers_site
 from labkit.sim.values import unknown
@@ -16,6 +16,7 @@ from labkit.sim.values.outputs import Outputs
 from labkit.sim.values.unwritten import Unwritten
 
 _TAKING_VALUES = {"__array__", "__bool__", "__dlpack__", "allclose", "equal", "numpy", "tolist"}
+_RESTRIDING = torch.as_strided, torch.Tensor.as_strided
 
 
 class HostMemory:
@@ -29,6 +30,7 @@ class HostMemory:
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
         self._addressed: Any = ByIdentity()
         self._calls_by_line: Counter[str] = Counter()
+        self._restrided: Any = ByIdentity()  # the views from `as_strided` that have a stride of 0
 
     def lose(self, tensor: torch.Tensor, cause: str) -> None:
         """From now on the values of a tensor are unknown, and so is which of them are written."""
@@ -59,6 +61,8 @@ class HostMemory:
             call = f", call {count}" if (count := self._calls_by_line[line]) > 1 else ""
             name = f"(the data_ptr() of {line}{call})"
             self._addressed[tensor.untyped_storage()] = name, tensor.dtype
+        elif function in _RESTRIDING and is_plain(result) and 0 in result.stride():
+            self._restrided[result] = True
         self.report(self.outputs.called(function, args, kwargs, result))
 
     def operate(self, operation: Operation) -> Any:
@@ -77,10 +81,19 @@ class HostMemory:
         self.report(self.history.operated(operation, written))
         return result
 
+    def within_reach(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What a kernel may access through an argument: as a rule, only its own elements.
+
+        A stride that is set to 0 by hand leaves that axis for the kernel to index, as in a gather.
+        """
+        if self._restrided and tensor in self._restrided:
+            return whole_storage(tensor.untyped_storage(), tensor.dtype)
+        return tensor
+
     def addressed(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole storage whose `data_ptr()` the program has taken, with a name for it."""
         for storage, (name, dtype) in list(self._addressed.items()):
-            yield name, torch.empty(0, dtype=dtype).set_(storage)
+            yield name, whole_storage(storage, dtype)
 
     def tensor_at(self, address: int) -> tuple[str, torch.Tensor] | None:
         """The whole storage that holds an address, if the program took its `data_ptr()`."""

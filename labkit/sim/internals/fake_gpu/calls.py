@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from labkit.sim.internals.fake_gpu import autocast, cpu_gaps, operators
+from labkit.sim.internals.fake_gpu import autocast, cpu_gaps
 from labkit.sim.internals.fake_gpu.placement import (
     PINNED,
     gpu_at,
@@ -69,7 +69,6 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         place = next((gpu for gpu in map(gpu_at, inputs) if gpu is not None), None)
     casts, call = place is not None and torch.is_autocast_enabled("cuda"), function
     if place is not None:
-        operators.report_if_passed_over(function)
         if getattr(function, "__name__", "").startswith("fft_"):
             call = partial(cpu_gaps.fft, function)
         if function in _CONVERTERS and len(on_host) == len(inputs):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 
 from labkit.sim.internals.fake_gpu import devices, graphs, placement, streams
 from labkit.sim.internals.fake_gpu.state import (
@@ -26,6 +27,7 @@ from labkit.sim.internals.fake_gpu.state import (
 from labkit.sim.internals.patching import changed
 
 _CUDA_VERSION = "12.8"  # claimed by a build of torch that has none
+RAW_STREAM = "_cuda_getCurrentRawStream"  # launchers call it, and a CPU build lacks it
 
 
 class Generator(torch.Generator):
@@ -199,4 +201,6 @@ def replacements() -> Replacements:
         (torch.cuda, "default_generators"): (torch.default_generator,) * DEVICES,
         (torch.Tensor, "record_stream"): answer(None),  # PyTorch's own takes only a real stream
         (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
+        (torch._C, RAW_STREAM): lambda device: torch.cuda.current_stream(device).cuda_stream,
+        (fake_tensor, "init_gpu_context"): answer(None),  # it would allocate on a real GPU
     }

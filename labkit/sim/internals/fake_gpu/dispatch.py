@@ -19,7 +19,7 @@ from labkit.sim.internals.autograd import is_in_backward
 from labkit.sim.internals.fake_gpu import operators, streams
 from labkit.sim.internals.fake_gpu.operations import Operation, traits
 from labkit.sim.internals.fake_gpu.placement import gpu_at, mark, place_new, storage_of
-from labkit.sim.internals.fake_gpu.state import gpus, report, selected, unseen
+from labkit.sim.internals.fake_gpu.state import as_device, gpus, report, selected, unseen
 from labkit.sim.internals.tensors import tensors_in
 
 # The operators that take tensors of several devices, by the start of their names.
@@ -66,6 +66,8 @@ class Mode(TorchDispatchMode):
             storages = [storage_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
         gpu = _gpu_for(storages)
         if key := operators.python_body(operator, on_gpu=gpu is not None):
+            if gpu is not None and "device" in kwargs:  # the call was made with the CPU's name
+                kwargs = kwargs | {"device": as_device(gpu)}
             with torch._C._EnableTorchFunction(), self._watching(), self._on_the_stack():
                 return operator.redispatch(DispatchKeySet(key), *args, **kwargs)
         if _is_composite(operator):

@@ -13,6 +13,7 @@ from labkit.sim.cards import card_of
 from labkit.sim.internals.fake_gpu import (
     cuda,
     mode,
+    operators,
     placement,
     processes,
     self_test,
@@ -47,8 +48,10 @@ def _opened(arch: str, observer: Observer) -> Iterator[None]:
             if not _patches:
                 found = cuda.replacements() | mode.replacements() | placement.replacements()
                 found |= processes.replacements() | triton_driver.replacements()
-                _patches.append(Patch(found))
+                found |= operators.replacements()
+                _patches.append(Patch(found, adds=[cuda.RAW_STREAM]))
                 _patches[0].apply()
+                operators.keep_composites_whole()
             _forget_the_card()
         restorers.append(mode.watch())
         yield
@@ -66,6 +69,7 @@ def _close(gpu: FakeGpu, restorers: list[Callable[[], None]]) -> None:
             for patch in _patches:
                 patch.restore()
             _patches.clear()
+            operators.forget()
             placement.forget()
             streams.forget()
         _forget_the_card()

@@ -1,13 +1,18 @@
 """Operators from `torch.library`, whose bodies are Python that launches kernels."""
 
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 
-from labkit.sim.internals.fake_gpu.state import report
+from labkit.sim.internals.fake_gpu.placement import gpu_of
+from labkit.sim.internals.fake_gpu.state import Replacements
+from labkit.sim.internals.tensors import tensors_in
+
+_whole: dict[str, Any] = {}  # our own registrations, by the program's that called for each
 
 
 def custom(function: Any) -> Any:
@@ -38,26 +43,41 @@ def python_body(operator: Any, on_gpu: bool) -> DispatchKey | None:
     return None
 
 
-def report_if_passed_over(function: Any) -> None:
-    """Say so if a call has a CUDA body that the fake GPU cannot reach."""
-    name = getattr(function, "__name__", "").strip("_")
-    if name in _composites_with_cuda_bodies(len(torch.library._impls)):
-        report(
-            "not-run",
-            f"The kernel that is registered for aten::{name} on CUDA was not run. On the CPU, "
-            "PyTorch takes that operator apart into others before the fake GPU sees it.",
-            "To check it, call the function that was registered.",
-        )
+def keep_composites_whole() -> None:
+    """Let the dispatch mode see each operator that is made of others, and has a body for CUDA.
 
-
-@lru_cache(1)
-def _composites_with_cuda_bodies(registrations: int) -> frozenset[str]:
-    """It is worked out again whenever the number of `registrations` changes."""
+    On the CPU, autograd would take such an operator apart before any mode saw it.
+    """
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return frozenset(
-        name.partition(".")[0].strip("_")
-        for namespace, name, key in (each.split("/") for each in torch.library._impls)
-        if (namespace, key) == ("aten", "CUDA")
-        and torch._C._dispatch_has_kernel(f"aten::{name}")
-        and has(f"aten::{name}", "CompositeImplicitAutograd")
-    )
+    for key in {each for each in torch.library._impls if each.endswith("/CUDA")} - _whole.keys():
+        namespace, name, _ = key.split("/")
+        full = f"{namespace}::{name}"
+        if not torch._C._dispatch_has_kernel(full) or not has(full, "CompositeImplicitAutograd"):
+            continue
+        if not any(has(full, each) for each in ("CPU", "Autograd", "AutogradCPU")):
+            _whole[key] = library = torch._C._dispatch_library("IMPL", namespace, "")
+            library.impl(name, "AutogradCPU", partial(_whole_on_a_gpu, lookup_op(full)), False)
+
+
+def _whole_on_a_gpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    places = map(gpu_of, tensors_in((*args, *kwargs.values())))
+    if python_body(operator, any(gpu is not None for gpu in places)) != DispatchKey.CUDA:
+        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return call(operator, args, kwargs)
+
+
+def forget() -> None:
+    while _whole:
+        _whole.popitem()[1].reset()
+
+
+def replacements() -> Replacements:
+    register = torch.library.Library.impl
+
+    def impl(*args: Any, **kwargs: Any) -> None:
+        register(*args, **kwargs)
+        keep_composites_whole()
+
+    return {(torch.library.Library, "impl"): impl}

@@ -1,4 +1,4 @@
-"""How marks pass through reductions, scans and `tl.flip`, which the builder never sees."""
+"""Reductions, scans and `tl.flip`, which the builder never sees, and how marks pass through."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, interpreter_builder
 
 from labkit.sim.internals.interpreter.contract import Array
 from labkit.sim.internals.interpreter.marks import is_unknown, marks_of, put_marks
@@ -15,6 +15,8 @@ from labkit.sim.internals.interpreter.taint import derive
 
 _EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in this module
 _REDUCTIONS = {"sum": "sum", "max": "maximum", "min": "minimum"}  # by a part of such a one's name
+# Triton's own call the combining function once for each lane, which takes far longer.
+_REDUCE_BY_LANE, _SCAN_BY_LANE = ReduceOps.generic_reduce, ScanOps.generic_scan
 
 
 def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,6 +52,41 @@ def scanning(original: Callable[..., Any]) -> Callable[..., Any]:
         return _combine(run, input, combine_fn, along)
 
     return scan
+
+
+def reduce_by_halves(self: Any, blocks: Any) -> Any:
+    """Combine neighbours a whole block at a time, in a tree as a GPU does."""
+    axis, whole = self.axis or 0, self.axis is None
+    arrays = [each.handle.data.ravel() if whole else each.handle.data for each in blocks]
+    try:
+        while (size := arrays[0].shape[axis]) > 1:
+            left, right = ([a.take(range(i, size, 2), axis) for a in arrays] for i in (0, 1))
+            arrays = _combined(self, blocks, left, right)
+    except ValueError:  # the function branches on its operands
+        return _REDUCE_BY_LANE(self, blocks)
+    shape = blocks[0].handle.data.sum(self.axis, bool, keepdims=bool(self.keep_dims)).shape
+    return [self.to_tensor(a.reshape(shape), b.dtype) for a, b in zip(arrays, blocks, strict=True)]
+
+
+def scan_by_doubling(self: Any, blocks: Any) -> Any:
+    """Combine every lane with the one that is 1, 2, 4 and so on before it, as a GPU does."""
+    arrays = [each.handle.data for each in blocks]
+    index, step = np.indices(arrays[0].shape, sparse=True)[self.axis], 1
+    try:
+        while step < index.size:
+            joined = _combined(self, blocks, [np.roll(a, step, self.axis) for a in arrays], arrays)
+            arrays, step = [*map(partial(np.where, index < step), arrays, joined)], 2 * step
+    except ValueError:  # the function branches on its operands
+        return _SCAN_BY_LANE(self, blocks)
+    return [self.to_tensor(a, b.dtype) for a, b in zip(arrays, blocks, strict=True)]
+
+
+def _combined(operation: Any, blocks: Any, left: list[Array], right: list[Array]) -> list[Array]:
+    operands = map(operation.to_tensor, left + right, [each.dtype for each in blocks] * 2)
+    results = operation.combine_fn.fn(*operands)
+    results = results if isinstance(results, tuple | tl.tuple) else (results,)
+    values = [each.handle.data if isinstance(each, tl.tensor) else _plain(each) for each in results]
+    return [np.full_like(like, value) for like, value in zip(left, values, strict=True)]
 
 
 def flip(x: Any, dim: Any = None) -> Any:

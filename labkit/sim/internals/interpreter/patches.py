@@ -8,12 +8,11 @@ from importlib import import_module
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-import torch
 import triton.language as tl
 import triton.language.extra.cuda
 import triton.language.extra.libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
+from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from labkit.sim.internals.compiler import check_options
@@ -24,6 +23,7 @@ from labkit.sim.internals.interpreter import (
     inline,
     mistakes,
     numerics,
+    shortcuts,
     syntax,
 )
 from labkit.sim.internals.interpreter.builder import Builder
@@ -33,6 +33,7 @@ from labkit.sim.internals.interpreter.taint import TaintingBuilder
 from labkit.sim.internals.interpreter.values import plain, scalar
 from labkit.sim.internals.launches import language_lock
 from labkit.sim.internals.patching import Patch, despite_interrupt
+from labkit.sim.internals.tensors import tensor_behind
 from labkit.sim.source import Site
 
 # The attributes that Triton lacks, in some or all of its releases. Any other must be there.
@@ -88,10 +89,9 @@ def explain(error: Exception) -> tuple[str, Site] | None:
 
 def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> Any:
     """A launch argument as the kernel sees it."""
-    if isinstance(value, torch.Tensor | TensorWrapper):
-        tensor = value.base if isinstance(value, TensorWrapper) else value
-        dtype = tl.str_to_ty(annotation or mangle_type(value), None)
-        return scalar(machine.pointer_to(name, tensor), dtype)
+    if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)) is not None:
+        pointer = machine.pointer_to(name, tensor) + value.data_ptr() - tensor.data_ptr()
+        return scalar(pointer, tl.str_to_ty(annotation or mangle_type(value), None))
     if isinstance(value, int | float):
         kind = "u1" if isinstance(value, bool) else mangle_type(value)
         return scalar(value, tl.str_to_ty(annotation or kind, None))
@@ -196,9 +196,13 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
         scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
         scope.set_attr(tl.tensor, "__setitem__", syntax.assign_item)
         scope.set_attr(tl.tensor, "__bool__", lambda self: True)  # Triton's own `if other`
+        semantic, name = interpreter.interpreter_semantic, "binary_op_type_checking_impl"
+        scope.set_attr(semantic, name, shortcuts.matching_operands(getattr(semantic, name)))
         scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
         scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
         scope.set_attr(interpreter.ScanOps, "cumsum", numerics.running_sum)
+        scope.set_attr(interpreter.ReduceOps, "generic_reduce", combining.reduce_by_halves)
+        scope.set_attr(interpreter.ScanOps, "generic_scan", combining.scan_by_doubling)
         scope.set_attr(JITFunction, "__call__", lambda self, *a, **k: _python(self)(*a, **k))
         scope.set_attr(JITFunction, "__get__", _bind)
         changed = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
