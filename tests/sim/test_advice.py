@@ -354,20 +354,22 @@ def maximum_started_in_the_kernel(cured):
     return top[0], x.max()
 
 
-@case("race", "the look and the set must be one step: tl.atomic_cas(lock, 0, 1)")
-def lock_in_two_steps(cured):
+@case("race", "the look and the set must be one step: tl.atomic_cas(lock, 0, 1)", "two steps")
+@case("race", "or under a lock", "none")
+def locking(slip, cured):
     @triton.jit
-    def kernel(lock, count, CURED: tl.constexpr):
+    def kernel(lock, count, SLIP: tl.constexpr, CURED: tl.constexpr):
         if CURED:
             while tl.atomic_cas(lock, 0, 1) != 0:
                 pass
-        else:
+        elif SLIP == "two steps":
             ll.wait(lock, 0)
             ll.signal(lock, 1)
         tl.store(count, tl.load(count) + 1)
-        ll.signal(lock, 0)
+        if CURED or SLIP != "none":
+            ll.signal(lock, 0)
 
-    kernel[(8,)](ints(0), count := ints(0), cured)
+    kernel[(8,)](ints(0), count := ints(0), slip, cured)
     return count, ints(8)
 
 

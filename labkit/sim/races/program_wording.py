@@ -135,9 +135,9 @@ def _without_flags(launch: LaunchRecord, first: Access, second: Access, address:
     }
     if len(writers) == 2:
         return (
-            "If both should contribute, combine them with an atomic, such as tl.atomic_add. If "
-            "each should have its own element, mend the offsets: they need every program id, times "
-            "its block size or stride."
+            "If both should contribute, combine them with an atomic, such as tl.atomic_add, or "
+            "under a lock. If each should have its own element, mend the offsets: they need every "
+            "program id, times its block size or stride, and no index that repeats."
         )
     return (
         "If the load wants the old value, store to another tensor. If it wants the new one, move "
