@@ -1,18 +1,21 @@
 """Record what a GPU makes of PTX, libdevice and `tl.dot_scaled`, for the tests of the simulator.
 
-    python -m tools.ptx_sweep tests/sim/data/ptx.npz
+    python -m tools.ptx_sweep tests/sim/data/ptx.npz.xz
 
 Each instruction and function runs on every pair of its types' edge values. An only operand takes
 those, and seeded random values. The GPU must be an H100 or newer.
 """
 
+import io
 import itertools
+import lzma
 import math
 import multiprocessing
 import random
 import re
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -290,13 +293,10 @@ def main() -> None:
         groups = pool.starmap_async(sweep, [(i, "cuda") for i in range(len(GROUPS))], 1)
         products = pool.starmap(product, [(i, "cuda") for i in range(len(PRODUCTS))], 1)
         results = np.concatenate(groups.get())
-    np.savez_compressed(
-        sys.argv[1],
-        origin=f"{torch.cuda.get_device_name()}, Triton {triton.__version__}",
-        names=list(map(spelt, INSTRUCTIONS + FUNCTIONS)),
-        results=results,
-        products=products,
-    )
+    origin = f"{torch.cuda.get_device_name()}, Triton {triton.__version__}"
+    names = list(map(spelt, INSTRUCTIONS + FUNCTIONS))
+    np.savez(file := io.BytesIO(), origin=origin, names=names, results=results, products=products)
+    Path(sys.argv[1]).write_bytes(lzma.compress(file.getvalue()))  # half the size of a zip
 
 
 if __name__ == "__main__":

@@ -69,6 +69,10 @@ def test_each_element_takes_its_own_way_through_a_loop(device, no_compiler):
     assert steps.tolist() == [0, 1, 7, 2, 5, 8, 16, 3]
 
 
+def twice(x):
+    return x.repeat_interleave(2).view(torch.int64)
+
+
 @pytest.mark.parametrize(
     ("text", "letters", "pack", "dtype", "to", "right"),
     [
@@ -76,12 +80,12 @@ def test_each_element_takes_its_own_way_through_a_loop(device, no_compiler):
         ("fma.rn.f16 $0, $1, $1, $1;", "=h,h", 1, torch.half, torch.half, lambda x: x * x + x),
         ("xor.b32 $0, $1, 0x01010101;", "=r,r", 4, torch.int8, torch.int8, lambda x: x ^ 1),
         ("mul.f32 $0, $1, 0f3F000000;", "=f, f", 1, torch.float, torch.float, lambda x: x / 2),
-        ("add.f64 $0, $1, -1.5;", "=d,d,~{memory}", 1, torch.double, torch.double, lambda x: x - 1.5),
+        ("add.f64 $0, $1, -2.0;", "=d,d,~{memory}", 1, torch.double, torch.double, lambda x: x - 2),
         ("add.s32 $0, $0, 010;", "=r,0", 1, torch.int32, torch.int32, lambda x: x + 8),
         ("setp.gt.s32 $0, $1, -3;", "=b,r", 1, torch.int32, torch.bool, lambda x: x > -3),
         ("mov.b32 $0, $1;", "=r,r", 1, torch.int16, torch.int32, lambda x: x.int() & 0xFFFF),
         ("mov.b32 $0, $1;", "=r,r", 1, torch.bool, torch.int32, lambda x: -x.int()),
-        ("mov.b64 $0, {$1, $1};", "=l,r", 1, torch.int32, torch.int64, lambda x: x.repeat_interleave(2).view(torch.int64)),
+        ("mov.b64 $0, {$1, $1};", "=l,r", 1, torch.int32, torch.int64, twice),
         (
             "{ .reg .b8 b<4>; mov.b32 {b0, b1, b2, b3}, $4; cvt.rn.f32.s8 $0, b0; "
             "cvt.rn.f32.s8 $1, b1; cvt.rn.f32.s8 $2, b2; cvt.rn.f32.s8 $3, b3; }",
@@ -89,7 +93,7 @@ def test_each_element_takes_its_own_way_through_a_loop(device, no_compiler):
         ),
     ],
 )  # fmt: skip
-@pytest.mark.parametrize("count", [2, 1024])
+@pytest.mark.parametrize("count", [4, 1024])
 def test_constraints_and_packs(device, no_compiler, text, letters, pack, dtype, to, right, count):
     x = (ints(count, device) % 31 - 15).to(dtype)
     assert torch.equal(applied(text, x, letters, pack, to), right(x))
@@ -323,6 +327,9 @@ def test_a_wait_for_the_clock_ends(device):
     assert out.item() == 1
 
 
+IF_TWO = "{ .reg .pred p; setp.eq.b16 p, $1, 2; "
+
+
 @triton.jit
 def partly(x_ptr, out_ptr, TEXT: tl.constexpr, PACK: tl.constexpr, stored):
     i = tl.arange(0, 8)
@@ -341,8 +348,8 @@ def partly(x_ptr, out_ptr, TEXT: tl.constexpr, PACK: tl.constexpr, stored):
         ("neg.f16x2 $0, $1;", 2, 5, []),
         ("neg.f16x2 $0, $1;", 2, 6, ["masked-lanes"]),
         ("{ .reg .pred p; setp.eq.s32 p, 1, 2; selp.b16 $0, $1, 0, p; }", 1, 8, []),
-        ("{ .reg .pred p; setp.eq.b16 p, $1, 2; mov.b16 $0, 0; @p mov.b16 $0, 1; }", 1, 8, ["masked-lanes"]),
-        ("{ .reg .pred p; setp.eq.b16 p, $1, 2; @p bra L; L: mov.b16 $0, 0; }", 1, 5, ["masked-lanes"]),
+        (IF_TWO + "mov.b16 $0, 0; @p mov.b16 $0, 1; }", 1, 8, ["masked-lanes"]),
+        (IF_TWO + "@p bra L; L: mov.b16 $0, 0; }", 1, 5, ["masked-lanes"]),
     ],
 )  # fmt: skip
 def test_undefined_lanes_pass_through(text, pack, stored, found):
@@ -387,6 +394,7 @@ def test_the_rest_is_named_as_not_checked(text, words):
         ("mov.b16 $0, $1;", "=h,h, ~{memory}", 1, "a space before"),
         ("mov.b16 $0, $1;", "=v,v", 1, '"v", which is no register'),
         ("mov.b16 $0, $1;", "=h,h", 2, 'put 2 elements of 16 bits in "h"'),
+        ("mov.b16 $0, $1;", "=h,h", 512, "must divide the number of elements, which is 256"),
         ("mov.b16 $0, $2;", "=h,h", 1, r"uses \$2, but its operands are \$0 to \$1"),
     ],
 )

@@ -17,7 +17,9 @@ def spelt(numbers):
     return list(map(repr, numbers.tolist()))
 
 
-@pytest.mark.filterwarnings("ignore:program .* makes (inf|NaN)")  # as the sweep means it to
+@pytest.mark.filterwarnings(
+    "ignore:program .* (makes|turns|has a product)"
+)  # as the sweep means it to
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_and_casts_give_the_gpus_values(name):
     with labkit.simulate():

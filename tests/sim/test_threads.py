@@ -438,3 +438,77 @@ def test_looking_at_threads_leaves_the_schedule_alone():
 def test_an_unknown_architecture_is_refused_at_once():
     with pytest.raises(ValueError, match="arch='h100' must be one of"):
         labkit.simulate(arch="h100")
+
+
+@triton.jit
+def flag_each(x_ptr, flags_ptr, HOW: tl.constexpr):
+    """Each of 128 threads writes one value, and releases a flag of its own."""
+    i = tl.arange(0, 128)
+    if tl.program_id(0) == 0:
+        tl.store(x_ptr + i, i + 1)
+        if HOW == "barrier, then the first":
+            tl.debug_barrier()
+        tl.atomic_xchg(flags_ptr + i, 1, sem="release")
+    else:
+        if HOW == "the first" or HOW == "barrier, then the first":
+            ll.wait(flags_ptr)
+        elif HOW == "all":
+            ll.wait(flags_ptr + i)
+        else:
+            SPIN: tl.constexpr = (
+                "{ .reg .pred p; L: ld.acquire.gpu.b32 $0, [$1]; setp.eq.s32 p, $0, 0; @p bra L; }"
+            )
+            tl.inline_asm_elementwise(SPIN, "=r,l", [flags_ptr + i], tl.int32, False, 1)
+        tl.store(x_ptr + 128 + i, tl.load(x_ptr + (i ^ 64 if HOW == "another's" else i)))
+
+
+@pytest.mark.parametrize(
+    ("how", "races"),
+    [
+        ("the first", True),
+        ("barrier, then the first", False),
+        ("all", False),
+        ("its own", False),
+        ("another's", True),
+    ],
+)
+def test_a_flag_speaks_only_for_the_thread_that_released_it(how, races):
+    for seed in range(3):
+        x, flags = torch.zeros(2, 256, dtype=torch.int32)
+        with labkit.simulate(seed, strict=False) as trace:
+            flag_each[(2,)](x, flags, how)
+        assert [f.kind for f in trace.findings] == ["race"] * (races and not FENCES)
+
+
+@triton.jit
+def stored_for_the_tma(x_ptr, flag_ptr, tiles, FENCE: tl.constexpr, READER: tl.constexpr):
+    cells = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    PTX: tl.constexpr = "fence.proxy.async;"
+    if FENCE == "too early":
+        tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
+    if tl.program_id(0) == 0:
+        tl.store(x_ptr + cells, cells + 1)
+        if FENCE == "writer":
+            tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
+        tl.debug_barrier()
+        tl.atomic_xchg(flag_ptr, 1, sem="release")
+    if tl.program_id(0) == READER:
+        while tl.atomic_add(flag_ptr, 0, sem="acquire") == 0:
+            pass
+        tl.debug_barrier()
+        if FENCE == "reader":
+            tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
+        tl.store(x_ptr + 256 + cells, tiles.load([0, 0]))
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+@pytest.mark.parametrize("fence", ["none", "too early", "writer", "reader"])
+def test_a_descriptor_load_of_what_threads_stored_needs_a_proxy_fence(fence, reader):
+    for arch, seed in [("sm_90", 0), ("sm_90", 1), ("sm_80", 0)][: 2 + (fence == "none")]:
+        x, flag = torch.zeros(32, 16, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+        tiles = TensorDescriptor.from_tensor(x, [16, 16])
+        with warnings.catch_warnings(action="ignore"), labkit.simulate(seed, arch=arch) as trace:
+            stored_for_the_tma[(2,)](x, flag, tiles, fence, reader)
+        unfenced = fence in ("none", "too early") and arch == "sm_90"
+        assert [each.kind for each in trace.warnings] == ["descriptor-race"] * unfenced
+        assert all("fence.proxy.async" in each.message for each in trace.warnings)

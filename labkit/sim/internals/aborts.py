@@ -10,7 +10,7 @@ from typing import Any
 from triton._C.libtriton import ir
 
 from labkit.sim.internals.patching import in_this_thread
-from labkit.sim.ptx.constraints import registers
+from labkit.sim.ptx.constraints import registers_of
 
 # A shell that says nothing if it gets a line, and its argument if the other end dies first.
 _WITNESS = 'read -r ok || printf "%s\\n" "$0" >&2'
@@ -26,7 +26,7 @@ def guarded(source: Any) -> Iterator[None]:
         text, constraints, inputs, results, _, pack = args
         types = results, [each.get_type() for each in inputs]
         size = math.prod(map(int, re.findall(r"(\d+)x", str(results[0]))))
-        registers(text, constraints, *(tuple(map(_bits, each)) for each in types), pack, size)
+        registers_of(text, constraints, *(tuple(map(_bits, each)) for each in types), pack, size)
         calls.extend(
             ":".join(at) for at in re.findall(r'"([^"]*\.\w+)":(\d+)', str(builder.get_loc()))
         )

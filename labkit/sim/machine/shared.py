@@ -52,7 +52,7 @@ class SharedArray:
 
     def idle(self, addresses: Ints, values: Array) -> Mask:
         """With int32 bins, a thread with nothing to add adds 0 to a word of its own."""
-        if not self.buffer.is_bins or values.dtype != np.int32:
+        if not self.buffer.is_bins:
             return np.zeros((1, 1), bool)
         own_word = self.address + 4 * (np.arange(addresses.shape[1]) % WARP)
         idle: Mask = (addresses == own_word) & (values.reshape(addresses.shape) == 0)
@@ -78,10 +78,11 @@ class SharedMemory:
         bins, self._bins = self._bins, None
         if (key := (whereabouts(machine.route)[1], name)) not in self._addresses:
             if (total := size + sum(array.size for array in self._arrays)) > STATIC_SHARED:
+                what = _BINS if bins else "shared arrays"
                 raise machine.fault(
                     "invalid-code",
-                    f"has made {math.ceil(total / 1024)} KiB of {_BINS if bins else 'shared arrays'}"
-                    f", and {STATIC_SHARED // 1024} is the most. Make fewer, or smaller ones.",
+                    f"has made {math.ceil(total / 1024)} KiB of {what}, and "
+                    f"{STATIC_SHARED // 1024} is the most. Make fewer, or smaller ones.",
                 )
             dtype, copies = bins or (torch.int32, 1)
             name = _BINS if bins else f"shared {name.partition('@')[0]}"

@@ -3,7 +3,12 @@
 `parsing` turns the text into statements, and `execution` runs them for many threads at once, with
 a NumPy array for each register. `arithmetic` has the tables of the instructions that only compute,
 `formats` has their types and rounding, and `memory` has the loads, stores and atomics.
+`constraints` says which registers a call's values go in.
 """
+
+import numpy as np
+
+EVERYONE = np.ones((1, 1), bool)  # as a mask of threads, it is known by its identity
 
 
 class UnknownPtx(Exception):

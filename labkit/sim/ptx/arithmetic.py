@@ -29,11 +29,8 @@ def larger(a: Array, b: Array) -> Array:
 
 
 def quotient(a: Array, b: Array) -> Array:
-    """As in C. Dividing by zero sets every bit, of 32 if a 64-bit `a` needs no more."""
-    ones = ~np.zeros_like(a)
-    if a.itemsize == 8:
-        ones = np.where(a >> 32 == 0, 2**32 - 1, ones)
-    return np.where(b == 0, ones, (a - np.fmod(a, b)) // b)
+    """As in C. Dividing by zero sets every bit."""
+    return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
 
 
 def high_product(a: Array, b: Array) -> Array:
@@ -250,6 +247,9 @@ def _on_floats(name: str, type: str, mode: str, modifiers: set[str], *sources: A
         result = function(*args)
     if type == "f64" and (mode != "rn" or len(args) == 3):
         result = formats.exactly(function, result, args, mode)
+        if len(args) == 3:  # the product is not rounded, so it cannot overflow
+            is_finite = np.isfinite(args[0]) & np.isfinite(args[1])
+            result = np.where(is_finite & np.isinf(args[2]), args[2], result)
     if "NaN" in modifiers:
         result = np.where(np.isnan(args[0]) | np.isnan(args[1]), np.nan, result)
     if name == "div" and "approx" in modifiers:  # it multiplies by a reciprocal that has run out

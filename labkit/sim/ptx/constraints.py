@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 # How many bits each letter's register has. An "n" is a constant, written into the text.
@@ -15,13 +14,12 @@ class Register(NamedTuple):
     elements: slice  # those of a pack that it holds, the first in its lowest bits
 
 
-@lru_cache(1024)
-def registers(
-    text: str, constraints: str, results: Sequence[int], inputs: Sequence[int], pack: int
+def registers_of(
+    text: str, constraints: str, results: Sequence[int], inputs: Sequence[int], pack: int, size: int
 ) -> list[list[Register]]:
-    """The registers of each result and then each input, given the bits of their elements."""
-    if pack < 1 or pack & pack - 1:
-        raise ValueError(f"pack={pack} must be a power of two")
+    """The registers of each result and then each input, from their elements' bits and number."""
+    if pack < 1 or size % pack:
+        raise ValueError(f"pack={pack} must divide the number of elements, which is {size}")
     widths = [*results, *inputs]
     together = [min(max(32 // bits, 1), pack) for bits in widths]
     wanted = [

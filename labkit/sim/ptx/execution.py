@@ -13,12 +13,12 @@ import numpy as np
 
 from labkit.sim.cards import WARP, card_of
 from labkit.sim.internals.interpreter.contract import Array, Mask, Taint
-from labkit.sim.ptx import UnknownPtx, memory
+from labkit.sim.ptx import EVERYONE, UnknownPtx, memory
 from labkit.sim.ptx.arithmetic import operation
 from labkit.sim.ptx.formats import storage, unsigned
 from labkit.sim.ptx.parsing import Code, Operand, Statement, constant, names_in
 
-EVERYONE, _NOBODY = np.ones((1, 1), bool), np.zeros((1, 1), bool)
+_NOBODY = np.zeros((1, 1), bool)
 _NO_EFFECT = re.compile(
     r"griddepcontrol\.|nanosleep\.|prefetch\.|bar\.warp\.sync|membar\.cta|fence(\.\w+)?\.cta$"
     r"|cp\.async\.bulk\.(wait|commit)_group|fence\.proxy\.async\.shared"

@@ -79,7 +79,7 @@ def encode(values: Array, type: str, mode: str = "rn", modifiers: Container[str]
         values = np.where(values > 0, np.minimum(values, 1), 0.0)
     if type == "f64":
         return unsigned(values)
-    values = _rounded(values, type, mode, "satfinite" in modifiers)
+    values = _rounded(values, type, mode, modifiers)
     if "ftz" in modifiers:
         values = _flushed(values, type)
     if type == "ue8m0":  # it has no sign, and no zero
@@ -93,14 +93,15 @@ def _flushed(values: Array, type: str) -> Array:
     return np.where(abs(values) < float(ml_dtypes.finfo(FLOATS[type]).tiny), values * 0, values)
 
 
-def _rounded(values: Array, type: str, mode: str, saturates: bool) -> Array:
+def _rounded(values: Array, type: str, mode: str, modifiers: Container[str]) -> Array:
     info = ml_dtypes.finfo(FLOATS[type])
     digits, largest = (10, 2047 * 2.0**117) if type == "tf32" else (info.nmant, float(info.max))
-    last_place = np.maximum(np.frexp(values)[1] - 1, info.minexp) - digits
+    least = info.minexp - ("ftz" in modifiers)  # a number just too small to keep is not rounded up
+    last_place = np.maximum(np.frexp(values)[1] - 1, least) - digits
     result = np.ldexp(ROUNDINGS[mode](np.ldexp(values, -last_place)), last_place)
     result = np.where(np.isinf(values), values, result)
     inwards = {"rz": True, "rm": values > 0, "rp": values < 0}.get(mode, False)
-    limit = np.where(saturates | inwards & np.isfinite(values), largest, np.inf)
+    limit = np.where(("satfinite" in modifiers) | inwards & np.isfinite(values), largest, np.inf)
     return np.where(abs(result) > largest, np.copysign(limit, values), result)
 
 

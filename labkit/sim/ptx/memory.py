@@ -1,15 +1,15 @@
 """Loads, stores and atomics. Each instruction is one access by the simulated machine."""
 
 import re
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from labkit.sim.internals.interpreter.contract import Mask, Order, Spread
+from labkit.sim.internals.interpreter.contract import Array, Mask, Order, Spread
 from labkit.sim.memory import TAG_SHIFT
-from labkit.sim.ptx import UnknownPtx
-from labkit.sim.ptx.formats import FLOATS, is_float, is_type, storage, unsigned
+from labkit.sim.ptx import EVERYONE, UnknownPtx
+from labkit.sim.ptx.formats import FLOATS, is_float, is_type, storage
 from labkit.sim.ptx.parsing import Statement
 
 NAMES = ("ld", "ldu", "st", "atom", "red")
@@ -21,8 +21,10 @@ _IGNORED = re.compile(r"global|weak|nc|noftz|c[agsv]|lu|w[bt]|L[12]::\w+")
 
 
 class _Form(NamedTuple):
-    type: str
-    vector: int  # registers
+    opcode: str
+    type: str  # of a register
+    dtype: np.dtype[Any]  # of an element: a register, or one half of a pair such as f16x2
+    count: int  # elements
     update: str | None
     order: Order | None
     is_shared: bool
@@ -41,70 +43,69 @@ def _form(mnemonic: str) -> _Form:
         scope = "cta" if "shared" in given else min(given & _SCOPES, default="gpu")
         order = Order(min(given & _SEMANTICS, default="relaxed"), scope)
     update = "xchg" if "exch" in given else min(given & _UPDATES, default=None)
-    return _Form(types.pop(), int(min(vectors, default="v1")[1]), update, order, "shared" in given)
+    (type,), registers = types, int(min(vectors, default="v1")[1])
+    dtype = np.dtype(FLOATS[type.removesuffix("x2")]) if is_float(type) else storage(type)
+    count = registers * storage(type).itemsize // dtype.itemsize
+    return _Form(name.removesuffix("u"), type, dtype, count, update, order, "shared" in given)
 
 
 def access(threads: Any, statement: Statement, on: Mask) -> None:
     form, machine = _form(statement.mnemonic), threads.machine
     operands = [(each,) if isinstance(each, str) else each for each in statement.operands]
     results = operands.pop(0) if statement.writes else ()
-    address, *sources = operands[: 1 + (statement.name[:2] != "ld") + (form.update == "cas")]
+    address, *sources = operands[: 1 + (form.opcode != "ld") + (form.update == "cas")]
     threads.reach([address], on, "address")
     threads.reach(sources, on, "value")
 
-    # An element is a register, but for a pair such as f16x2, whose halves are updated apart.
-    type = form.type.removesuffix("x2")
-    dtype = np.dtype(FLOATS[type]) if is_float(type) else storage(type)
-    size = form.vector * storage(form.type).itemsize
-    count = size // dtype.itemsize
-    runs = np.broadcast_to(on, threads.shape)
-    starts = np.broadcast_to(sum(threads.read(each, "s64") for each in address), threads.shape)
-    values = [
-        np.stack([np.broadcast_to(threads.read(r, form.type), runs.shape) for r in each], -1)
-        .view(dtype)
-        .ravel()
-        for each in sources
-    ]
-    if (starts & size - 1)[runs].any():
+    live = on = _filled(threads.shape, on)
+    starts = _filled(threads.shape, reduce(np.add, (threads.read(a, "s64") for a in address)))
+    values = [_filled(threads.shape, *(threads.read(r, form.type) for r in s)) for s in sources]
+    dtype, size, marks = form.dtype, form.count * form.dtype.itemsize, None
+    if np.bitwise_or.reduce(used := starts[on]) % size:
         problem = f"has `{statement.mnemonic}` at an address that is no multiple of {size}"
         cure = "An address counts bytes. If it is right, use a narrower access."
         raise machine.fault("misaligned", f"{problem}, which is a fault on a GPU. {cure}")
-    live, marks = runs, None
-    if form.is_shared or machine.shared.holds(int(starts[runs][0])):
-        array = machine.shared.array_at(starts[runs], size)
-        if form.update:
-            live = runs & ~array.idle(starts, values[0])
-        marks = array.touch(starts, runs, size, reads=statement.name != "st")
-        starts = array.pointers(np.where(runs, starts, array.address))
-    elif not (starts[runs] >> TAG_SHIFT).all():  # it came as an integer, and not as a pointer
-        starts = machine.to_pointers(np.where(runs, starts, starts[runs][0]))
+    if form.is_shared or machine.shared.holds(used.item(0)):
+        array = machine.shared.array_at(used, size)
+        if form.update and form.type == "s32":
+            live = on & ~array.idle(starts, values[0])
+        marks = array.touch(starts, on, size, reads=form.opcode != "st")
+        starts = array.pointers(np.where(on, starts, array.address))
+    elif not (used >> TAG_SHIFT).all():  # it came as an integer, and not as a pointer
+        starts = machine.to_pointers(np.where(on, starts, used[0]))
     # The record shows values, such as a flag's, in the tensor's own dtype.
-    own = machine.space.owner(int(starts[runs][0]))
+    own = machine.space.owner(starts.item(on.argmax()))
     if own and own.itemsize == dtype.itemsize and form.update in (None, "xchg", "cas"):
         dtype = _dtype_of(own.tensor.dtype, dtype)
-        values = [each.view(dtype) for each in values]
+    values = [each.ravel().view(dtype) for each in values]
 
     pointers = starts[..., None] + np.arange(0, size, dtype.itemsize)
-    mask = None if live.all() else live.repeat(count)
+    mask = None if live.all() else live.repeat(form.count)
     found = np.zeros(pointers.size, dtype)
-    machine.route.spread = Spread(
-        statement.name.removesuffix("u"), count, runs if threads.by_thread else None
-    )
+    machine.route.spread = Spread(form.opcode, form.count, on if threads.by_thread else None)
     if form.update:
         if marks is not None and form.update != "xchg":
             machine.taints.reach(marks, "value")
         compare = values[0] if form.update == "cas" else None
         found = machine.atomic(form.update, pointers, mask, values[-1], form.order, compare)
-        if unknown := machine.mark_if_unknown(starts[runs]):
+        if results and (unknown := machine.mark_if_unknown(starts[on])):
             marks = np.full((1, 1), unknown)
     elif values:
         machine.store(pointers, mask, values[0], form.order)
-    elif (unwritten := machine.load(pointers, mask, found, form.order)) is not None:
-        marks = unwritten.reshape(pointers.shape).max(axis=-1)
+    elif (tainted := machine.load(pointers, mask, found, form.order)) is not None:
+        marks = tainted.reshape(pointers.shape).max(axis=-1)
     machine.route.spread = None
-    registers = unsigned(found).reshape(pointers.shape).view(storage(form.type))
+    registers = found.view(storage(form.type)).reshape(*threads.shape, -1)
     for i, result in enumerate(results):
-        threads.write(result, registers[..., i], on, marks)
+        threads.write(result, registers[..., i], EVERYONE if mask is None else on, marks)
+
+
+def _filled(shape: tuple[int, int], *registers: Array) -> Array:
+    """With a value for each repeat of each thread. The parts of a vector go on a third axis."""
+    full = np.empty((*shape, len(registers)), registers[0].dtype)
+    for i, register in enumerate(registers):
+        full[..., i] = register
+    return full if registers[1:] else full[..., 0]
 
 
 @cache

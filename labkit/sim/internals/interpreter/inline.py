@@ -1,6 +1,7 @@
 """`tl.inline_asm_elementwise`: deals the elements out to threads, and collects their results."""
 
-from functools import cache, reduce
+import math
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,14 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from labkit.sim.cards import WARP
-from labkit.sim.internals.interpreter import functions
 from labkit.sim.internals.interpreter.contract import Array, Ints, Taint
+from labkit.sim.internals.interpreter.functions import in_library
 from labkit.sim.internals.interpreter.marks import has_taint, put_marks
 from labkit.sim.internals.interpreter.numerics import Unsupported, numpy_dtype
 from labkit.sim.internals.interpreter.taint import derive
 from labkit.sim.internals.ir.lowering import Layout
-from labkit.sim.ptx import UnknownPtx, constraints, memory
+from labkit.sim.ptx import UnknownPtx, memory
+from labkit.sim.ptx.constraints import Register, registers_of
 from labkit.sim.ptx.execution import Threads, needs_threads, resized, step_of
 from labkit.sim.ptx.formats import storage, unsigned
 from labkit.sim.ptx.parsing import Code, parse
@@ -23,21 +25,46 @@ _FROM_PTX = "labkit.ptx"
 _plain = tl.core._unwrap_if_constexpr
 
 
-class _Dealt(NamedTuple):
-    elements: Ints  # indexed by the position in a pack, by the thread's repeat, and by the thread
-    first: Ints  # for each element, where in that its first holder has it
+class _Form(NamedTuple):
+    """What all the calls with one text and one signature have in common."""
+
+    code: Code
+    results: list[list[Register]]
+    inputs: list[list[Register]]
+    dtypes: dict[str, np.dtype[Any]]  # of those registers
+    changed: list[tuple[int, str]]  # the inputs that the text writes to, with their registers
+    touches_memory: bool
 
 
-@cache
-def _deal(layout: Layout | None, size: int, pack: int) -> _Dealt:
-    """With no layout, each pack of neighbours has a thread to itself."""
-    held = (
-        layout.elements(distinct=False) if layout else np.arange(size).reshape(-1, min(pack, size))
+@lru_cache(1024)
+def _form(text: str, letters: str, results: Any, inputs: Any, pack: int, size: int) -> _Form:
+    found, count = registers_of(text, letters, results, inputs, pack, size), len(results)
+    bits = {register.name: register.bits for each in found for register in each}
+    if (pack > 1 and 1 in results + inputs) or 128 in bits.values():
+        raise UnknownPtx("inline PTX with packed masks, or a 128-bit register")
+    code = parse(text)
+    written = code.writes - {register.name for each in found[:count] for register in each}
+    return _Form(
+        code,
+        found[:count],
+        found[count:],
+        {name: storage(f"b{n}" if n > 1 else "pred") for name, n in bits.items()},
+        [(i, each[0].name) for i, each in enumerate(found[count:]) if each[0].name in written],
+        any(statement.name in memory.NAMES for statement in code.statements),
     )
+
+
+@lru_cache(256)
+def _dealt(layout: Layout | None, size: int, pack: int) -> tuple[Ints, Ints]:
+    """The elements, by position in a pack, repeat and thread; and where in that each is first.
+
+    With no layout, each pack of neighbours has a thread to itself.
+    """
+    held = layout.elements(distinct=False) if layout else np.arange(size).reshape(-1, pack)
     held = np.tile(held, max(pack // held.shape[1], 1))  # a pack that is short is filled up
     elements = held.reshape(len(held), -1, pack).T.copy()
     positions = np.arange(held.size).reshape(elements.shape).T.ravel()
-    return _Dealt(elements, positions[np.unique(held, return_index=True)[1]])
+    return elements, positions[np.unique(held, return_index=True)[1]]
 
 
 def inline_asm_elementwise(
@@ -45,12 +72,14 @@ def inline_asm_elementwise(
 ) -> Any:
     dtype = _plain(dtype)
     dtypes = [dtype] if isinstance(dtype, tl.dtype) else list(map(_plain, dtype))
-    inputs = [interpreter_semantic.to_tensor(arg) for arg in args]
+    inputs = [a if type(a) is tl.tensor else interpreter_semantic.to_tensor(a) for a in args]
     shapes = {each.handle.data.shape for each in inputs if each.type.is_block()}
-    shape = list(np.broadcast_shapes(*shapes))
+    shape = list(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
     try:
         handles = [each.handle for each in inputs]
-        results = _run(_plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack))
+        results = _Call(
+            _plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack)
+        ).run()
     except UnknownPtx as error:
         raise Unsupported(str(error)) from None
     blocks = [tl.tensor(r, tl.block_type(r.dtype, shape) if shape else r.dtype) for r in results]
@@ -61,88 +90,97 @@ def _bits(dtype: Any) -> int:
     return 64 if dtype.scalar.is_ptr() else int(dtype.scalar.primitive_bitwidth)
 
 
-def _run(
-    text: str, letters: str, inputs: list[Any], dtypes: list[Any], shape: list[int], pack: int
-) -> list[Any]:
-    machine, size = interpreter_builder.machine, int(np.prod(shape))
-    widths = tuple(map(_bits, dtypes)), tuple(_bits(each.dtype) for each in inputs)
-    registers = constraints.registers(text, letters, *widths, pack)
-    if (pack > 1 and 1 in sum(widths, ())) or any(r.bits > 64 for rs in registers for r in rs):
-        raise UnknownPtx("inline PTX with packed masks, or a 128-bit register")
-    code, names = parse(text), {r.name for each in registers[: len(dtypes)] for r in each}
-    given = list(zip(inputs, registers[len(dtypes) :], strict=True))
-    # An input that the text changes stays changed, and a scalar has one register for all repeats.
-    changed = [(v, rs[0].name) for v, rs in given if rs[0].name in code.writes - names]
-    counters = {name: _step(code, name) for v, name in changed if v.data.size < size}
-    touches_memory = any(each.name in memory.NAMES for each in code.statements)
-    by_thread = needs_threads(code) or bool(counters) or (touches_memory and pack > 1)
-    threads = WARP * interpreter_builder.options.num_warps
-    layout = None
-    if by_thread:
-        layout = (shape and machine.layout_here(size)) or Layout.in_order(size, threads)
-    elements, first = _deal(layout, size, pack)
+class _Call:
+    """One call, on operands that are Triton's handles."""
 
-    def deal(data: Array) -> Array:
+    def __init__(
+        self, text: str, letters: str, inputs: list[Any], dtypes: list[Any], shape: Any, pack: int
+    ) -> None:
+        self._machine, self._inputs, self._dtypes = interpreter_builder.machine, inputs, dtypes
+        self._shape, self._size, self._pack = shape, (size := math.prod(shape)), pack
+        widths = tuple(map(_bits, dtypes)), tuple(_bits(each.dtype) for each in inputs)
+        self._form = form = _form(text, letters, *widths, pack, size)
+        # A scalar has one register for all of a thread's repeats, in which they can count.
+        self._steps = {
+            name: _step(form.code, name) for i, name in form.changed if inputs[i].data.size < size
+        }
+        self._layout = None
+        if needs_threads(form.code) or self._steps or (form.touches_memory and pack > 1):
+            in_order = Layout.in_order(size, WARP * interpreter_builder.options.num_warps)
+            self._layout = (shape and self._machine.layout_here(size)) or in_order
+        self._elements, self._first = _dealt(self._layout, size, pack)
+        runs = self._elements.shape[1:]
+        self._threads = Threads(form.code, self._machine, runs, bool(self._layout), form.dtypes)
+
+    def run(self) -> list[Any]:
+        form, threads = self._form, self._threads
+        for value, registers in zip(self._inputs, form.inputs, strict=True):
+            data = self._deal(value.data)
+            for name, _, part in registers:
+                threads.values[name] = _joined(data[part], form.dtypes[name])
+                if value.marks is not None:
+                    threads.marks[name] = self._deal(value.marks)[part].max(axis=0)
+        for name, step in self._steps.items():
+            counted = step * np.arange(threads.shape[0])[:, None]
+            threads.values[name] = threads.values[name] + counted.astype(form.dtypes[name])
+        threads.run()
+        # An input that the text changes stays changed. Other scalars may be all the programs'.
+        for i, name in form.changed if self._pack == 1 else ():
+            if (value := self._inputs[i]).data.size == 1 and value.attr.get(_FROM_PTX):
+                last = threads.values[name][-1:, 0].astype(f"u{value.data.itemsize}")
+                value.data = last.view(value.data.dtype).reshape(value.data.shape)
+            elif value.data.size == self._size > 1:
+                value.data = self._collect(value.dtype, form.inputs[i]).data
+        return list(map(self._collect, self._dtypes, form.results))
+
+    def _deal(self, data: Array) -> Array:
         if data.size == 1:
-            return data.reshape(1, 1, 1).repeat(pack, 0)
-        flat = (data if data.size == size else np.broadcast_to(data, shape)).ravel()
-        return flat[elements] if layout or pack > 1 else flat.reshape(1, 1, -1)
+            return data.reshape(1, 1, 1).repeat(self._pack, 0)
+        flat = (data if data.size == self._size else np.broadcast_to(data, self._shape)).ravel()
+        return flat[self._elements] if self._layout or self._pack > 1 else flat.reshape(1, 1, -1)
 
-    kinds = {r.name: storage(f"b{r.bits}" if r.bits > 1 else "pred") for e in registers for r in e}
-    run = Threads(code, machine, elements.shape[1:], by_thread, kinds)
-    for value, its_registers in given:
-        # LLVM widens a true mask to all ones.
-        data = deal(
-            -value.data.astype(np.int64) if value.data.dtype == bool else unsigned(value.data)
-        )
-        for name, _, part in its_registers:
-            run.values[name] = _joined(data[part], kinds[name])
-            if value.marks is not None:
-                run.marks[name] = deal(value.marks)[part].max(axis=0)
-    for name, step in counters.items():
-        repeats = np.arange(run.shape[0])[:, None]
-        run.values[name] = run.values[name] + (step * repeats).astype(kinds[name])
-    run.run()
-
-    def collect(dtype: Any, its_registers: list[constraints.Register]) -> Any:
-        result = TensorHandle(np.zeros(shape or 1, numpy_dtype(dtype)), dtype.scalar)
+    def _collect(self, dtype: Any, registers: list[Register]) -> Any:
+        """An element's value is the one that its first holder has."""
+        result = TensorHandle(np.zeros(self._shape or 1, numpy_dtype(dtype)), dtype.scalar)
         result.attr[_FROM_PTX] = result.is_bits = True
-        if not any(register.name in run.values for register in its_registers):
+        width, values = result.data.itemsize, self._threads.values
+        if not any(register.name in values for register in registers):
             return result
-        held = np.zeros(elements.shape, bool if dtype.is_int1() else f"u{result.data.itemsize}")
-        marks = np.zeros(elements.shape, np.int32)
-        for name, _, part in its_registers:
-            bits, marks[part] = run.read(name, "b64"), run.marks.get(name, 0)
-            for i in range(part.start, part.stop):
-                held[i] = resized(bits >> 8 * held.itemsize * (i - part.start), held.dtype)
-        flat = held.ravel()[first]
-        result.data = flat.view(result.data.dtype).reshape(result.data.shape)
-        if held.itemsize == 8 and dtype.is_int() and any(each.dtype.is_ptr() for each in inputs):
-            result.data = machine.to_addresses(result.data.view(np.int64)).view(result.data.dtype)
-        if not machine.tracks_taint:
-            return result
-        if pack > 1 and not touches_memory:  # an element is not spoilt by the rest of its pack
-            tainted = [deal(each.marks) for each in inputs if each.marks is not None]
-            marks[:] = reduce(np.maximum, tainted, 0)
-        elif not run.marks and held.size == size:
-            return result
-        marks = marks.ravel()[first]
-        marks[has_taint(marks, Taint.WRAPPED, Taint.NARROWED)] = 0  # it may well be a hash
-        # A value here has one number for each element. labkit.language needs only the first's.
-        if (split := elements[held != flat[elements]]).size and not functions.in_library():
-            marks[split] = machine.taints.mark(Taint.BY_THREAD)
-        return derive(result, [put_marks(result, marks.reshape(result.data.shape))])
+        held = np.zeros(self._elements.shape, bool if dtype.is_int1() else f"u{width}")
+        for name, _, part in (each for each in registers if each.name in values):
+            for i, position in enumerate(range(part.start, part.stop)):
+                bits = values[name] >> 8 * width * i if i else values[name]
+                held[position] = resized(bits, held.dtype)
+        flat = held.ravel()[self._first]
+        if width == 8 and dtype.is_int() and any(each.dtype.is_ptr() for each in self._inputs):
+            result.data.flat = self._machine.to_addresses(flat.view(np.int64))
+        else:
+            result.data = flat.view(result.data.dtype).reshape(result.data.shape)
+        if self._machine.tracks_taint and (self._threads.marks or self._layout or self._pack > 1):
+            marks = self._marks(registers)
+            # labkit.language is written to need only the first holder's value.
+            if (split := self._elements[held != flat[self._elements]]).size and not in_library():
+                marks[split] = self._machine.taints.mark(Taint.BY_THREAD)
+            derive(result, [put_marks(result, marks.reshape(result.data.shape))])
+        return result
 
-    for value, name in changed if pack == 1 else ():
-        if value.attr.get(_FROM_PTX) and value.data.size == 1:  # other scalars may be all programs'
-            last = run.values[name][-1:, 0].astype(f"u{value.data.itemsize}")
-            value.data = last.view(value.data.dtype).reshape(value.data.shape)
-        elif value.data.size == size > 1:
-            value.data = collect(value.dtype, [constraints.Register(name, 64, slice(0, 1))]).data
-    return list(map(collect, dtypes, registers))
+    def _marks(self, registers: list[Register]) -> Array:
+        marks = np.zeros(self._elements.shape, np.int32)
+        if self._pack > 1 and not self._form.touches_memory:  # one does not spoil its whole pack
+            tainted = [self._deal(each.marks) for each in self._inputs if each.marks is not None]
+            marks[:] = reduce(np.maximum, tainted, 0)
+        else:
+            for name, _, part in registers:
+                marks[part] = self._threads.marks.get(name, 0)
+        marks[has_taint(marks, Taint.WRAPPED, Taint.NARROWED)] = 0  # it may well be a hash
+        first: Array = marks.ravel()[self._first]
+        return first
 
 
 def _joined(elements: Array, dtype: np.dtype[Any]) -> Array:
+    if elements.dtype == bool:  # LLVM widens a true mask to all ones
+        return elements[0] if dtype.kind == "b" else -elements[0].astype(dtype)
+    elements = unsigned(elements)
     register = resized(elements[0], dtype)
     for i in range(1, len(elements)):
         register = register | resized(elements[i], dtype) << 8 * elements.itemsize * i

@@ -30,7 +30,7 @@ _INSTRUCTIONS = {
     "rintf": "cvt.rni.f32.f32", "nearbyintf": "cvt.rni.f32.f32", "rint": "cvt.rni.f64.f64",
     "nearbyint": "cvt.rni.f64.f64", "llrintf": "cvt.rni.ftz.s64.f32", "llrint": "cvt.rni.s64.f64",
     "saturatef": "cvt.ftz.sat.f32.f32", "fmaf": "fma.rn.ftz.f32", "fma": "fma.rn.f64",
-    "frsqrt_rn": "rsqrt.f32", "brev": "brev.b32", "brevll": "brev.b64", "clz": "clz.b32",
+    "frsqrt_rn": "rsqrt.ftz.f32", "brev": "brev.b32", "brevll": "brev.b64", "clz": "clz.b32",
     "clzll": "clz.b64", "popc": "popc.b32", "popcll": "popc.b64", "mulhi": "mul.hi.s32",
     "umulhi": "mul.hi.u32", "mul64hi": "mul.hi.s64", "umul64hi": "mul.hi.u64", "sad": "sad.s32",
     "usad": "sad.u32", "mul24": "mul24.lo.s32", "umul24": "mul24.lo.u32",

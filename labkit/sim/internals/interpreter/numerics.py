@@ -67,6 +67,12 @@ def _to_integers(data: Any, dtype: np.dtype[Any]) -> Any:
     return to_integers(data.astype(np.float64), wide, data.itemsize == 8).astype(dtype)
 
 
+def _quotient(a: Any, b: Any) -> Any:
+    """The compiler divides in 32 bits if a 64-bit `a` needs no more, which shows if `b` is zero."""
+    result = quotient(a, b)
+    return np.where((b == 0) & (a >> 32 == 0), 2**32 - 1, result) if a.itemsize == 8 else result
+
+
 def remainder(a: Any, b: Any) -> Any:
     return np.where(b == 0, a, np.fmod(a, b))
 
@@ -166,7 +172,7 @@ class Arithmetic(InterpreterBuilder):
         return TensorHandle(result.astype(left.dtype, copy=False), lhs.dtype.scalar)
 
     def create_sdiv(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, quotient)
+        return self.binary_op(lhs, rhs, _quotient)
 
     def create_srem(self, lhs: Any, rhs: Any) -> Any:
         return self.binary_op(lhs, rhs, remainder)
