@@ -136,7 +136,7 @@ def broken(y_ptr, HOW: tl.constexpr):
     i = tl.arange(0, 4)
     y = tl.load(y_ptr + i)
     if HOW == "asm":
-        tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [i], tl.int32, True, 1)
+        tl.inline_asm_elementwise("activemask.b32 $0;", "=r,r", [i], tl.int32, True, 1)
     if HOW == "descriptor":
         tl.make_tensor_descriptor(y_ptr, [4], [1], [4]).atomic_add([0], y.to(tl.float32))
     if HOW == "bessel":
@@ -159,7 +159,7 @@ def broken(y_ptr, HOW: tl.constexpr):
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("asm", r"tl\.inline_asm_elementwise\), which the simulator cannot run"),
+        ("asm", "`activemask.b32`, which the simulator cannot run"),
         ("descriptor", "atomic_add, which the simulator cannot run"),
         ("bessel", "libdevice's j0, which the simulator cannot run"),
         ("arange", r"power of 2\n.*\n +tl\.arange\(0, 3\)"),

@@ -234,6 +234,7 @@ class Machine:
         if program.late_at != len(self.launch.accesses) or not program.waited_for:
             raise self.fault("assertion", "runs the PTX instruction `trap`, which stops the kernel")
         program.has_timeout, program.clock = False, program.clock_on_time
+        self.launch.waits.append((program.id, len(self.launch.accesses)))
         self.scheduler.park(program.waited_for)
 
     def layout_here(self, size: int) -> Layout | None:

@@ -228,7 +228,7 @@ class Arithmetic(InterpreterBuilder):
         self, library: str, path: str, symbol: str, args: list[Any], result_type: Any, pure: bool
     ) -> Any:
         if not (function := libdevice.function(symbol)):
-            raise Unsupported(f"libdevice's {symbol.removeprefix('__nv_')}")
+            raise Unsupported(f"libdevice's {symbol.removeprefix('__nv_').removesuffix('f')}")
         result, dtype = function(*(arg.data for arg in args)), numpy_dtype(result_type)
         as_bits = result.dtype.kind == "u" and dtype.kind == "f"
         data = result.view(dtype) if as_bits else result.astype(dtype)
