@@ -55,7 +55,7 @@ def test_a_clean_script_gets_its_arguments_and_prints_first(check):
 def test_the_readme_shows_the_real_report(capsys, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[1])
     assert main(["check", "examples/row_norms.py"]) == 1
-    assert f"row_norms.py{capsys.readouterr().out}```" in Path("README.md").read_text()
+    assert f"row_norms.py\n{capsys.readouterr().out}```" in Path("README.md").read_text()
 
 
 def test_a_warning_is_shown_once_and_fails_only_on_request(check):
