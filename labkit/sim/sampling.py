@@ -32,6 +32,9 @@ _SURELY_OVER = 1.2  # an estimate this many times the limit is not worth putting
 # A sample gets these shares of the limits, which take a few seconds.
 _SAMPLES_STEPS, _SAMPLES_LANES = 1 / 64, 1 / 8
 _MOST_SAMPLED = 256  # programs
+# A benchmark launches one kernel at many sizes. Once those launches have taken the first share of
+# the limits, each further one gets the second share of a sample.
+_BENCHMARKS_WHOLE, _BENCHMARKS_SAMPLE = 1 / 8, 1 / 16
 
 
 class Cost(NamedTuple):
@@ -59,7 +62,11 @@ def sample_for(launch: LaunchRecord, options: Options, host: HostMemory) -> Samp
     """None if the whole launch is to run. Without `options.samples`, a larger one is stopped."""
     cost, programs = cost_of(launch, options, host), math.prod(launch.grid)
     times = cost.share_of_limits(options)
-    if times <= (1 if options.samples else _SURELY_OVER):
+    share = 1.0
+    if options.samples and fake_gpu.is_timing():
+        share = _BENCHMARKS_SAMPLE if host.timed[launch.kernel.fn] > _BENCHMARKS_WHOLE else 1
+        host.timed[launch.kernel.fn] += times
+    if share == 1 and times <= (1 if options.samples else _SURELY_OVER):
         return None
     if not options.samples:
         option = "max_steps" if times == cost.steps / options.max_steps else "max_lanes"
@@ -70,7 +77,9 @@ def sample_for(launch: LaunchRecord, options: Options, host: HostMemory) -> Samp
         )
         raise Stop(wording.too_large(launch, problem, option, options, first_line(launch.kernel)))
     steps, lanes = options.max_steps * _SAMPLES_STEPS, options.max_lanes * _SAMPLES_LANES
-    affordable = int(programs / max(cost.steps / steps, cost.lanes / lanes))
+    affordable = int(share * programs / max(cost.steps / steps, cost.lanes / lanes))
+    if times <= 1 and max(affordable, 2) >= programs:
+        return None
     count = min(max(affordable, 2), _MOST_SAMPLED, programs)
     chosen: set[int] = set()
     for program in _likeliest_at_fault(launch.grid, random.Random(options.seed)):

@@ -247,6 +247,20 @@ def test_a_kernel_registered_for_cuda_runs():
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::square", "AutogradCPU")
 
 
+def test_a_registered_kernel_may_write_the_result_that_autograd_saves():
+    def exp(x):
+        add_one[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    def program(loss):
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("exp", exp, "CUDA")
+            loss(ones(32, requires_grad=True)).backward()
+
+    assert kinds(sim.run(lambda: program(lambda x: x.exp().sum()))) == []
+    assert kinds(sim.run(lambda: program(overwritten_later))) == ["saved-tensor"]
+
+
 class Pointer:
     def __init__(self, tensor, offset):
         self.held, self.dtype = tensor, tensor.dtype

@@ -219,6 +219,18 @@ def test_every_autotune_configuration_is_sampled():
     assert {launch.arguments["BLOCK"] for launch in trace.launches} == {64, 128}
 
 
+def test_a_long_benchmark_is_sampled_and_still_shows_an_overrun():
+    def program():
+        for size in (2000, 3000, 4000):
+            triton.testing.do_bench(lambda size=size: doubled(ones(size)))
+        assert doubled(ones(4000)).sum().item() == 8000
+        triton.testing.do_bench(lambda: doubled(ones(5000), 5001))
+
+    trace = sampled(program)
+    assert [len(each.routes) for each in trace.launches[:4]] == [32, 2, 2, 63]
+    assert kinds(trace) == ["untimed", "sampled", "out-of-bounds"]
+
+
 def test_labkits_own_operations_are_sampled_too():
     assert kinds(sampled(lambda: labkit.transpose(ones(300, 300)))) == ["sampled"]
 

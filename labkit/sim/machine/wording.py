@@ -6,6 +6,7 @@ import numpy as np
 
 from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
+from labkit.sim.internals import fake_gpu
 from labkit.sim.machine.scheduler import Scheduler
 from labkit.sim.memory import element
 from labkit.sim.options import Options
@@ -39,6 +40,8 @@ def sampled(launch: LaunchRecord, finished: int, site: Site, cause: str | None) 
     if cut > 0:
         ran += f" to the end, and {cut:,} part of the way"
     why = f"{launch.name} is too large to run whole, so it was sampled: {ran}."
+    if fake_gpu.is_timing():
+        why = f"{launch.name} is too large to run whole in a benchmark, so it was sampled: {ran}."
     if cause:
         why = (
             f"{launch.name} has an address or a branch that depends on values which are unknown, "

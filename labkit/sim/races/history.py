@@ -73,6 +73,11 @@ class History:
             uses.append((buffer.tensor, (site, spans[0][0], spans[1][-1]), use))
         yield from self._add(uses)
 
+    def not_yet_saved(self, storage: object) -> None:
+        """Autograd makes an operator's node before its body runs, but saves the results after."""
+        for uses in self._uses.get(storage, {}).values():
+            uses.update({key: use._replace(position=None) for key, use in uses.items()})
+
     def _add(self, uses: Sequence[tuple[torch.Tensor, object, Use]]) -> Iterator[Finding]:
         in_backward = autograd.is_in_backward()
         for tensor, _, use in uses:

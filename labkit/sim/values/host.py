@@ -1,6 +1,6 @@
 """What is known of tensors between launches, from watching the program's calls to PyTorch."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,6 +26,7 @@ class HostMemory:
         self.report = report
         self.unwritten, self.unknown, self.history = Unwritten(), unknown.Unknown(), History()
         self.outputs = Outputs(self.unwritten)
+        self.timed = defaultdict[object, float](float)  # by kernel: its share of the limits so far
         # A kernel may get a `data_ptr()` in a table, so each storage that gave one out is kept
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
         self._addressed: Any = ByIdentity()
@@ -80,6 +81,10 @@ class HostMemory:
             self.unwritten.overwritten(tensor)
         self.report(self.history.operated(operation, written))
         return result
+
+    def made(self, storages: Iterable[object]) -> None:
+        for storage in storages:
+            self.history.not_yet_saved(storage)
 
     def within_reach(self, tensor: torch.Tensor) -> torch.Tensor:
         """What a kernel may access through an argument: as a rule, only its own elements.

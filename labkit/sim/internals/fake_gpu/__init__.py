@@ -3,7 +3,7 @@
 from labkit.sim.internals.fake_gpu.lifetime import opened
 from labkit.sim.internals.fake_gpu.operations import Operation
 from labkit.sim.internals.fake_gpu.placement import PINNED, place_of, storage_of
-from labkit.sim.internals.fake_gpu.state import Observer, is_in_use, unseen
+from labkit.sim.internals.fake_gpu.state import Observer, is_in_use, is_timing, unseen
 from labkit.sim.internals.fake_gpu.streams import Moment, current_stream
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Operation",
     "current_stream",
     "is_in_use",
+    "is_timing",
     "opened",
     "place_of",
     "storage_of",

@@ -69,7 +69,10 @@ class Mode(TorchDispatchMode):
             if gpu is not None and "device" in kwargs:  # the call was made with the CPU's name
                 kwargs = kwargs | {"device": as_device(gpu)}
             with torch._C._EnableTorchFunction(), self._watching(), self._on_the_stack():
-                return operator.redispatch(DispatchKeySet(key), *args, **kwargs)
+                result = operator.redispatch(DispatchKeySet(key), *args, **kwargs)
+            with unseen():
+                gpus[-1].observer.made(set(map(storage_of, tensors_in([result]))) - set(storages))
+            return result
         if _is_composite(operator):
             with torch._C.DisableTorchFunction(), self._on_the_stack():
                 return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -29,6 +29,9 @@ class Observer(Protocol):
     def operate(self, operation: Any) -> Any:
         """Carry out one `Operation`, of those that the calls come down to, and give its result."""
 
+    def made(self, storages: Iterable[object]) -> None:
+        """An operator whose body is the program's own has made these for its results."""
+
     def report(self, findings: Iterable[Finding]) -> None:
         """Take findings, and raise for one that a GPU would refuse."""
 
@@ -53,6 +56,7 @@ class _Selected(threading.local):
         self.on_fake_gpu = False  # a thread that was running before one was opened is not
         self.call: Call | None = None  # it is None between calls, and in a backward pass
         self.gradients_gpu: int | None = None  # that of a backward pass's latest operation
+        self.is_timing = False  # whether it is inside a timer such as `do_bench`
 
 
 gpus: list[FakeGpu] = []  # innermost last
@@ -62,6 +66,10 @@ selected = _Selected()
 def is_in_use() -> bool:
     """Whether this thread's tensors go to a fake GPU."""
     return bool(gpus) and selected.on_fake_gpu
+
+
+def is_timing() -> bool:
+    return selected.is_timing
 
 
 class unseen(AbstractContextManager[None]):

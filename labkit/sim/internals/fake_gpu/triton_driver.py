@@ -14,7 +14,7 @@ from triton.backends.nvidia.driver import CudaDriver, ty_to_cpp
 from triton.compiler import ASTSource
 
 from labkit.sim.internals.fake_gpu import streams
-from labkit.sim.internals.fake_gpu.state import report, timed
+from labkit.sim.internals.fake_gpu.state import report, selected, timed
 
 
 class _Utils:
@@ -128,7 +128,11 @@ class _Driver(CudaDriver):
             tensor.grad = None
         timed(name)
         streams.synchronize()
-        work()
+        outer, selected.is_timing = selected.is_timing, True
+        try:
+            work()
+        finally:
+            selected.is_timing = outer
         streams.synchronize()
         if quantiles is not None:
             return math.nan if len(quantiles) == 1 else [math.nan] * len(quantiles)
