@@ -24,9 +24,9 @@ def guarded(source: Any) -> Iterator[None]:
 
     def checked(builder: Any, *args: Any) -> Any:
         text, constraints, inputs, results, _, pack = args
-        types = results, [each.get_type() for each in inputs]
+        widths = [_bits(each.get_type()) for each in inputs]
         size = math.prod(map(int, re.findall(r"(\d+)x", str(results[0]))))
-        registers_of(text, constraints, *(tuple(map(_bits, each)) for each in types), pack, size)
+        registers_of(text, constraints, list(map(_bits, results)), widths, pack, size)
         calls.extend(
             ":".join(at) for at in re.findall(r'"([^"]*\.\w+)":(\d+)', str(builder.get_loc()))
         )

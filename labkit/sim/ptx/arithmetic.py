@@ -182,7 +182,8 @@ _FLOATS: dict[str, tuple[int, Callable[..., Any]]] = {
 _SUMS: dict[str, Callable[..., tuple[Array, Array]]] = {
     "add": lambda a, b: (a, b),
     "sub": lambda a, b: (a, -b),
-    **dict.fromkeys(("fma", "mad"), lambda a, b, c: (a * b, c)),
+    "fma": lambda a, b, c: (a * b, c),
+    "mad": lambda a, b, c: (a * b, c),
 }
 _TESTS: dict[str, Callable[..., Any]] = {
     "eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
@@ -199,6 +200,7 @@ _CLASSES: dict[str, Callable[..., Any]] = {
 _LOGIC = {"and", "or", "xor"}
 _FLOAT_MODIFIERS = {*ROUNDINGS, "ftz", "sat", "satfinite", "relu", "approx", "full", "NaN"}
 _TO_WHOLE = {"rni", "rzi", "rmi", "rpi"}
+_MODES = ROUNDINGS.keys() | _TO_WHOLE
 
 
 @cache
@@ -227,9 +229,6 @@ def operation(mnemonic: str) -> Operation | None:
         named = {"T": type, "S": types[-1], "W": f"{type[0]}{16 * storage(type).itemsize}"}
         return Operation([named.get(each, each) for each in row[0].split()], row[1])
     return None
-
-
-_MODES = ROUNDINGS.keys() | _TO_WHOLE
 
 
 def _exact_root(a: Fraction) -> Fraction:

@@ -146,7 +146,7 @@ class Threads:
         if isinstance(operand, tuple):  # its parts are joined, the lowest first
             bits = 8 * dtype.itemsize // len(operand)
             parts = [self.read(each, f"b{bits}").astype(dtype) for each in operand]
-            return reduce(np.bitwise_or, (part << bits * i for i, part in enumerate(parts)))
+            return np.asarray(sum(part << bits * i for i, part in enumerate(parts)), dtype)
         if (values := self.values.get(operand)) is not None:
             return resized(values, dtype)
         if operand in self.dtypes:

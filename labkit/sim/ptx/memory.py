@@ -24,7 +24,7 @@ class _Form(NamedTuple):
     opcode: str
     type: str  # of a register
     dtype: np.dtype[Any]  # of an element: a register, or one half of a pair such as f16x2
-    count: int  # elements
+    elements: int
     update: str | None
     order: Order | None
     is_shared: bool
@@ -60,7 +60,7 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
     live = on = _filled(threads.shape, on)
     starts = _filled(threads.shape, reduce(np.add, (threads.read(a, "s64") for a in address)))
     values = [_filled(threads.shape, *(threads.read(r, form.type) for r in s)) for s in sources]
-    dtype, size, marks = form.dtype, form.count * form.dtype.itemsize, None
+    dtype, size, marks = form.dtype, form.elements * form.dtype.itemsize, None
     if np.bitwise_or.reduce(used := starts[on]) % size:
         problem = f"has `{statement.mnemonic}` at an address that is no multiple of {size}"
         cure = "An address counts bytes. If it is right, use a narrower access."
@@ -80,9 +80,9 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
     values = [each.ravel().view(dtype) for each in values]
 
     pointers = starts[..., None] + np.arange(0, size, dtype.itemsize)
-    mask = None if live.all() else live.repeat(form.count)
+    mask = None if live.all() else live.repeat(form.elements)
     found = np.zeros(pointers.size, dtype)
-    machine.route.spread = Spread(form.opcode, form.count, on if threads.by_thread else None)
+    machine.route.spread = Spread(form.opcode, form.elements, on if threads.by_thread else None)
     if form.update:
         if marks is not None and form.update != "xchg":
             machine.taints.reach(marks, "value")

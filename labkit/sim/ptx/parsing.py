@@ -54,7 +54,8 @@ class Code:
 def parse(text: str) -> Code:
     text = re.sub(r"//.*|(?s:/\*.*?\*/)|\$\{:uid\}", "", text)
     text = re.sub(r"\$\{(\d+)\}", r"$\1", text).replace("$$", "$")
-    code, found = Code(), []
+    code = Code()
+    found: list[tuple[re.Match[str], ChainMap[str, str]]] = []
     scope: ChainMap[str, str] = ChainMap({"": "0"})
     for count, (brace, label, statement, unended) in enumerate(_PIECE.findall(text), 1):
         if brace:

@@ -168,7 +168,7 @@ class _Call:
         marks = np.zeros(self._elements.shape, np.int32)
         if self._pack > 1 and not self._form.touches_memory:  # one does not spoil its whole pack
             tainted = [self._deal(each.marks) for each in self._inputs if each.marks is not None]
-            marks[:] = reduce(np.maximum, tainted, 0)
+            marks = reduce(np.maximum, tainted, marks)
         else:
             for name, _, part in registers:
                 marks[part] = self._threads.marks.get(name, 0)
@@ -179,7 +179,7 @@ class _Call:
 
 def _joined(elements: Array, dtype: np.dtype[Any]) -> Array:
     if elements.dtype == bool:  # LLVM widens a true mask to all ones
-        return elements[0] if dtype.kind == "b" else -elements[0].astype(dtype)
+        return np.asarray(elements[0] if dtype.kind == "b" else -elements[0].astype(dtype))
     elements = unsigned(elements)
     register = resized(elements[0], dtype)
     for i in range(1, len(elements)):

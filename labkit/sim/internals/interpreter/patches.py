@@ -191,6 +191,7 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
         scope.set_attr(tl.constexpr, "__getattr__", syntax.of_dtype)
         scope.set_attr(interpreter.TensorHandle, "marks", None)
         scope.set_attr(interpreter.TensorHandle, "is_bits", False)  # if so, it may wrap and narrow
+        scope.set_attr(tl.tensor, "__init__", shortcuts.sharing_shapes(tl.tensor.__init__))
         scope.set_attr(tl.tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
