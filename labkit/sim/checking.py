@@ -15,6 +15,7 @@ from labkit.sim.machine import wording
 from labkit.sim.machine.machine import Machine
 from labkit.sim.options import Options
 from labkit.sim.races import programs, warps
+from labkit.sim.races.history import spans_of
 from labkit.sim.record import LaunchRecord
 from labkit.sim.values.host import HostMemory
 
@@ -62,6 +63,8 @@ def on_a_fake_gpu(
     elif options.keeps_going and (not ended or any(f.severity == "error" for f in findings)):
         _lose_results(launch, host, f"{launch.name} could not be run to a sound end")
     elif ended:
+        if host.unknown and not machine.unknown_cause:
+            _regain_results(launch, host)
         findings += host.outputs.launched(launch, trial.configuration if trial else None)
     return findings
 
@@ -71,6 +74,15 @@ def _races(launch: LaunchRecord, options: Options) -> list[Finding]:
     if options.arch:
         races += warps.find(launch, hand_overs)
     return sorted(races, key=lambda each: each.kind == "same-value")
+
+
+def _regain_results(launch: LaunchRecord, host: HostMemory) -> None:
+    """A launch that ran whole on known values makes known again each tensor that it filled."""
+    for buffer in launch.buffers:
+        if host.unknown.cause([buffer.tensor]) and (accesses := launch.select(buffer.name)):
+            starts, ends = spans_of(accesses, exact=True)
+            if (ends - starts).sum() == buffer.nbytes:
+                host.unknown.overwritten(buffer.tensor)
 
 
 def _lose_results(launch: LaunchRecord, host: HostMemory, cause: str) -> None:

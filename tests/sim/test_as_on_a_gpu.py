@@ -227,6 +227,20 @@ def test_a_capture_refuses_to_wait_for_the_gpu(name, in_child):
         assert "captur" in in_child(code).stderr.partition("Error")[2].lower()
 
 
+def test_a_capture_allows_what_only_the_cpu_would_wait_for():
+    def program():
+        x, classes, graph = ones(4, requires_grad=True), ones(2).long(), torch.cuda.CUDAGraph()
+        x.grad = ones(4)
+        with torch.cuda.graph(graph):
+            hot = torch.nn.functional.one_hot(classes, 3)
+            torch.nn.utils.clip_grad_norm_([x], 1.0)
+        graph.replay()
+        return hot.tolist(), x.grad.tolist()
+
+    trace = sim.run(program)
+    assert kinds(trace) == [] and trace.result == ([[0, 1, 0]] * 2, pytest.approx([0.5] * 4))
+
+
 def test_a_kernel_registered_for_cuda_runs():
     def negated(x):
         add_one[(1,)](x, out := torch.empty_like(x))
@@ -277,12 +291,13 @@ def test_any_object_with_an_address_is_a_pointer_into_its_tensor():
     assert kinds(sim.run(lambda: program(30))) == ["out-of-bounds"]
 
 
-def test_a_stride_set_to_zero_by_hand_leaves_its_axis_to_the_kernel():
+def test_strides_that_are_set_by_hand_need_not_be_the_kernels():
     def run(view):
         return kinds(sim.run(lambda: add_one[(1,)](view(), ones(32))))
 
     assert run(lambda: ones(40)[8:].as_strided((4, 8), (0, 1))) == []
     assert run(lambda: ones(40)[9:].as_strided((4, 8), (0, 1))) == ["out-of-bounds"]
+    assert run(lambda: ones(32).as_strided((4, 8), (1, 4))) == []
     assert run(lambda: ones(40)[:8].expand(4, 8)) == ["out-of-bounds"]
 
 

@@ -168,12 +168,21 @@ def test_assertions_on_unknown_values_are_passed_and_named():
         assert torch.allclose(y, ones(16) * 2)
         assert not y.isnan().any()
         assert (y.cpu() - 2).abs().max() < 1e-6
+        assert (y - 2).abs().max().item() <= 1e-6
+        assert (y == 2).all().item()
         torch.testing.assert_close(y, ones(16) * 2)
         return f"{y.sum():.3f}"
 
     trace = sampled(program)
     assert trace.result == "<unknown>"
-    assert [each.kind for each in trace.warnings] == ["sampled", *["assertion-skipped"] * 4]
+    assert [each.kind for each in trace.warnings] == ["sampled", *["assertion-skipped"] * 6]
+
+
+def test_an_assertion_that_cannot_be_passed_stops_the_program_and_does_not_fail():
+    def program():
+        assert bool(unknown().isnan().any()) is False
+
+    assert kinds(sampled(program)) == ["sampled", "value-needed"]
 
 
 @pytest.mark.parametrize(
@@ -183,6 +192,7 @@ def test_assertions_on_unknown_values_are_passed_and_named():
         lambda y: y.cpu().numpy(),
         lambda y: y.tolist(),
         lambda y: y[y > 0],
+        lambda y: y.to_sparse(),
         lambda y: 1 if torch.allclose(y, y) else 0,
         lambda y: int(ones(16).add_(y)[0]),
     ],
@@ -199,6 +209,16 @@ def test_inputs_stay_known_and_a_result_is_known_again_once_overwritten():
         return x.sum().item(), torch.zeros_like(y).sum().item(), y.fill_(3).sum().item()
 
     assert sampled(program).result == (50_000, 0, 150_000)
+
+
+@pytest.mark.parametrize(("source", "n", "result"), [(0, 64, 128), (0, 63, None), (1, 64, None)])
+def test_a_result_is_known_again_once_a_whole_launch_has_filled_it(source, n, result):
+    def program():
+        out = unknown(64).clone()
+        double[(1,)]([ones(64), out][source], out, n, 64)
+        return out.sum().item()
+
+    assert sampled(program).result == result
 
 
 def test_a_backward_pass_goes_on_through_unknown_values():

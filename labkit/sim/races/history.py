@@ -65,7 +65,7 @@ class History:
         exact, uses = streams.are_several() or autograd.is_in_backward(), []
         position = autograd.position()
         for (kind, buffer, _), accesses in lines.items():
-            spans = _of_accesses(accesses, exact or kind != "load")
+            spans = spans_of(accesses, exact or kind != "load")
             site, written_at = accesses[0].site, None if kind == "load" else position
             use = Use(
                 launch.name, kind, site, moment, partial(_same, spans), buffer.name, written_at
@@ -148,7 +148,7 @@ def _of_view(address: int, shape: tuple[int, ...], strides: tuple[int, ...], wid
     return _merged(starts, starts + run * width) if starts.size else (starts, starts)
 
 
-def _of_accesses(accesses: list[Access], exact: bool) -> Spans:
+def spans_of(accesses: Sequence[Access], exact: bool) -> Spans:
     whole, scattered = [], [np.zeros((0, 2), np.int64)]
     for access in accesses:
         if not exact or access.end - access.start == access.bytes:

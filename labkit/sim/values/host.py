@@ -15,7 +15,9 @@ from labkit.sim.values import unknown
 from labkit.sim.values.outputs import Outputs
 from labkit.sim.values.unwritten import Unwritten
 
-_TAKING_VALUES = {"__array__", "__bool__", "__dlpack__", "allclose", "equal", "numpy", "tolist"}
+_TAKING_VALUES = {
+    "__array__", "__bool__", "__dlpack__", "allclose", "equal", "item", "numpy", "tolist",
+}  # fmt: skip
 _RESTRIDING = torch.as_strided, torch.Tensor.as_strided
 
 
@@ -31,7 +33,7 @@ class HostMemory:
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
         self._addressed: Any = ByIdentity()
         self._calls_by_line: Counter[str] = Counter()
-        self._restrided: Any = ByIdentity()  # the views from `as_strided` that have a stride of 0
+        self._restrided: Any = ByIdentity()  # the views that `as_strided` made
 
     def lose(self, tensor: torch.Tensor, cause: str) -> None:
         """From now on the values of a tensor are unknown, and so is which of them are written."""
@@ -62,7 +64,7 @@ class HostMemory:
             call = f", call {count}" if (count := self._calls_by_line[line]) > 1 else ""
             name = f"(the data_ptr() of {line}{call})"
             self._addressed[tensor.untyped_storage()] = name, tensor.dtype
-        elif function in _RESTRIDING and is_plain(result) and 0 in result.stride():
+        elif function in _RESTRIDING and is_plain(result):
             self._restrided[result] = True
         self.report(self.outputs.called(function, args, kwargs, result))
 
@@ -71,7 +73,11 @@ class HostMemory:
         cause = self.unknown.cause(operation.reads)
         if cause and operation.needs_values:
             self.report([unknown.needed(cause, callers_site())])
-        result = operation.allocate() if cause else operation.run()
+        try:
+            result = operation.allocate() if cause else operation.run()
+        except NotImplementedError:  # PyTorch cannot tell the results' shapes without values
+            self.report([unknown.needed(cause, callers_site())] if cause else [])
+            raise
         written = [*filter(is_plain, operation.writes(result))]
         for tensor in written:
             if cause:
@@ -89,10 +95,13 @@ class HostMemory:
     def within_reach(self, tensor: torch.Tensor) -> torch.Tensor:
         """What a kernel may access through an argument: as a rule, only its own elements.
 
-        A stride that is set to 0 by hand leaves that axis for the kernel to index, as in a gather.
+        Strides that are set by hand need not be the kernel's. One of 0 leaves its axis for the
+        kernel to index, as in a gather, and others may only relabel the whole memory.
         """
         if self._restrided and tensor in self._restrided:
-            return whole_storage(tensor.untyped_storage(), tensor.dtype)
+            storage = tensor.untyped_storage()
+            if 0 in tensor.stride() or tensor.nbytes == storage.nbytes():
+                return whole_storage(storage, tensor.dtype)
         return tensor
 
     def addressed(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,6 +6,7 @@ stored. The program goes on until it needs one, except that it may print them or
 
 import ast
 import linecache
+import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
@@ -19,8 +20,9 @@ from labkit.sim.internals.interpreter.contract import Array, Ints
 from labkit.sim.internals.tensors import ByIdentity, is_plain
 from labkit.sim.source import Site
 
-_TESTS = {"__bool__", "allclose", "equal"}
+_TESTS = {"__bool__", "allclose", "equal", "item"}
 _CHOICES = ast.BoolOp, ast.IfExp, ast.comprehension, ast.Lambda
+_COMPARISONS = ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE
 
 
 class Unknown:
@@ -66,8 +68,20 @@ def assumed(cause: str, site: Site) -> Finding:
     return Finding("assertion-skipped", text, site)
 
 
-def answer_that_passes(name: str, site: Site) -> bool | None:
-    """What a test of unknown values must give for the assertion around it to pass, if in one.
+class _Compared:
+    """A number that is only compared with another, and gives a set answer."""
+
+    def __init__(self, answer: bool) -> None:
+        self._answer = answer
+
+    def __eq__(self, other: object) -> bool:
+        return self._answer
+
+    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__
+
+
+def answer_that_passes(name: str, site: Site) -> object:
+    """What a test of unknown values must give for the assertion around it to pass, or else None.
 
     It is sound to go on with that, since the program on a GPU would go no further otherwise.
     """
@@ -84,9 +98,20 @@ def answer_that_passes(name: str, site: Site) -> bool | None:
     answer = True
     while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         test, answer = test.operand, not answer
-    is_the_test = isinstance(test, ast.Call) and ast.unparse(test.func).endswith(name)
-    is_simple = not any(isinstance(node, _CHOICES) for node in ast.walk(test))
-    return answer if is_simple and (is_the_test or name == "__bool__") else None
+    if any(isinstance(node, _CHOICES) for node in ast.walk(test)):
+        return None
+    text = ast.unparse(test)
+    if isinstance(test, ast.Compare) and name == "__bool__":  # its sides must still be tensors
+        return None if re.search(r"(?<![\w.])(bool|all|any)\(", text) else answer
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], _COMPARISONS):
+        is_alone = len(test.ops) == 1 == text.count("item") and name == "item"
+        return _Compared(answer) if is_alone and _calls(test.left, name) else None
+    is_the_test = _calls(test, name) and text.count(f"{name}(") == 1
+    return answer if is_the_test or name == "__bool__" else None
+
+
+def _calls(node: ast.expr, name: str) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(name)
 
 
 @lru_cache(64)

@@ -71,6 +71,8 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if place is not None:
         if getattr(function, "__name__", "").startswith("fft_"):
             call = partial(cpu_gaps.fft, function)
+        if function is torch.nn.functional.one_hot:
+            call = cpu_gaps.one_hot
         if function in _CONVERTERS and len(on_host) == len(inputs):
             current_stream(place).synchronize(_COPY)
     if kwargs.get("pin_memory"):

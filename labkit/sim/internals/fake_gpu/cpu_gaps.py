@@ -42,6 +42,13 @@ def fft(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """The CPU's takes the classes' range to the host, to check it. A GPU's does not wait."""
+    if num_classes < 0:
+        return torch.nn.functional.one_hot(tensor)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor[..., None], 1)
+
+
 def _all_half(args: Any) -> bool:
     dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
     return len(dtypes) == 1 and dtypes.pop() in _HALVES

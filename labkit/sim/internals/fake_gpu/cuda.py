@@ -79,6 +79,18 @@ def _device_module(device: Any = None) -> Any:
     return torch.cuda if device is None else getattr(torch, torch.device(device).type)
 
 
+def _grouped(tensor_lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Optimizers group tensors by device and dtype, for which PyTorch would see only the CPU."""
+    groups: dict[Any, Any] = {}
+    for index, first in enumerate(tensor_lists[0]):
+        key = first.device, first.dtype
+        lists, indices = groups.setdefault(key, ([[] for _ in tensor_lists], []))
+        for group, tensors in zip(lists, tensor_lists, strict=True):
+            group += tensors[index : index + 1]
+        indices += [index] * with_indices
+    return groups
+
+
 def _uncompiled(model: Any = None, **options: object) -> Any:
     """Inductor would compile for a GPU and launch past the simulator."""
     note("uncompiled", "torch.compile left its function as it is, so it generated no kernels.")
@@ -202,5 +214,6 @@ def replacements() -> Replacements:
         (torch.Tensor, "record_stream"): answer(None),  # PyTorch's own takes only a real stream
         (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
         (torch._C, RAW_STREAM): lambda device: torch.cuda.current_stream(device).cuda_stream,
+        (torch._C, "_group_tensors_by_device_and_dtype"): _grouped,
         (fake_tensor, "init_gpu_context"): answer(None),  # it would allocate on a real GPU
     }
