@@ -17,7 +17,7 @@ from labkit.sim.internals.no_gpu import explain_missing_gpu
 from labkit.sim.options import Options
 from labkit.sim.presets import check, run_on, simulate
 from labkit.sim.sampling import share_of_limits
-from labkit.sim.session import Session, current, host_arguments, put_on_fake_gpu, run
+from labkit.sim.session import Session, current, put_on_fake_gpu, run
 from labkit.sim.trace import Launch, Trace
 
 __all__ = [
@@ -39,7 +39,6 @@ __all__ = [
     "compile",
     "current",
     "explain_missing_gpu",
-    "host_arguments",
     "jit_function",
     "no_other_fake_gpu",
     "put_on_fake_gpu",

@@ -117,12 +117,6 @@ def in_result(attempt: Attempt, names: Sequence[str]) -> Verdict | None:
     """What is wrong with the tensor that a launcher returned, or with how it came by it."""
     result, expected = attempt.trace.result, attempt.trial.result
     assert expected is not None
-    if attempt.on_host:
-        problem = (
-            f"The tensor passed as {attempt.on_host[0]} is on the CPU, where a GPU's kernel cannot "
-            f"reach it. Make it with device={names[0]}.device."
-        )
-        return Verdict("error", problem)
     if not isinstance(result, torch.Tensor):
         return Verdict("wrong", f"The launcher returns {type(result).__name__}, and not a tensor.")
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):

@@ -118,18 +118,22 @@ class CodeTask(Task):
                 trial.arguments[position].fill_(options.get("undefined", torch.nan))
         if trial.together:
             options["resident"] = math.prod(trial.grid)
-        on_host: list[str] = []
 
         def call() -> Any:
             for tensor in trial.tensors.values():
                 sim.put_on_fake_gpu(tensor)
-            result = self._call(answer, trial, trial.arguments)
-            on_host.extend(sim.host_arguments())
-            return result
+            return self._call(answer, trial, trial.arguments)
 
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as printed:
-            trace = sim.run(call, winner=winner, max_steps=_MAX_STEPS, max_record=None, **options)
-        return Attempt(answer, trial, given, winner, trace, printed.getvalue(), on_host)
+            trace = sim.run(
+                call,
+                winner=winner,
+                max_steps=_MAX_STEPS,
+                max_record=None,
+                allows_cpu=False,
+                **options,
+            )
+        return Attempt(answer, trial, given, winner, trace, printed.getvalue())
 
     def _does_nothing(self, first: Attempt) -> bool:
         """Whether the answer is a stub: it has no effect on the smallest trial, nor a large one."""

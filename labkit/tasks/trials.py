@@ -85,7 +85,6 @@ class Attempt:
     winner: str | None  # the autotune configuration that was taken to have won; None tunes
     trace: Trace
     printed: str
-    on_host: list[str]  # the names of the kernels' arguments that were not on the GPU
 
     @property
     def launch(self) -> Launch:

@@ -9,7 +9,7 @@ from labkit.sim.internals.interpreter.functions import line_in_kernel
 from labkit.sim.memory import Index, element
 from labkit.sim.record import LaunchRecord
 
-Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors"]
+Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors", "proxy"]
 
 
 class Hazard(NamedTuple):
@@ -58,6 +58,8 @@ def race(launch: LaunchRecord, hazard: Hazard) -> Finding:
 
 
 def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    if hazard.kind == "proxy":
+        return _no_proxy_fence(launch, hazard)
     if hazard.kind == "two descriptors":
         lines = _overtaken(launch, hazard)
         lines.append("Both go through one TMA, which may well keep them in order, but need not.")
@@ -70,6 +72,21 @@ def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
         "promises that, and a larger block or more warps may part them."
     )
     return Finding("lane-race", "\n".join(lines), hazard.second.site)
+
+
+def _no_proxy_fence(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    first, second = hazard.first, hazard.second
+    lines = [
+        f"program {launch.program_id(second.program)} loads "
+        f"{element(first.argument, hazard.element_index)} through a descriptor, and may get what "
+        f"was there before program {launch.program_id(first.program)} wrote it. Barriers, releases "
+        "and acquires do not order the TMA's accesses with those of threads.",
+        f"The write:\n{_at(launch, first)}",
+        f"The load:\n{_at(launch, second)}",
+        "Read this block with tl.load. Or put a proxy fence before the load, after any wait: "
+        'tl.inline_asm_elementwise("fence.proxy.async;", "=r", [], tl.int32, False, 1).',
+    ]
+    return Finding("descriptor-race", "\n".join(lines), second.site)
 
 
 def unchecked(launch: LaunchRecord, access: Access, reason: str) -> Finding:
@@ -112,7 +129,10 @@ def _unordered(launch: LaunchRecord, hazard: Hazard, names: tuple[str, str]) -> 
             f"{one} acquires:\n{_at(launch, first)}",
             f"{other} {VERBS[second.kind]} it:\n{_at(launch, second)}",
         ]
-    return [*lines, _cure(launch, first, second)]
+    cure = _cure(launch, first, second)
+    if first.kind == second.kind == "store":
+        cure += " But if the two were not meant to overlap, mend their offsets instead."
+    return [*lines, cure]
 
 
 def _when(first: Access, second: Access) -> str:
@@ -155,6 +175,7 @@ def _other_program(launch: LaunchRecord, hazard: Hazard, when: str) -> list[str]
 def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
     first, second = hazard.first, hazard.second
     what = "release" if hazard.other else second.kind
+    too = f" Make the {what} without a descriptor too." * (hazard.kind == "two descriptors")
     return [
         f"program {launch.program_id(first.program)} stores "
         f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
@@ -164,5 +185,5 @@ def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
         *_other_program(launch, hazard, "Then"),
         "Nothing between them waits until the data has reached memory, and tl.debug_barrier() "
         "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
-        f"before the {what}.",
+        f"before the {what}.{too}",
     ]

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 
-from labkit.sim.internals.fake_gpu import devices, placement, streams
+from labkit.sim.internals.fake_gpu import devices, graphs, placement, streams
 from labkit.sim.internals.fake_gpu.state import (
     DEVICES,
     Replacements,
@@ -20,11 +21,13 @@ from labkit.sim.internals.fake_gpu.state import (
     gpu_index,
     gpus,
     index_or_current,
+    note,
     selected,
 )
 from labkit.sim.internals.patching import changed
 
 _CUDA_VERSION = "12.8"  # claimed by a build of torch that has none
+RAW_STREAM = "_cuda_getCurrentRawStream"  # launchers call it, and a CPU build lacks it
 
 
 class Generator(torch.Generator):
@@ -76,13 +79,26 @@ def _device_module(device: Any = None) -> Any:
     return torch.cuda if device is None else getattr(torch, torch.device(device).type)
 
 
+def _grouped(tensor_lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Optimizers group tensors by device and dtype, for which PyTorch would see only the CPU."""
+    groups: dict[Any, Any] = {}
+    for index, first in enumerate(tensor_lists[0]):
+        key = first.device, first.dtype
+        lists, indices = groups.setdefault(key, ([[] for _ in tensor_lists], []))
+        for group, tensors in zip(lists, tensor_lists, strict=True):
+            group += tensors[index : index + 1]
+        indices += [index] * with_indices
+    return groups
+
+
 def _uncompiled(model: Any = None, **options: object) -> Any:
     """Inductor would compile for a GPU and launch past the simulator."""
+    note("uncompiled", "torch.compile left its function as it is, so it generated no kernels.")
     return _uncompiled if model is None else model
 
 
 _DOING_NOTHING = (
-    *("init", "synchronize", "empty_cache", "ipc_collect", "seed", "seed_all", "_sleep"),
+    *("init", "empty_cache", "ipc_collect", "seed", "seed_all", "_sleep"),
     *("reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_sync_debug_mode"),
 )
 _CUDA: dict[str, Any] = {
@@ -95,12 +111,12 @@ _CUDA: dict[str, Any] = {
     "device_of": devices.DeviceOf,
     "get_device_properties": devices.properties,
     "get_device_name": lambda device=None: devices.properties(device).name,
-    "get_device_capability": lambda device=None: divmod(gpus[-1].arch, 10),
-    "get_arch_list": lambda: [f"sm_{gpus[-1].arch}"],
+    "get_device_capability": lambda device=None: divmod(gpus[-1].card.arch, 10),
+    "get_arch_list": lambda: [f"sm_{gpus[-1].card.arch}"],
     "is_bf16_supported": lambda including_emulation=True: (
-        including_emulation or gpus[-1].arch >= 80
+        including_emulation or gpus[-1].card.arch >= 80
     ),
-    "is_tf32_supported": lambda: gpus[-1].arch >= 80,
+    "is_tf32_supported": lambda: gpus[-1].card.arch >= 80,
     "Stream": streams.Stream,
     "Event": streams.Event,
     "stream": streams.StreamContext,
@@ -108,10 +124,11 @@ _CUDA: dict[str, Any] = {
     "current_stream": streams.current_stream,
     "default_stream": streams.default_stream,
     "set_stream": streams.set_stream,
-    "CUDAGraph": streams.Graph,
-    "graph": streams.Capture,
-    "graph_pool_handle": streams.pool_handle,
-    "is_current_stream_capturing": lambda: selected.capturing,
+    "synchronize": streams.synchronize,
+    "CUDAGraph": graphs.Graph,
+    "graph": graphs.Capture,
+    "graph_pool_handle": graphs.pool_handle,
+    "is_current_stream_capturing": lambda: streams.current_stream().is_capturing(),
     "make_graphed_callables": lambda callables, *args, **options: callables,
     **dict.fromkeys(("memory_allocated", "memory_reserved"), _allocated),
     **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _peak),
@@ -194,5 +211,9 @@ def replacements() -> Replacements:
     }
     return found | {
         (torch.cuda, "default_generators"): (torch.default_generator,) * DEVICES,
+        (torch.Tensor, "record_stream"): answer(None),  # PyTorch's own takes only a real stream
         (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
+        (torch._C, RAW_STREAM): lambda device: torch.cuda.current_stream(device).cuda_stream,
+        (torch._C, "_group_tensors_by_device_and_dtype"): _grouped,
+        (fake_tensor, "init_gpu_context"): answer(None),  # it would allocate on a real GPU
     }

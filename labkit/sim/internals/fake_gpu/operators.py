@@ -1,17 +1,18 @@
 """Operators from `torch.library`, whose bodies are Python that launches kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
+from torch._C import DispatchKey
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 
-from labkit.sim.internals.fake_gpu.calls import place_new
-from labkit.sim.internals.fake_gpu.placement import gpu_of, storage_of
-from labkit.sim.internals.fake_gpu.state import unseen
+from labkit.sim.internals.fake_gpu.placement import gpu_of
+from labkit.sim.internals.fake_gpu.state import Replacements
 from labkit.sim.internals.tensors import tensors_in
 
-_lent: dict[str, torch.library.Library] = {}  # CUDA bodies that are registered for the CPU too
+_whole: dict[str, Any] = {}  # our own registrations, by the program's that called for each
 
 
 def custom(function: Any) -> Any:
@@ -26,32 +27,61 @@ def custom(function: Any) -> Any:
 def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Straight to the dispatcher, so that a mode sees the calls of the body and not this one."""
     __tracebackhide__ = True
-    tensors = list(tensors_in((*args, *kwargs.values())))
-    gpu = next((gpu for gpu in map(gpu_of, tensors) if gpu is not None), None)
-    casts = torch._C.DispatchKey.AutocastCUDA  # the dispatcher would pass over it, for CPU tensors
-    if (
-        gpu is not None
-        and torch.is_autocast_enabled("cuda")
-        and operator.has_kernel_for_dispatch_key(casts)
-    ):
+    casts = DispatchKey.AutocastCUDA  # the dispatcher would pass over it, for CPU tensors
+    is_cast = torch.is_autocast_enabled("cuda") and operator.has_kernel_for_dispatch_key(casts)
+    if is_cast and any(gpu_of(each) is not None for each in tensors_in((*args, *kwargs.values()))):
         return operator.redispatch(torch._C.DispatchKeySet(casts), *args, **kwargs)
-    if gpu is not None:
-        _lend_cuda_body(operator.name())
-    result = torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
-    if gpu is not None and operator.name() not in OPDEFS:  # it may be C++, which no mode sees
-        with unseen():
-            place_new(result, gpu, [storage_of(tensor) for tensor in tensors])
-    return result
+    return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
 
-def _lend_cuda_body(name: str) -> None:
-    bodies = OPDEFS[name]._backend_fns if name in OPDEFS else {}
-    if "cuda" in bodies and "cpu" not in bodies and name not in _lent:
-        _lent[name] = torch.library.Library(name.partition("::")[0], "FRAGMENT")
-        _lent[name].impl(name, bodies["cuda"], "CPU")
+def python_body(operator: Any, on_gpu: bool) -> DispatchKey | None:
+    """The dispatch key under which the program has registered a body for this call, if it has."""
+
+    def has(key: str) -> bool:
+        return f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls
+
+    if on_gpu and has("CUDA"):
+        return DispatchKey.CUDA
+    if custom(operator) and (has("CPU") or has("CompositeExplicitAutograd")):
+        return DispatchKey.CPU
+    return None
+
+
+def keep_composites_whole() -> None:
+    """Let the dispatch mode see each operator that is made of others, and has a body for CUDA.
+
+    On the CPU, autograd would take such an operator apart before any mode saw it.
+    """
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    for key in {each for each in torch.library._impls if each.endswith("/CUDA")} - _whole.keys():
+        namespace, name, _ = key.split("/")
+        full = f"{namespace}::{name}"
+        if not torch._C._dispatch_has_kernel(full) or not has(full, "CompositeImplicitAutograd"):
+            continue
+        if not any(has(full, each) for each in ("CPU", "Autograd", "AutogradCPU")):
+            _whole[key] = library = torch._C._dispatch_library("IMPL", namespace, "")
+            library.impl(name, "AutogradCPU", partial(_whole_on_a_gpu, lookup_op(full)), False)
+
+
+def _whole_on_a_gpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    places = map(gpu_of, tensors_in((*args, *kwargs.values())))
+    if python_body(operator, any(gpu is not None for gpu in places)) != DispatchKey.CUDA:
+        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return call(operator, args, kwargs)
 
 
 def forget() -> None:
-    for library in _lent.values():
-        library._destroy()
-    _lent.clear()
+    while _whole:
+        _whole.popitem()[1].reset()
+
+
+def replacements() -> Replacements:
+    register = torch.library.Library.impl
+
+    def impl(*args: Any, **kwargs: Any) -> None:
+        register(*args, **kwargs)
+        keep_composites_whole()
+
+    return {(torch.library.Library, "impl"): impl}
