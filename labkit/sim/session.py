@@ -219,7 +219,7 @@ class Session(AbstractContextManager[Trace]):
         self._issued.add(key)
         if kind in REMARKS:
             print(f"labkit: {finding}", file=sys.stderr)
-        elif site and finding.is_warning:
+        elif site and finding.is_warning and kind != "interrupted":  # which speaks for itself
             warning = KernelWarning(finding.message, kind, site)
             warnings.warn_explicit(warning, KernelWarning, site.file, site.line)
 

@@ -197,9 +197,19 @@ def test_cache_hints_reach_the_ptx():
     assert "ld.volatile" in labkit.compile(hinted, torch.zeros(4, 4), 4).ptx
 
 
+@triton.jit
+def walk(dst_ptr, src_ptr, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    src = ll.make_block_ptr(src_ptr, (M, N), (N, 1), (0, 0), (BLOCK_M, BLOCK_N), (1, 0))
+    dst = ll.make_block_ptr(dst_ptr, (M, N), (N, 1), (0, 0), (BLOCK_M, BLOCK_N), (1, 0))
+    for _ in range(0, M, BLOCK_M):
+        ll.store(dst, ll.load(src, boundary_check=(0, 1)), boundary_check=(0, 1))
+        src = ll.advance(src, (BLOCK_M, 0))
+        dst = ll.advance(dst, (BLOCK_M, 0))
+
+
 def test_a_loop_of_advances_keeps_its_wide_loads(arch):
     x = torch.zeros(64, 64)
-    compiled = labkit.compile(steps.walk, x, x, 64, 64, 16, 64, arch=arch)
+    compiled = labkit.compile(walk, x, x, 64, 64, 16, 64, arch=arch)
     assert (compiled.load_width, compiled.spills, compiled.shared) == (16, 0, 0)
 
 

@@ -65,7 +65,7 @@ def test_errors():
     x = torch.zeros(4)
     with pytest.raises(triton.CompilationError, match="power of 2"):
         labkit.compile(copy, x, x, 4, 1, BLOCK=3)
-    for name in ("h100", "sm_91", 90):
+    for name in ("h1000", "sm_91", 90):
         with pytest.raises(ValueError, match="sm_90"):
             labkit.compile(copy, x, x, 4, 1, BLOCK=4, arch=name)
     with pytest.raises(TypeError, match=r"@triton\.jit"):

@@ -436,8 +436,8 @@ def test_looking_at_threads_leaves_the_schedule_alone():
 
 
 def test_an_unknown_architecture_is_refused_at_once():
-    with pytest.raises(ValueError, match="arch='h100' must be one of"):
-        labkit.simulate(arch="h100")
+    with pytest.raises(ValueError, match="arch='h1000' must be one of"):
+        labkit.simulate(arch="h1000")
 
 
 @triton.jit

@@ -55,6 +55,7 @@ def intercepting(handler: Handler, other_threads: bool = False) -> Iterator[None
                 patch.apply()
                 _await_compiles_under_way()
         yield
+        _release(handler, thread)  # if Ctrl-C comes before the `finally`, this has been done
     finally:
         despite_interrupt(partial(_release, handler, thread))
 

@@ -36,7 +36,7 @@ class Spread(NamedTuple):
 
     opcode: str  # "ld", "st", "atom" or "red"
     vector: int  # so many lanes in a row are one thread's
-    # If the threads were known, which of them made it: a column for each, and a row for each repeat.
+    # If the threads were known, those that made it: a column for each, and a row for each repeat.
     # Then those have the lanes, and not the block's elements.
     threads: Mask | None
 
