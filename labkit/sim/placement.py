@@ -99,8 +99,10 @@ class Placement:
     def layout_at(self, place: Place, size: int) -> Layout:
         """That of a call of inline PTX on a block of `size` elements."""
         layouts = self.outline.inline_layouts.get(place, set())
+        if len(layouts) > 1:
+            raise ThreadsUnknown("the compiler has copied it for two layouts, and a GPU runs both")
         if [layout.size for layout in layouts] != [size]:
-            raise ThreadsUnknown("the compiler has dropped, copied or reshaped it")
+            raise ThreadsUnknown("the compiler has dropped or reshaped it")
         return next(iter(layouts))
 
     def issues(self, access: Access, hoisted: bool = True) -> list[Issue]:

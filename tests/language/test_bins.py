@@ -233,7 +233,7 @@ def test_shared_atomics_are_traced_apart_from_global_ones():
     with labkit.simulate() as trace:
         launch(from_a_load, torch.int32, torch.zeros(8).int(), torch.ones(8).int(), 8, 8, 4)
     (run,) = trace.launches
-    assert run.counts().atomics == 0
+    assert run.counts().atomics == 0 and not run.select("shared bins", "store")
     assert (run.counts("shared bins").atomics, run.counts("shared bins").busiest_address) == (8, 2)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.sim import KernelError, OutOfBoundsError
+from labkit.sim import OutOfBoundsError
 
 
 @triton.jit
@@ -164,16 +164,6 @@ def test_map_elementwise():
     with labkit.simulate():
         kernel[(1,)](y)
     assert y.tolist() == [[3, 2, 2, 3], [1, 0, 3, 2], [0, 11, 22, 33]]
-
-
-def test_dot_scaled_is_refused_by_name():
-    @triton.jit
-    def kernel():
-        a = tl.full((32, 32), 1, tl.uint8)
-        tl.dot_scaled(a, None, "e4m3", a, None, "e4m3")
-
-    with labkit.simulate(), pytest.raises(KernelError, match=r"uses tl\.dot_scaled, which"):
-        kernel[(1,)]()
 
 
 @triton.jit

@@ -203,6 +203,28 @@ def test_its_accesses_are_checked(text, programs, found):
     assert kinds(lambda: run(text, ints(128), ints(128), 128, 1, programs)) == [found] * bool(found)
 
 
+@triton.jit
+def add_in_place(x_ptr, TEXT: tl.constexpr):
+    """Triton copies this call for a second layout, though it is not pure, and uses one result."""
+    i = tl.arange(0, 256)
+    x = tl.load(x_ptr + i)
+    tl.store(
+        x_ptr + i, x + tl.inline_asm_elementwise(TEXT, "=r,l", [x_ptr + i], tl.int32, False, 1)
+    )
+
+
+def test_a_copy_of_a_load_that_nothing_uses_is_no_race():
+    x = ints(256)
+    assert kinds(lambda: add_in_place[(1,)](x, "ld.global.b32 { $0 }, [ $1 + 0 ];")) == []
+    assert torch.equal(x, 2 * ints(256))
+
+
+def test_an_atomic_that_the_compiler_copies_is_never_clean():
+    arguments = ints(256), "atom.global.add.s32 $0, [$1], 1;"
+    copied = labkit.compile(add_in_place, *arguments).ptx.count("atom.") > 2
+    assert ("threads-unknown" in kinds(lambda: add_in_place[(1,)](*arguments))) == copied
+
+
 def turn(stride=1, barrier="bar.sync 0;", size=512):
     """Reverses 128 values through shared memory."""
     return f""".shared .align 4 .b8 tile[{size * stride}]; mov.b32 b, tile; ld.b32 a, [$1];
@@ -411,10 +433,12 @@ def test_what_would_abort_the_compiler_is_refused_with_its_cure(text, letters, p
 def test_a_compiler_that_dies_all_the_same_leaves_the_kernel_and_the_line(in_child):
     result = in_child(
         f"""
-        import runpy, labkit
+        import os, runpy, labkit
+        from triton.backends.nvidia.compiler import CUDABackend
+        CUDABackend.make_ptx = lambda *_: os._exit(1)  # as LLVM does
         tests = runpy.run_path({__file__!r})
         with labkit.check():
-            tests["applied"]("mov.b32 $0, $1;", tests["ints"](8), "=r,n")  # it is no constant
+            tests["applied"]("mov.b32 $0, $1; // never in the cache", tests["ints"](8))
         """
     )
     (line,) = (

@@ -68,8 +68,8 @@ def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
-        if access.buffer.is_bins and access.kind != "atomic":
-            continue  # labkit.language clears and reads its bins in a way that nobody can tune
+        if access.buffer.is_bins and access.kind == "load":
+            continue  # labkit.language reads its bins in a way that nobody can tune
         for instruction in placement.instructions(access, hoisted=False):
             key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
             line = lines.setdefault(key, Line(*key))

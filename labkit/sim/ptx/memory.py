@@ -81,6 +81,10 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
 
     pointers = starts[..., None] + np.arange(0, size, dtype.itemsize)
     mask = None if live.all() else live.repeat(form.elements)
+    if own and own.is_bins and form.opcode == "st":  # a trace shows what is added to bins, and read
+        contents, cells = own.cells(pointers[on].ravel() - own.pointer, dtype)
+        contents[cells] = values[0][live.repeat(form.elements)]
+        return
     found = np.zeros(pointers.size, dtype)
     machine.route.spread = Spread(form.opcode, form.elements, on if threads.by_thread else None)
     if form.update:

@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -167,8 +169,8 @@ class _Reader:
                     barriers[op] = level
         liveness = Liveness(body, count, writers, barriers)
         for op, instruction in self._instructions.items():
-            if op.name == "tt.load":
-                users = liveness.users(op.results[0])
+            if op.name == "tt.load" or (op.name == _INLINE and _only_loads(op)):
+                users = reduce(or_, map(liveness.users, op.results))
                 instruction.users = np.array([users >> t & 1 for t in range(count)], bool)
 
     def _find_inputs(self, kernel: Op, ops: list[Op]) -> None:
@@ -233,6 +235,10 @@ class _Reader:
                     test = regions[0] if op.name == "scf.while" else None
                     steps.append(Loop(place, test, regions[-1]))
         return first
+
+
+def _only_loads(inline: Op) -> bool:
+    return not any(re.search(r"\b(st|atom|red|bra|trap)\b", text) for text in inline.lowered)
 
 
 def _barriers(lowered: list[str]) -> list[Barrier]:
