@@ -43,6 +43,8 @@ def on_a_fake_gpu(
     """Raises `Stop` for a launch that never starts."""
     resident = admission.admit(launch, options)
     sample = sampling.sample_for(launch, options, host)
+    if host.unknown.cause(tensor for _, tensor in tensors_among(launch.arguments)):
+        options = replace(options, tracks_taint=True)  # unknown values are followed as taint is
     if options.samples:
         steps, lanes = _HEADROOM * options.max_steps, _HEADROOM * options.max_lanes
         options = replace(options, max_steps=steps, max_lanes=lanes)
@@ -79,8 +81,8 @@ def _races(launch: LaunchRecord, options: Options) -> list[Finding]:
 def _regain_results(launch: LaunchRecord, host: HostMemory) -> None:
     """A launch that ran whole on known values makes known again each tensor that it filled."""
     for buffer in launch.buffers:
-        if host.unknown.cause([buffer.tensor]) and (accesses := launch.select(buffer.name)):
-            starts, ends = spans_of(accesses, exact=True)
+        if host.unknown.cause([buffer.tensor]) and (stores := launch.select(buffer.name, "store")):
+            starts, ends = spans_of(stores, exact=True)
             if (ends - starts).sum() == buffer.nbytes:
                 host.unknown.overwritten(buffer.tensor)
 

@@ -94,7 +94,10 @@ class Contiguity:
         ):
             return False  # it was told the strides
         if flat:  # the order matters only beside a tensor that has another
-            return any(other.tensor.numel() == count for other in unlike)
+            transposed = [
+                o for o in unlike if o.shape != buffer.shape and dict(layouts[o]) == sizes
+            ]
+            return any(o.tensor.numel() == count and o not in transposed for o in unlike)
         return not walk.leaves_last_axis
 
     def _is_told_false_stride(self, buffer: Buffer) -> bool:

@@ -97,6 +97,24 @@ def test_a_launch_on_cpu_tensors_alone_is_allowed_by_default():
     assert kinds(sim.run(lambda: labkit.transpose(torch.ones(3, 5)), allows_cpu=False)) == []
 
 
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_generators_state_is_a_seed_and_an_offset(is_default):
+    def program():
+        own = None if is_default else torch.Generator("cuda")
+        generator = (own or torch.cuda.default_generators[0]).manual_seed(7)
+        draw = lambda: torch.rand(4, device="cuda", generator=own).tolist()  # noqa: E731
+        start, first = generator.get_state(), draw()
+        seed, offset = (state := generator.get_state()).view(torch.int64).tolist()
+        state.view(torch.int64)[1] += 8
+        generator.set_state(state)
+        assert (seed, generator.initial_seed(), generator.get_offset()) == (7, 7, offset + 8)
+        assert draw() != first
+        generator.set_state(start)
+        assert draw() == first
+
+    assert kinds(sim.run(program)) == []
+
+
 def test_a_fake_tensor_keeps_its_device():
     def program():
         with torch._subclasses.FakeTensorMode():
@@ -275,6 +293,15 @@ def test_a_registered_kernel_may_write_the_result_that_autograd_saves():
     assert kinds(sim.run(lambda: program(overwritten_later))) == ["saved-tensor"]
 
 
+def test_filling_a_copy_reads_nothing_of_an_unwritten_tensor():
+    def program():
+        add_one[(1,)](ones(32), out := torch.empty(64, device="cuda"))
+        torch.fill(out, 1)
+        return out[:32].sum()
+
+    assert kinds(sim.run(program)) == []
+
+
 class Pointer:
     def __init__(self, tensor, offset):
         self.held, self.dtype = tensor, tensor.dtype
@@ -291,13 +318,12 @@ def test_any_object_with_an_address_is_a_pointer_into_its_tensor():
     assert kinds(sim.run(lambda: program(30))) == ["out-of-bounds"]
 
 
-def test_strides_that_are_set_by_hand_need_not_be_the_kernels():
+def test_a_stride_set_to_zero_by_hand_leaves_its_axis_to_the_kernel():
     def run(view):
         return kinds(sim.run(lambda: add_one[(1,)](view(), ones(32))))
 
     assert run(lambda: ones(40)[8:].as_strided((4, 8), (0, 1))) == []
     assert run(lambda: ones(40)[9:].as_strided((4, 8), (0, 1))) == ["out-of-bounds"]
-    assert run(lambda: ones(32).as_strided((4, 8), (1, 4))) == []
     assert run(lambda: ones(40)[:8].expand(4, 8)) == ["out-of-bounds"]
 
 

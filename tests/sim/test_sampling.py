@@ -255,6 +255,23 @@ def test_labkits_own_operations_are_sampled_too():
     assert kinds(sampled(lambda: labkit.transpose(ones(300, 300)))) == ["sampled"]
 
 
+def test_labkits_own_operations_pass_unknown_values_on():
+    def program():
+        y = unknown(64).view(8, 8)
+        return [repr(labkit.transpose(each)) for each in (y, y.cpu())]
+
+    trace = sampled(program, allows_cpu=False)
+    assert kinds(trace) == ["sampled"] and all("unknown" in each for each in trace.result)
+
+
+def test_a_copy_into_the_transposed_shape_may_walk_both_tensors_flat():
+    def program(out):
+        double[(1,)](ones(4, 16), out().T, 64, 64)
+
+    assert kinds(sim.run(lambda: program(lambda: ones(4, 16)))) == []
+    assert kinds(sim.run(lambda: program(lambda: ones(16, 4)))) == ["not-contiguous"]
+
+
 @triton.jit
 def seldom_writes(x, table, out, rare, counter, n):
     cursor = out

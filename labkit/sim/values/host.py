@@ -33,7 +33,7 @@ class HostMemory:
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
         self._addressed: Any = ByIdentity()
         self._calls_by_line: Counter[str] = Counter()
-        self._restrided: Any = ByIdentity()  # the views that `as_strided` made
+        self._restrided: Any = ByIdentity()  # the views from `as_strided` that have a stride of 0
 
     def lose(self, tensor: torch.Tensor, cause: str) -> None:
         """From now on the values of a tensor are unknown, and so is which of them are written."""
@@ -64,7 +64,7 @@ class HostMemory:
             call = f", call {count}" if (count := self._calls_by_line[line]) > 1 else ""
             name = f"(the data_ptr() of {line}{call})"
             self._addressed[tensor.untyped_storage()] = name, tensor.dtype
-        elif function in _RESTRIDING and is_plain(result):
+        elif function in _RESTRIDING and is_plain(result) and 0 in result.stride():
             self._restrided[result] = True
         self.report(self.outputs.called(function, args, kwargs, result))
 
@@ -95,13 +95,10 @@ class HostMemory:
     def within_reach(self, tensor: torch.Tensor) -> torch.Tensor:
         """What a kernel may access through an argument: as a rule, only its own elements.
 
-        Strides that are set by hand need not be the kernel's. One of 0 leaves its axis for the
-        kernel to index, as in a gather, and others may only relabel the whole memory.
+        A stride that is set to 0 by hand leaves that axis for the kernel to index, as in a gather.
         """
         if self._restrided and tensor in self._restrided:
-            storage = tensor.untyped_storage()
-            if 0 in tensor.stride() or tensor.nbytes == storage.nbytes():
-                return whole_storage(storage, tensor.dtype)
+            return whole_storage(tensor.untyped_storage(), tensor.dtype)
         return tensor
 
     def addressed(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -93,7 +93,7 @@ class Outputs:
         if name in _ALLOCATING and is_plain(result):
             self._unwritten.allocated(result, f"torch.{name} at {callers_site().name}")
         elif name in _READING or name == "__setitem__" or isinstance(result, torch.Tensor | tuple):
-            if name.endswith("_like") or name.startswith("new_"):
+            if name.endswith("_like") or name.startswith("new_") or name == "fill":
                 return
             takes_example = name == "to" or name.endswith("_as")  # of a type or a shape
             used = args[:1] if takes_example else (*args, *kwargs.values())

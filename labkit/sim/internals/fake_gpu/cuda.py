@@ -12,13 +12,11 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 
-from labkit.sim.internals.fake_gpu import devices, graphs, placement, streams
+from labkit.sim.internals.fake_gpu import devices, generators, graphs, placement, streams
 from labkit.sim.internals.fake_gpu.state import (
     DEVICES,
     Replacements,
     answer,
-    as_device,
-    gpu_index,
     gpus,
     index_or_current,
     note,
@@ -28,22 +26,6 @@ from labkit.sim.internals.patching import changed
 
 _CUDA_VERSION = "12.8"  # claimed by a build of torch that has none
 RAW_STREAM = "_cuda_getCurrentRawStream"  # launchers call it, and a CPU build lacks it
-
-
-class Generator(torch.Generator):
-    """The CPU's generator, so its numbers are not those that a GPU draws from the same seed."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if gpu_index(device) is None:
-            return torch._C.Generator(device)
-        return super().__new__(cls)
-
-    def __init__(self, device: Any = "cpu") -> None:
-        self._device = as_device(device)
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._device
 
 
 def _allocated(device: Any = None) -> int:
@@ -137,11 +119,11 @@ _CUDA: dict[str, Any] = {
     "memory_stats": _memory_stats,
     "memory_summary": answer("A fake GPU has no allocator to summarise."),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
-    "initial_seed": torch.initial_seed,
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
-    "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(DEVICES)],
-    "set_rng_state_all": lambda new_states: torch.set_rng_state(next(iter(new_states))),
+    "initial_seed": lambda: generators.default(0).initial_seed(),
+    "get_rng_state": lambda device=None: generators.default(0).get_state(),
+    "set_rng_state": lambda new_state, device=None: generators.default(0).set_state(new_state),
+    "get_rng_state_all": lambda: [torch.cuda.get_rng_state() for _ in range(DEVICES)],
+    "set_rng_state_all": lambda new_states: torch.cuda.set_rng_state(next(iter(new_states))),
 }
 _ACCELERATOR: dict[str, Any] = {
     **{name: value for name, value in _CUDA.items() if name != "get_device_capability"},
@@ -153,7 +135,7 @@ _ACCELERATOR: dict[str, Any] = {
 _MARKERS = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answer(0))
 _BY_MODULE: dict[Any, dict[str, Any]] = {
     torch: {
-        "Generator": Generator,
+        "Generator": generators.Generator,
         "Event": streams.Event,
         "Stream": streams.Stream,
         "compile": _uncompiled,
@@ -210,7 +192,7 @@ def replacements() -> Replacements:
         if callable(vars(module).get(name))
     }
     return found | {
-        (torch.cuda, "default_generators"): (torch.default_generator,) * DEVICES,
+        (torch.cuda, "default_generators"): tuple(map(generators.default, range(DEVICES))),
         (torch.Tensor, "record_stream"): answer(None),  # PyTorch's own takes only a real stream
         (torch.version, "cuda"): torch.version.cuda or _CUDA_VERSION,
         (torch._C, RAW_STREAM): lambda device: torch.cuda.current_stream(device).cuda_stream,

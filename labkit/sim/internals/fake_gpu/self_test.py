@@ -29,7 +29,7 @@ class Bystander:
     def operate(self, operation: Any) -> Any:
         return operation.run()
 
-    report = called
+    made = report = called
 
 
 @cache
