@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         OutOfBoundsError,
         RaceError,
         check,
+        compare,
         compile,
         simulate,
     )
@@ -40,6 +41,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "check",
+    "compare",
     "compile",
     "copy_rows",
     "copy_tiles",

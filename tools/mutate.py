@@ -58,7 +58,7 @@ def mutants() -> list[Mutant]:
         tree = ast.parse(solution_code(exercise))
         arguments = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         for node in ast.walk(tree):
-            for what, new in _changes(node, arguments):
+            for what, new in changes(node, arguments):
                 # Copying with a ready-made entry for `node` puts the new one in its place.
                 source = ast.unparse(
                     ast.fix_missing_locations(copy.deepcopy(tree, {id(node): new}))
@@ -77,7 +77,7 @@ def _brief(node: ast.AST) -> str:
     return ast.unparse(node.iter if isinstance(node, ast.For) else node)
 
 
-def _changes(node: ast.AST, arguments: list[str]) -> Iterator[Change]:
+def changes(node: ast.AST, arguments: list[str]) -> Iterator[Change]:
     match node:
         case ast.Call():
             yield from _changes_to_call(node)

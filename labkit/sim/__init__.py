@@ -5,6 +5,7 @@ and of each `Finding`. `simulate` and `check` are presets of it that raise and w
 """
 
 from labkit.sim.access import Access
+from labkit.sim.comparing import Comparison, compare
 from labkit.sim.comparison import absolute_errors, relative_error
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
@@ -22,6 +23,7 @@ from labkit.sim.trace import Launch, Trace
 
 __all__ = [
     "Access",
+    "Comparison",
     "Compiled",
     "DeadlockError",
     "Finding",
@@ -36,6 +38,7 @@ __all__ = [
     "absolute_errors",
     "always_compiling",
     "check",
+    "compare",
     "compile",
     "current",
     "explain_missing_gpu",

@@ -40,6 +40,7 @@ class Access:
     by_descriptor: bool  # whether it writes through a descriptor, which no barrier waits for
     spread: Spread | None = None  # if inline PTX made it
     values: Array | None = None  # what a store wrote
+    found: Array | None = None  # what a load or an atomic read, with the option `keeps_values`
     swapped: Mask | None = None  # the lanes of a compare-and-swap that succeeded
     changed_nothing: bool = False  # whether it is an atomic that left memory as it was, as polls do
 

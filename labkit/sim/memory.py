@@ -33,6 +33,28 @@ def element(argument: str, index: Index) -> str:
     return f"{argument}[{', '.join(map(str, index or (0,)))}]"
 
 
+def addresses_of(tensor: torch.Tensor) -> Ints:
+    """Each element's address, in the tensor's shape."""
+    steps = [np.arange(n) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    offsets = sum(np.ix_(*steps), np.zeros((), np.int64))
+    return np.asarray(tensor.data_ptr() + offsets * tensor.element_size())
+
+
+def region(name: str, chosen: Mask) -> str:
+    """Some of a tensor's elements: ``x[2, 0:64]``, or if they fill no box, ``9 in x[2, 0:64]``."""
+    chosen, spans, boxed = np.atleast_1d(chosen), [], 1
+    for axis, size in enumerate(chosen.shape):
+        hit = np.flatnonzero(np.moveaxis(chosen, axis, 0).reshape(size, -1).any(1))
+        steps = set(np.diff(hit).tolist())
+        step = steps.pop() if len(steps) == 1 and hit.size > 2 else 1
+        span = range(hit[0], hit[-1] + 1, step)
+        whole = f"{span.start}:{span.stop}" + (f":{step}" if step > 1 else "")
+        spans.append(str(hit[0]) if hit.size == 1 else ":" if hit.size == size else whole)
+        boxed *= len(span)
+    count, box = int(chosen.sum()), f"{name}[{', '.join(spans)}]"
+    return box if count == boxed else f"{count:,} elements in {box}"
+
+
 class Buffer:
     """One tensor, seen as the set of its own elements. Offsets count from its first element."""
 

@@ -42,6 +42,7 @@ class Options:
         heeds_comments: Whether `# labkit: ignore[kind]` on a line accepts such a warning.
         keeps_going: Whether the function goes on after a launch that failed, whose results are then
             unknown. What a GPU would refuse still raises.
+        keeps_values: Keep what each load read, and PyTorch's operations, for `Trace.explain`.
         stops_at_race: Whether a race ends the function, as other errors do.
         warns: Whether warnings also go to Python's `warnings`.
     """
@@ -63,6 +64,7 @@ class Options:
     allows_cpu: bool = True
     heeds_comments: bool = False
     keeps_going: bool = False
+    keeps_values: bool = False
     stops_at_race: bool = True
     warns: bool = False
 

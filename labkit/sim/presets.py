@@ -20,6 +20,7 @@ def simulate(
     tensors: Tensors = (),
     max_steps: int = MAX_STEPS,
     max_lanes: int = MAX_LANES,
+    keeps_values: bool = False,
 ) -> AbstractContextManager[Trace]:
     """Run every Triton launch inside the `with` block on the CPU, checked and recorded.
 
@@ -33,6 +34,7 @@ def simulate(
         tensors: Tensors that kernels reach through a table of pointers, with or without names.
         max_steps: The most memory accesses and loop trips of one launch.
         max_lanes: The most elements that one launch may access, masked ones included.
+        keeps_values: Keep what each load read, so that `trace.explain` can follow work in place.
 
     Raises:
         OutOfBoundsError, RaceError, DeadlockError: From the launch that is at fault.
@@ -47,6 +49,7 @@ def simulate(
         tensors=tensors,
         max_steps=max_steps,
         max_lanes=max_lanes,
+        keeps_values=keeps_values,
         max_record=None,
         fake_gpu=False,
         heeds_comments=True,
@@ -66,6 +69,7 @@ def check(
     tensors: Tensors = (),
     max_steps: int = MAX_STEPS,
     max_lanes: int = MAX_LANES,
+    keeps_values: bool = False,
     max_record: int | None = MAX_RECORD,
 ) -> AbstractContextManager[Trace]:
     """Run the `with` block on a fake GPU, and look for bugs in each kernel that it launches.
@@ -87,6 +91,7 @@ def check(
         tensors=tensors,
         max_steps=max_steps,
         max_lanes=max_lanes,
+        keeps_values=keeps_values,
         max_record=max_record,
         samples=True,
         heeds_comments=True,

@@ -34,6 +34,8 @@ class LaunchRecord:
     grid: tuple[int, ...]
     arguments: Mapping[str, Any]  # by name, options such as `num_warps` included
     arch: str = "sm_90"  # the GPU that it was simulated for
+    undefined: float = 0.0  # what its masked loads with no `other` gave
+    site: Site | None = None  # the line that launched it
     accesses: list[Access] = field(default_factory=list)  # in the order in which they happened
     buffers: list[Buffer] = field(default_factory=list)
     waits: list[tuple[int, int]] = field(default_factory=list)  # (program, from which step)

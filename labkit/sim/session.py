@@ -26,6 +26,7 @@ from labkit.sim.findings import (
     Stop,
     with_comment_heeded,
 )
+from labkit.sim.flow.operations import KeptOperation
 from labkit.sim.internals import fake_gpu, launches
 from labkit.sim.internals.autotuner import TunedCall
 from labkit.sim.internals.warmup import WarmedUp
@@ -71,6 +72,13 @@ def _report_to_current(findings: Iterable[Finding]) -> None:
         session.report(found)
 
 
+def _keep_in_current(operation: fake_gpu.Operation) -> KeptOperation | None:
+    if not (session := current()) or not session.options.keeps_values:
+        return None
+    session.trace.operations.append(kept := KeptOperation(operation, len(session.trace.launches)))
+    return kept
+
+
 class Session(AbstractContextManager[Trace]):
     """Inside its `with` block, launches run on the CPU, and one that has an error raises.
 
@@ -104,7 +112,7 @@ class Session(AbstractContextManager[Trace]):
                     shuffle=self.options.shuffle or outer.options.shuffle,
                 )
         elif self._opens_gpu:
-            self._host = HostMemory(_report_to_current)
+            self._host = HostMemory(_report_to_current, _keep_in_current)
         self._earlier_outputs = self._host.outputs.unjudged() if self._host else set()
         with ExitStack() as stack:
             if self._host and self._opens_gpu:
@@ -139,7 +147,7 @@ class Session(AbstractContextManager[Trace]):
         if grid is not None:
             with fake_gpu.unseen():
                 launch = Launch(kernel, admission.grid_sizes(grid), arguments, self.arch)
-                self.running = launch
+                launch.site, self.running = callers_site(), launch
                 try:
                     findings = self._check(launch)
                 except KeyboardInterrupt:

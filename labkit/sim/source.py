@@ -1,13 +1,17 @@
 """Lines of source code, as findings name them."""
 
 import linecache
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import PurePath
 
 import torch
+import triton
 
-_LIBRARIES = str(PurePath(torch.__file__).parent), str(PurePath(__file__).parent)
+_LIBRARIES = tuple(
+    str(PurePath(f).parent) + os.sep for f in (torch.__file__, triton.__file__, __file__)
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Site:
 
 
 def callers_site() -> Site:
-    """The line of the user's program that has called into PyTorch or the simulator."""
+    """The line of the user's program that has called into PyTorch, Triton or the simulator."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

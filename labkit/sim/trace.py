@@ -5,8 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from labkit.sim.errors import KernelError
 from labkit.sim.findings import RACES, Finding, first_of_each
+from labkit.sim.flow.operations import KeptOperation
+from labkit.sim.flow.story import Story, tell
+from labkit.sim.flow.tracing import Flow
+from labkit.sim.internals.fake_gpu import unseen
+from labkit.sim.memory import Index
 from labkit.sim.profile import Profile, profile
 from labkit.sim.record import LaunchRecord
 
@@ -76,6 +83,7 @@ class Trace:
     errors: list[KernelError] = field(default_factory=list)  # that were raised, even if caught
     result: Any = None  # what the function that was given to `run` returned
     exception: Exception | None = None  # what it raised instead: one of `errors`, or its own
+    operations: list[KeptOperation] = field(default_factory=list)  # only with `keeps_values`
     # The launches that still have their records, oldest first: the position and size of each.
     _kept: deque[tuple[int, int]] = field(default_factory=deque, repr=False)
     _kept_bytes: int = field(default=0, repr=False)
@@ -89,6 +97,28 @@ class Trace:
     def warnings(self) -> list[Finding]:
         """Probable mistakes, and checks that were left out: one for each kind and line."""
         return first_of_each(each for each in self.all_findings if each.is_warning)
+
+    def explain(self, index: int | Index, tensor: torch.Tensor | None = None) -> Story:
+        """How one element came to be: each line that had a part in it, with its values.
+
+        The `tensor` is by default the last that was written. What the kernels read must not have
+        changed since, unless the trace was made with `keeps_values=True`.
+        """
+        launches = [each for each in self.launches if not isinstance(each, DroppedLaunch)]
+        if tensor is None:
+            writes = (a for each in launches[::-1] for a in each.accesses[::-1] if a.kind != "load")
+            if (last := next((a for a in writes if not a.buffer.on_chip), None)) is None:
+                raise ValueError("no launch of this trace wrote anything")
+            tensor = last.buffer.tensor
+        operations = self.operations if len(launches) == len(self.launches) else []
+        with unseen():
+            index = index if isinstance(index, tuple) else (index,)
+            if tensor[index].ndim:
+                raise IndexError(
+                    f"{index} is not one element of a tensor of shape {tuple(tensor.shape)}"
+                )
+            heading = f"Element {list(index)} is {tensor[index].item():.7g}."
+            return tell(Flow(launches, operations, tensor, index), heading)
 
     def add(self, launch: Launch, max_record: int | None) -> None:
         """Add a launch that has ended, and drop the oldest records that exceed `max_record`."""

@@ -1,13 +1,13 @@
 """Says what went wrong in an attempt, from its findings and its record alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from labkit.sim import Access, KernelError, absolute_errors
+from labkit.sim.memory import addresses_of
 from labkit.tasks.rules import Rule
 from labkit.tasks.task import Cause, Verdict
 from labkit.tasks.trials import Attempt
@@ -108,7 +108,8 @@ def in_outputs(attempt: Attempt) -> Verdict | None:
             name, actual = f"{name}[{skipped}:]", actual[skipped:]
         if output.any_order:
             expected = expected.sort().values[actual.argsort().argsort()]
-        if (fault := _compare(name, actual, expected, attempt)) is not None:
+        is_plain = not skipped and not output.any_order
+        if (fault := _compare(name, actual, expected, attempt, position, is_plain)) is not None:
             return fault
     return None
 
@@ -129,7 +130,7 @@ def in_result(attempt: Attempt, names: Sequence[str]) -> Verdict | None:
             return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
     if result.numel() and not _written(result, attempt).any():
         return Verdict("rule", "No kernel writes the tensor that the launcher returns.")
-    if (fault := _compare("result", result.detach(), expected, attempt)) is not None:
+    if (fault := _compare("result", result.detach(), expected, attempt, None, True)) is not None:
         return fault
     read = {access.buffer.address for access in attempt.accesses if access.kind == "load"}
     for name, tensor in inputs.items():
@@ -140,8 +141,17 @@ def in_result(attempt: Attempt, names: Sequence[str]) -> Verdict | None:
 
 
 def _compare(
-    name: str, actual: torch.Tensor, expected: torch.Tensor, attempt: Attempt
+    name: str,
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    attempt: Attempt,
+    position: int | None,
+    is_plain: bool,
 ) -> Verdict | None:
+    """The output is the argument at `position`, or else the result.
+
+    It is plain if the model answer gives just the same, and can then show where this one strays.
+    """
     wrong = absolute_errors(actual, expected) > _ATOL + _RTOL * expected.abs().nan_to_num(0, 0)
     if not wrong.any():
         return None
@@ -150,39 +160,32 @@ def _compare(
     if actual.numel() <= _DRAWN:
         picture = marks.wrong_elements(name, actual, expected, wrong, unwritten)
     index = tuple((unwritten if unwritten.any() else wrong).nonzero()[0].tolist())
-    element, address = f"{name}{list(index)}", _addresses(actual)[index]
-    right = f"should be {expected[index].item():.7g}"
+    element, right = f"{name}{list(index)}", f"should be {expected[index].item():.7g}"
+    cause: Cause = "unwritten" if unwritten.any() else "wrong"
+    lines = [f"{element} is {actual[index].item():.7g}, and {right}."]
     if unwritten.any():
-        why = _why_unwritten(address, attempt)
-        return Verdict(
-            "unwritten", f"No program writes to {element}, which {right}. {why}", picture
-        )
-    last = next(access for access in reversed(_writes(attempt)) if address in access.addresses)
-    launch = next(launch for launch in attempt.trace.launches if last in launch.accesses)
-    message = (
-        f"{element} is {actual[index].item():.7g}, and {right}. Program "
-        f"{launch.program_id(last.program)} wrote it:\n{last.site}"
-    )
-    if suspects := [each for each in attempt.trace.warnings if each.severity == "warning"]:
-        message += f"\nA likely cause: {suspects[0]}"
+        lines = [f"No program writes to {element}, which {right}.", *_why_unwritten(attempt)]
+    elif warnings := [each for each in attempt.trace.warnings if each.severity == "warning"]:
+        lines.append(f"A likely cause: {warnings[0]}")
     elif not actual[index].abs() < HUGE / 2:
-        message += "\nThat looks like the garbage that an output holds until it is written."
-    return Verdict("wrong", message, picture)
+        lines.append("That looks like the garbage that an output holds until it is written.")
+    suspects = []
+    if is_plain and (comparison := attempt.compare(position)) is not None:
+        comparison.index = index
+        suspects = comparison.suspects
+        lines.append(comparison.diagnosis())
+    return Verdict(cause, "\n".join(lines), picture, suspects=suspects)
 
 
-def _why_unwritten(address: int, attempt: Attempt) -> str:
-    if not (stores := _writes(attempt)):
-        return "On this input the kernel makes no tl.store at all."
-    for finding in attempt.launch.findings:
+def _why_unwritten(attempt: Attempt) -> Iterator[str]:
+    if not _writes(attempt):
+        yield "On this input the kernel makes no tl.store at all."
+    for finding in attempt.launch.findings[:1]:
         who = attempt.launch.name_programs(finding.programs)
-        return (
+        yield (
             f"But {who} both write {finding.argument}{list(finding.index or ())}, so their blocks "
-            f"overlap. Does each start a whole block after the last?\n{finding.accesses[-1].site}"
+            "overlap. Does each start a whole block after the last?"
         )
-    for access in stores:
-        if access.block is not None and address in access.block + access.buffer.address:
-            return f"A lane points there, but the mask switches it off:\n{access.site}"
-    return f"The last write was here:\n{stores[-1].site}"
 
 
 def _writes(attempt: Attempt) -> list[Access]:
@@ -192,11 +195,4 @@ def _writes(attempt: Attempt) -> list[Access]:
 def _written(tensor: torch.Tensor, attempt: Attempt) -> torch.Tensor:
     """For each element, whether a kernel wrote it."""
     targets = np.concatenate([np.zeros(0, int), *(a.addresses for a in _writes(attempt))])
-    return torch.as_tensor(np.isin(_addresses(tensor), targets))
-
-
-def _addresses(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """The address of each element, in the tensor's shape."""
-    steps = [np.arange(n) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    offsets = sum(np.ix_(*steps), np.zeros((), np.int64))
-    return np.asarray(tensor.data_ptr() + offsets * tensor.element_size())
+    return torch.as_tensor(np.isin(addresses_of(tensor), targets))

@@ -9,7 +9,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -36,7 +36,7 @@ _SCHEDULES: tuple[dict[str, Any], ...] = (
 _MAX_STEPS = 50_000  # every trial is small, so a kernel that needs more is stuck
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only
 _FARTHEST = 2**16  # lanes: the longest that `Rng.long` makes an input
-_VAST = 2**30  # bytes: tuning copies its tensors, so it is left out on any that is larger
+_VAST = 2**30  # bytes: tuning and comparing copy their tensors, so any larger one is spared both
 
 
 @dataclass(repr=False)
@@ -104,36 +104,54 @@ class CodeTask(Task):
     ) -> Iterator[Attempt]:
         """One shape on each schedule. An answer that tunes runs again with each configuration."""
         for trial, schedule in zip(variants, _SCHEDULES, strict=False):
-            is_vast = any(t.untyped_storage().nbytes() > _VAST for t in trial.tensors.values())
-            yield (first := self._attempt(answer, trial, "" if is_vast else None, **schedule))
+            yield (
+                first := self._attempt(answer, trial, "" if _is_vast(trial) else None, **schedule)
+            )
             winners.update(dict.fromkeys(first.configurations))
             yield from (self._attempt(answer, trial, winner, **schedule) for winner in winners)
             if len(first.accesses) > _LONG_RUN and not self.waits:
                 return
 
     def _attempt(self, answer: Any, trial: Trial, winner: str | None, **options: Any) -> Attempt:
-        given = trial.describe(_parameters(answer if trial.grid else self.answer))
+        names = _parameters(answer if trial.grid else self.answer)
+        given = trial.describe(names)
         for position, output in trial.outputs.items():
             if output.start is None:
                 trial.arguments[position].fill_(options.get("undefined", torch.nan))
         if trial.together:
             options["resident"] = math.prod(trial.grid)
+        options |= {"winner": winner, "max_steps": _MAX_STEPS, "allows_cpu": False}
+        outputs = () if _is_vast(trial) else trial.outputs
+        starts = {position: trial.arguments[position].clone() for position in outputs}
 
         def call() -> Any:
             for tensor in trial.tensors.values():
                 sim.put_on_fake_gpu(tensor)
             return self._call(answer, trial, trial.arguments)
 
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as printed:
-            trace = sim.run(
-                call,
-                winner=winner,
-                max_steps=_MAX_STEPS,
-                max_record=None,
-                allows_cpu=False,
-                **options,
-            )
-        return Attempt(answer, trial, given, winner, trace, printed.getvalue())
+        def compare(position: int | None) -> sim.Comparison | None:
+            def output_of(function: Any, *arguments: Any) -> Any:
+                result = self._call(function, trial, arguments)
+                return result if position is None else arguments[position]
+
+            if _is_vast(trial):
+                return None
+            arguments = list(trial.arguments)
+            for i, start in starts.items():
+                layout = arguments[i].shape, arguments[i].stride()
+                arguments[i] = start.new_empty_strided(*layout).copy_(start)
+            ours, model = partial(output_of, answer), partial(output_of, self.answer)
+            with _quietly():
+                comparison = sim.compare(ours, model, *arguments, names=names, **options)
+                return (
+                    comparison
+                    if comparison.name == "result" and comparison.index is not None
+                    else None
+                )
+
+        with _quietly() as printed:
+            trace = sim.run(call, max_record=None, **options)
+        return Attempt(answer, trial, given, winner, trace, printed.getvalue(), compare)
 
     def _does_nothing(self, first: Attempt) -> bool:
         """Whether the answer is a stub: it has no effect on the smallest trial, nor a large one."""
@@ -237,6 +255,16 @@ class LauncherTask(CodeTask):
 
     def _fault(self, attempt: Attempt) -> Verdict | None:
         return faults.in_result(attempt, _parameters(self.answer))
+
+
+@contextmanager
+def _quietly() -> Iterator[io.StringIO]:
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as printed:
+        yield printed
+
+
+def _is_vast(trial: Trial) -> bool:
+    return any(tensor.untyped_storage().nbytes() > _VAST for tensor in trial.tensors.values())
 
 
 def _parameters(function: Any) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from IPython.display import display
 
+from labkit.sim.source import Site
 from labkit.tasks.scorecard import Scorecard
 from labkit.ui.picture import Picture
 from labkit.ui.text import Markdown, source
@@ -24,6 +25,7 @@ class Verdict:
     picture: Picture | None = None
     efficient: bool = field(default=False, kw_only=True)  # right, and as economical as the model
     scorecard: Scorecard | None = field(default=None, kw_only=True)
+    suspects: Sequence[Site] = field(default=(), kw_only=True)  # of a wrong value, likeliest first
 
     @property
     def passed(self) -> bool:

@@ -1,13 +1,13 @@
 """A trial is an input with its right output, and an attempt is one run of an answer on it."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from labkit.sim import Access, Launch, Trace
+from labkit.sim import Access, Comparison, Launch, Trace
 
 _SHOWN = 24  # inputs of up to this many elements are printed
 _UNRESERVED = 0x4000  # Linux's MAP_NORESERVE: without it, a small machine refuses a vast table
@@ -85,6 +85,8 @@ class Attempt:
     winner: str | None  # the autotune configuration that was taken to have won; None tunes
     trace: Trace
     printed: str
+    # Compares an output with the model answer's, if they differ: by position, or None for the result.
+    compare: Callable[[int | None], Comparison | None]
 
     @property
     def launch(self) -> Launch:

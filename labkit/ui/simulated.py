@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -77,7 +77,8 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
     if not (run.fault or launches):
         run.fault = "The launcher launched no Triton kernel on these inputs."
     if not run.fault and expected is not None:
-        run.fault = _wrong(run.result, expected, sweep.tolerance)
+        if fault := _wrong(run.result, expected, sweep.tolerance):
+            run.fault = f"{fault}{_diagnosis(sweep, setting, options)}"
         # That result was of one autotune configuration, and a GPU may choose any of them.
         tuned = dict.fromkeys(launch.configuration for launch in launches)
         for winner in filter(None, tuned) if "winner" not in options else ():
@@ -117,6 +118,17 @@ def _wrong(result: Any, expected: Any, tolerance: float) -> str | None:
             f"where {tolerance:.3g} is allowed"
         )
     return None
+
+
+def _diagnosis(sweep: Sweep, setting: Setting, options: dict[str, Any]) -> str:
+    """The report of `labkit.compare`, if that finds the result wrong too."""
+    assert sweep.reference
+    launcher = partial(sweep.launcher, **sweep.options(setting))
+    with cells.held_back(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        arguments = sweep.arguments(torch.device("cpu"), setting)
+        comparison = sim.compare(launcher, sweep.reference, *arguments, **options)
+        return "" if comparison.index is None else f".\n{comparison}"
 
 
 def _type_of(value: Any) -> str:

@@ -53,6 +53,8 @@ class _CutShort(Exception):
 class Machine:
     """What the interpreter runs a launch on: its `contract.Machine`."""
 
+    tape: list[Any] | None = None
+
     def __init__(
         self,
         launch: LaunchRecord,
@@ -83,7 +85,7 @@ class Machine:
         self._places: dict[contract.Place, contract.Place] = {}
         self._arrays: dict[bytes, bytes] = {}
         self._steps = self._lanes = 0
-        launch.buffers = self.space.buffers
+        launch.buffers, launch.undefined = self.space.buffers, options.undefined
         for name, tensor in by_name(options.tensors).items():
             self.space.add(name, tensor)
 
@@ -262,6 +264,7 @@ class Machine:
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
             memory, cells = access.buffer.cells(access.byte_offsets, out.dtype)
             out[lanes] = values = memory[cells]
+            access.found = values if self.options.keeps_values else None
             found = self._marks_if_unwritten(access, out.dtype, Taint.UNWRITTEN)
             if mark := self.mark_if_unknown(np.array([access.buffer.pointer])):
                 out[lanes], found = made_up(access.addresses, out.dtype), np.array(mark)
@@ -310,6 +313,7 @@ class Machine:
                 self.taints.reach(stale, "value")
             wanted = None if compare is None else compare[lanes]
             found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
+            access.found = found[lanes] if self.options.keeps_values else None
             access.changed_nothing = memory[cells].tobytes() == before.tobytes()
             if wanted is not None:
                 access.swapped = atomics.bits(found[lanes]) == atomics.bits(wanted)

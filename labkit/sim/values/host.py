@@ -22,10 +22,12 @@ _RESTRIDING = torch.as_strided, torch.Tensor.as_strided
 
 
 class HostMemory:
-    """The fake GPU's `Observer`. Its findings go to `report`."""
+    """The fake GPU's `Observer`. Its findings go to `report`, and each operation to `keep`."""
 
-    def __init__(self, report: Callable[[Iterable[Finding]], None]) -> None:
-        self.report = report
+    def __init__(
+        self, report: Callable[[Iterable[Finding]], None], keep: Callable[[Operation], Any]
+    ) -> None:
+        self.report, self.keep = report, keep
         self.unwritten, self.unknown, self.history = Unwritten(), unknown.Unknown(), History()
         self.outputs = Outputs(self.unwritten)
         self.timed = defaultdict[object, float](float)  # by kernel: its share of the limits so far
@@ -73,12 +75,15 @@ class HostMemory:
         cause = self.unknown.cause(operation.reads)
         if cause and operation.needs_values:
             self.report([unknown.needed(cause, callers_site())])
+        kept = self.keep(operation)
         try:
             result = operation.allocate() if cause else operation.run()
         except NotImplementedError:  # PyTorch cannot tell the results' shapes without values
             self.report([unknown.needed(cause, callers_site())] if cause else [])
             raise
         written = [*filter(is_plain, operation.writes(result))]
+        if kept:
+            kept.wrote = written
         for tensor in written:
             if cause:
                 self.lose(tensor, cause)

@@ -26,7 +26,16 @@ def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
         if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and lane by lane is slow
             run = partial(_xor, axis=_plain(axis), keep_dims=bool(keep_dims))
         _note_reduction(input, _plain(axis), combine_fn.fn)
-        return _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
+        results = _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
+
+        def spread(layer: Array, shape: tuple[int, ...]) -> Array:
+            kept = [
+                1 if _plain(axis) is None or i == _plain(axis) % len(shape) else n
+                for i, n in enumerate(shape)
+            ]
+            return np.broadcast_to(layer.reshape(kept), shape)
+
+        return _taped(results, input, combine_fn, spread)
 
     return reduce_
 
@@ -49,7 +58,12 @@ def scanning(original: Callable[..., Any]) -> Callable[..., Any]:
 
         interpreter_builder.machine.combined()
         run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), reverse=reverse)
-        return _combine(run, input, combine_fn, along)
+
+        def spread(layer: Array, shape: tuple[int, ...]) -> Array:
+            turned = () if reverse else (_plain(axis),)
+            return np.flip(np.flip(layer, turned).cumsum(_plain(axis)), turned)
+
+        return _taped(_combine(run, input, combine_fn, along), input, combine_fn, spread)
 
     return scan
 
@@ -93,7 +107,23 @@ def flip(x: Any, dim: Any = None) -> Any:
     """Triton's own swaps lanes by sums of bits, which would mix all their marks."""
     axis = -1 if _plain(dim) is None else _plain(dim)
     flipped = TensorHandle(np.flip(x.handle.data, axis).copy(), x.handle.dtype)
+    if interpreter_builder.machine.tape is not None:
+        interpreter_builder.moved(flipped, x.handle, lambda lanes: np.flip(lanes, axis))
     return tl.tensor(put_marks(flipped, np.flip(marks_of(x.handle), axis)), x.type)
+
+
+def _taped(results: Any, blocks: Any, combine_fn: Any, spread: Callable[..., Array]) -> Any:
+    if interpreter_builder.machine.tape is not None:
+        made, given = (
+            [each.handle for each in (side if isinstance(blocks, tuple | tl.tuple) else [side])]
+            for side in (results, blocks)
+        )
+        name = combine_fn.__name__ if combine_fn.fn.__module__ == _EVERY_LANE_COUNTS else ""
+        is_reduction = made[0].data.size < given[0].data.size
+        is_extreme = is_reduction and ("max" in name or "min" in name)
+        how = "sum" if name == "_sum_combine" else "extreme" if is_extreme else "combine"
+        interpreter_builder.combined(made, given, how, partial(spread, shape=given[0].data.shape))
+    return results
 
 
 def _rewritten(combine_fn: Any) -> Any:

@@ -122,6 +122,7 @@ class Machine(Protocol):
 
     undefined: float  # what a masked load with no `other` gives
     tracks_taint: bool  # whether lanes carry marks
+    tape: list[Any] | None  # if there is one, each operation is written on it
     has_tf32: bool
     arch: int  # such as 90
 

@@ -77,11 +77,13 @@ def inline_asm_elementwise(
     shape = list(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
     try:
         handles = [each.handle for each in inputs]
-        results = _Call(
-            _plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack)
-        ).run()
+        call = _Call(_plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack))
+        results = call.run()
     except UnknownPtx as error:
         raise Unsupported(str(error)) from None
+    if interpreter_builder.machine.tape is not None:
+        alike = [each for each in handles if each.data.shape == results[0].data.shape]
+        interpreter_builder.mixed(results, alike, len(alike) < len(handles) or call.touches_memory)
     blocks = [tl.tensor(r, tl.block_type(r.dtype, shape) if shape else r.dtype) for r in results]
     return blocks[0] if isinstance(dtype, tl.dtype) else tuple(blocks)
 
@@ -104,7 +106,7 @@ class _Call:
         self._steps = {
             name: _step(form.code, name) for i, name in form.changed if inputs[i].data.size < size
         }
-        self._layout = None
+        self._layout, self.touches_memory = None, form.touches_memory
         if needs_threads(form.code) or self._steps or (form.touches_memory and pack > 1):
             in_order = Layout.in_order(size, WARP * interpreter_builder.options.num_warps)
             self._layout = (shape and self._machine.layout_here(size)) or in_order

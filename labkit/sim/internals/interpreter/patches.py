@@ -29,6 +29,7 @@ from labkit.sim.internals.interpreter import (
 from labkit.sim.internals.interpreter.builder import Builder
 from labkit.sim.internals.interpreter.contract import Machine
 from labkit.sim.internals.interpreter.marks import is_unknown
+from labkit.sim.internals.interpreter.recording import RecordingBuilder
 from labkit.sim.internals.interpreter.taint import TaintingBuilder
 from labkit.sim.internals.interpreter.values import plain, scalar
 from labkit.sim.internals.launches import language_lock
@@ -237,6 +238,8 @@ def _interpreting(
     try:
         patch.apply()
         builder.__class__ = TaintingBuilder if machine.tracks_taint else Builder
+        if machine.tape is not None:
+            builder.__class__ = RecordingBuilder
         builder.machine = machine
         builder.grid_dim = (*grid, 1, 1)[:3]
         # The overflow checks only feed assertions that are switched off, and triple the time.

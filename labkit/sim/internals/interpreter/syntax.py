@@ -66,6 +66,8 @@ def goes_on(condition: Any) -> bool:
 
 
 def _steers(value: Any) -> None:
+    if interpreter_builder.machine.tape is not None:
+        interpreter_builder.record(None, "steer", [value.handle])
     if value.handle.marks is not None:
         interpreter_builder.machine.taints.reach(value.handle.marks, "branch")
 
@@ -180,16 +182,21 @@ def run_time_range(arg1: Any, arg2: Any = None, step: Any = None, **_: Any) -> I
             "such a step to be positive, so counting down makes no trips. Make it a tl.constexpr.",
         )
         values = range(0)
-    return _trips(whereabouts(machine.route)[1], values, dtype)
+    return _trips(
+        whereabouts(machine.route)[1], values, dtype, [bounds[0].handle, bounds[2].handle]
+    )
 
 
-def _trips(loop: Place, values: range, dtype: Any) -> Iterator[Any]:
+def _trips(loop: Place, values: range, dtype: Any, start_and_step: list[Any]) -> Iterator[Any]:
     machine = interpreter_builder.machine
     route, outer = machine.route, machine.route.trips
     route.turns[loop, outer] = 0
     for trip, value in enumerate(machine.for_loop(values)):
         route.trips, route.turns[loop, outer] = on_trip(outer, loop, trip), trip + 1
-        yield scalar(value, dtype)
+        variable = scalar(value, dtype)
+        if machine.tape is not None:
+            interpreter_builder.record(variable.handle, "loop", start_and_step)
+        yield variable
     route.trips = outer
 
 

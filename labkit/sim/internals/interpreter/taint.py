@@ -22,11 +22,11 @@ Spread = Callable[[Sequence[Array]], Array]
 
 _ONE_GRAVER = 1 << TAINT_SHIFT
 _ON_BITS = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift
-_LANE_BY_LANE = (
+LANE_BY_LANE = (
     "create_addptr", "create_bitcast", "create_erf", "create_fabs", "create_fma",
     "create_int_to_ptr", "create_ptr_to_int", "create_umulhi", "ternary_op",
 )  # fmt: skip
-_MOVES = (
+MOVES = (
     "create_broadcast", "create_cat", "create_expand_dims", "create_join", "create_reshape",
     "create_splat", "create_trans", "create_unsplat",
 )  # fmt: skip
@@ -274,10 +274,10 @@ def _moving(name: str) -> Callable[..., Any]:
     return operation
 
 
-for _name in (*_LANE_BY_LANE, *_MOVES):
+for _name in (*LANE_BY_LANE, *MOVES):
     if not hasattr(Builder, _name):  # marks would be lost in whatever has taken its place
         raise changed(f"Triton's interpreter has no {_name}")
-for _name in _LANE_BY_LANE:
+for _name in LANE_BY_LANE:
     setattr(TaintingBuilder, _name, _computing(_name))
-for _name in _MOVES:
+for _name in MOVES:
     setattr(TaintingBuilder, _name, _moving(_name))

@@ -1,0 +1,1 @@
+"""Follows one output element back through the launches that made it, to the inputs."""
