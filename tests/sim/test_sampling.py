@@ -251,6 +251,16 @@ def test_a_long_benchmark_is_sampled_and_still_shows_an_overrun():
     assert kinds(trace) == ["untimed", "sampled", "out-of-bounds"]
 
 
+def test_a_sweep_is_a_benchmark_outside_its_timers_too(monkeypatch):
+    def sweep(self, *_, **__):  # Triton's own needs pandas, for its table
+        return [self.fn(ones(size)) for size in (2000, 3000)]
+
+    monkeypatch.setattr(triton.testing.Mark, "_run", sweep)
+    benchmark = triton.testing.Benchmark(["n"], [], "by", [], [], "plot", {})
+    trace = sampled(lambda: triton.testing.perf_report(benchmark)(doubled).run())
+    assert [len(each.routes) for each in trace.launches] == [32, 2]
+
+
 def test_labkits_own_operations_are_sampled_too():
     assert kinds(sampled(lambda: labkit.transpose(ones(300, 300)))) == ["sampled"]
 

@@ -56,7 +56,7 @@ class _Selected(threading.local):
         self.on_fake_gpu = False  # a thread that was running before one was opened is not
         self.call: Call | None = None  # it is None between calls, and in a backward pass
         self.gradients_gpu: int | None = None  # that of a backward pass's latest operation
-        self.is_timing = False  # whether it is inside a timer such as `do_bench`
+        self.is_timing = False  # whether it is inside a timer such as `do_bench`, or a sweep
 
 
 gpus: list[FakeGpu] = []  # innermost last

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,6 +63,15 @@ def _unless_for_inductor(initialise: Callable[..., None]) -> Callable[..., None]
         initialise(*args, **kwargs)
 
     return call
+
+
+@contextmanager
+def _timing() -> Iterator[None]:
+    outer, selected.is_timing = selected.is_timing, True
+    try:
+        yield
+    finally:
+        selected.is_timing = outer
 
 
 class _Driver(CudaDriver):
@@ -128,11 +138,8 @@ class _Driver(CudaDriver):
             tensor.grad = None
         timed(name)
         streams.synchronize()
-        outer, selected.is_timing = selected.is_timing, True
-        try:
+        with _timing():
             work()
-        finally:
-            selected.is_timing = outer
         streams.synchronize()
         if quantiles is not None:
             return math.nan if len(quantiles) == 1 else [math.nan] * len(quantiles)
@@ -163,6 +170,7 @@ def replacements() -> dict[tuple[Any, str], Any]:
         (runtime.driver, "_default"): driver,
         (type(knobs.runtime), "interpret"): never,
         (ASTSource, "__init__"): _unless_for_inductor(ASTSource.__init__),
+        (triton.testing.Mark, "run"): _timing()(triton.testing.Mark.run),  # that of perf_report
         (nvidia.cublas, "CublasLt"): _Cublas,
     }
     for ours in (_do_bench, _do_bench_cudagraph):
