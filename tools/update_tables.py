@@ -29,12 +29,12 @@ def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
     last = latest(records)
     chosen = [best(last[case]) for case in cases or last]
     rows = []
-    for run in chosen:
+    for run, title in zip(chosen, report.titles([run[0] for run in chosen]), strict=True):
         ours = next((r for r in run if r.role == "labkit" and r.method != _UNCHECKED), None)
         peers = [r for r in run if r.role == "peer" and r.median_us]
         peer = min(peers, key=lambda r: r.median_us or 0, default=None)
         rival = f"{cell(peer)}, {peer.method}" if peer else ""
-        rows.append([run[0].chapter, run[0].title, cell(run[0]), cell(ours), rival])
+        rows.append([run[0].chapter, title, cell(run[0]), cell(ours), rival])
     table = as_markdown(["chapter", "case", "plain copy", "labkit", "fastest peer"], rows)
     return f"{table}\n\n{origins(run[0] for run in chosen)}"
 

@@ -109,10 +109,17 @@ def comparison(
     names = list(methods) or names[0 if ratios else 1 :]
     firsts = [next(iter(row.values())) for row in rows]
     body = [
-        [first.title, *(cell(row.get(name), ratios) for name in names)]
-        for first, row in zip(firsts, rows, strict=True)
+        [title, *(cell(row.get(name), ratios) for name in names)]
+        for title, row in zip(titles(firsts), rows, strict=True)
     ]
     return as_markdown(["case", *names], body), origins(firsts, ratios)
+
+
+def titles(records: Sequence[Record]) -> list[str]:
+    """Those of a table's rows. If they come from several cards, each names its own."""
+    if len({record.card for record in records}) == 1:
+        return [record.title for record in records]
+    return [f"{each.title}, on {each.card.removeprefix('NVIDIA ').split()[0]}" for each in records]
 
 
 def origins(records: Iterable[Record], ratios: bool = True) -> str:
