@@ -11,6 +11,9 @@ EQUIVALENT = {
     "take_rows": {
         "drop the cast: tl.program_id(0).to(tl.int64)": "the task's result is under 2³¹ elements",
     },
+    "bins_with_barriers": {
+        "drop other: tl.load(index_ptr + i)": "the add's predicate switches those lanes off",
+    },
     "bias_gradient": {
         "drop other: tl.load(grad_ptr + (z * N + m) * N + n)": "the atomic masks those lanes again",
     },

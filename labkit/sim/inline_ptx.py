@@ -1,4 +1,4 @@
-"""What the compiler can tell about a launch on sm_90 whose inline PTX the simulator cannot run."""
+"""What the compiler makes of a launch's inline PTX on sm_90, without running it."""
 
 import re
 from collections.abc import Mapping

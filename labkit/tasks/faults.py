@@ -42,7 +42,8 @@ def in_full(fault: Verdict, attempt: Attempt) -> Verdict:
     elif attempt.configurations:
         call = f"On the second call, after {attempt.configurations[-1]} has won the tuning:\n"
     message = f"✗ {call}{fault.message}\n\nThe smallest input that fails: {attempt.given}"
-    if lines := attempt.printed.splitlines():
+    # When the assembler refuses a kernel, what is printed is Triton's own listing of it.
+    if fault.cause != "compile" and (lines := attempt.printed.splitlines()):
         shown = lines if len(lines) <= _PRINTED else [*lines[:_PRINTED], "..."]
         message += "\n".join(["\n\nOn that input it printed:", *shown])
     return replace(fault, message=message)

@@ -20,6 +20,7 @@ SAME_KERNELS = [
 PTX_TASKS = ["declare_bins", "clear_bins", "add_to_bins", "read_bins", "bins_with_barriers"]
 FIRST, SECOND = "tl.debug_barrier()  # every bin", "tl.debug_barrier()  # every warp"
 ADD = "red.relaxed.cta.shared.add.s32"
+BARRIER_IN_PTX = 'tl.inline_asm_elementwise("bar.sync 0;", "=r", [], tl.int32, False, 1)'
 broad = pytest.mark.broad
 
 
@@ -60,36 +61,78 @@ def test_a_wrong_signature_is_refused():
     ("name", "old", "new"),
     [
         ("add_to_bins", ADD, "atom.shared.add.u32 $0,"),
+        ("add_to_bins", "=r,r,r,b", "=r, r, r, b"),
+        ("add_to_bins", "=r,r,r,b", "=r,r,r,b,~{memory}"),
+        ("add_to_bins", "    # The mask", '    """Does bins[...] += values."""\n    # The mask'),
         ("declare_bins", "mov.u32", "mov.b32"),
         ("clear_bins", "b32", "u32"),
+        ("clear_bins", '"st.shared.b32 [$1], 0;"', '"mov.b32 $0, 0; st.shared.b32 [$1], $0;"'),
         ("read_bins", "4 * b", "b * 4"),
-        ("bins_with_barriers", "index, values = ", "(index, values) = "),
+        ("read_bins", "[$1];", "[$1]; // and so on..."),
+        ("bins_with_barriers", "tl.debug_barrier()", BARRIER_IN_PTX),
     ],
 )
-def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new):
+def test_a_solution_in_another_spelling_passes(name, old, new):
     verdict = check_solution(exercises, name, old, new)
     assert verdict.passed and verdict.efficient, verdict
-    assert ("not run" in verdict.message) != torch.cuda.is_available()
+
+
+def add_with(guard, inputs):
+    """An answer to `add_to_bins`, which has `guard` before its instruction."""
+    return defined(
+        f"@triton.jit\ndef add(base, index, values, mask):\n    tl.inline_asm_elementwise("
+        f"'{guard} {ADD} [$1], $2;', '=r,r,r,b', [{inputs}], tl.int32, False, 1)\n"
+    )["add"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "inputs"),
+    [
+        ("@!$3", "base + 4 * index, values, ~mask"),
+        ("", "base + 4 * index, tl.where(mask, values, 0), mask"),
+        pytest.param(
+            "", "base + 4 * tl.where(mask, index, 0), tl.where(mask, values, 0), mask", marks=broad
+        ),
+    ],
+)
+def test_a_mask_may_be_applied_in_another_way(guard, inputs):
+    verdict = exercises.add_to_bins.check(add_with(guard, inputs))
+    assert verdict.passed and verdict.efficient, verdict
+
+
+def test_a_mask_the_wrong_way_round_fails():
+    verdict = exercises.add_to_bins.check(add_with("@!$3", "base + 4 * index, values, mask"))
+    assert verdict.cause == "wrong", verdict
+
+
+def test_dots_in_a_docstring_do_not_hide_a_mistake():
+    wrong = edited(inline.clear, "[$1], 0", "[$1], 1")
+    wrong = edited(wrong, "    # $0", '    """Sets bins[...]."""\n    # $0')
+    assert exercises.clear_bins.check(wrong).cause == "wrong"
 
 
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause", "words"),
     [
-        ("add_to_bins", "4 * index", "index", "wrong", "count bytes"),
-        ("add_to_bins", "r,r,b", "r,b", "rule", '"=r,r,r,b"'),
-        ("add_to_bins", "@$3", "@$4", "rule", "last operand is $3"),
+        ("add_to_bins", "4 * index", "index", "error", "counts bytes"),
+        ("add_to_bins", "r,r,b", "r,b", "compile", '"=r,r,r,b"'),
+        ("add_to_bins", "@$3", "@$4", "compile", "$0 to $3"),
         ("read_bins", "is_pure=False", "is_pure=True", "rule", "is_pure=False"),
-        ("bins_with_barriers", FIRST, "#", "wrong", "before the adds"),
+        ("bins_with_barriers", FIRST, "#", "race", "tl.debug_barrier()"),
         *(
             pytest.param(*row, marks=broad)
             for row in [
-                ("bins_with_barriers", SECOND, "#", "wrong", "after the adds"),
-                ("declare_bins", "[1024]", "[128]", "wrong", "128 bytes"),
-                ("declare_bins", "$0, bins", "$0, 0", "wrong", "address of the array"),
-                ("clear_bins", "[$1], 0", "[$1], 1", "wrong", "zero"),
-                ("clear_bins", "0;", "0", "compile", "The assembler says"),
-                ("add_to_bins", "@$3 ", "", "wrong", "mask"),
-                ("add_to_bins", "values, mask]", "values.to(tl.int64), mask]", "rule", "int32"),
+                ("bins_with_barriers", SECOND, "#", "race", "tl.debug_barrier()"),
+                ("declare_bins", "[1024]", "[128]", "out of bounds", "128 bytes"),
+                ("declare_bins", "$0, bins", "$0, 0", "error", "no inline PTX has declared"),
+                ("clear_bins", "[$1], 0", "[$1], 1", "wrong", "should be"),
+                ("clear_bins", "0;", "0", "compile", "ends with `;`"),
+                ("clear_bins", "st.shared.b32 [$1], 0", "mov.b32 $0, $1", "wrong", "shared bins"),
+                ("add_to_bins", "@$3 ", "", "wrong", "masked load"),
+                ("add_to_bins", "add.s32", "add.f32", "wrong", "should be"),
+                ("add_to_bins", "[$1]", "[base]", "compile", "Unknown symbol 'base'"),
+                ("read_bins", "base + ", "", "out of bounds", "shared bins"),
+                ("read_bins", "b32", "s16", "wrong", "should be"),
             ]
         ),
     ],
@@ -97,6 +140,12 @@ def test_a_solution_in_another_spelling_passes_and_says_if_it_ran(name, old, new
 def test_a_likely_mistake_in_ptx_is_named(name, old, new, cause, words):
     verdict = check_solution(exercises, name, old, new)
     assert verdict.cause == cause and words in verdict.message, verdict
+    assert "it printed" not in verdict.message
+
+
+def test_a_small_block_is_added_by_each_holder_unless_one_is_elected(cells):
+    assert "exactly 4 times" in inline.outcome(cells["by_hand"], BLOCK=32)
+    assert inline.times_added(cells["elected"], BLOCK=32) == 1
 
 
 @triton.jit
@@ -211,10 +260,3 @@ def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it(cells):
     holders = len(inline.holders(cells["add_row_sums"]))
     assert holders > 1
     assert torch.equal(sums, holders * values[: 128 * 16].view(128, 16).sum(1).int())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", PTX_TASKS)
-def test_on_a_gpu_a_solution_is_run(name):
-    verdict = check_solution(exercises, name)
-    assert verdict.passed and "ran on your GPU" in verdict.message, verdict

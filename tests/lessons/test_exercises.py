@@ -7,7 +7,6 @@ import triton.language as tl
 
 import labkit
 from labkit import ui
-from labkit.lessons.atomics.assembled import Assembled
 from labkit.lessons.basics import exercises as basics
 from labkit.tasks import KernelTask, Prediction, catalogue
 from labkit.tasks.trials import Rng
@@ -146,9 +145,8 @@ def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name):
     verdict = TASKS[name].check(defined(code)[name])
     assert verdict.passed and verdict.efficient, verdict
     assert "# " in code and len(TASKS[name].hints) > 1
-    if not isinstance(TASKS[name], Assembled):  # which has no scorecard
-        timed = torch.cuda.is_available() and name not in catalogue.tasks()["barriers"]
-        assert (verdict.scorecard.times is not None) == timed
+    timed = torch.cuda.is_available() and name not in catalogue.tasks()["barriers"]
+    assert (verdict.scorecard.times is not None) == timed
 
 
 @pytest.mark.sweep

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.atomics.assembled import Assembled
+from labkit.lessons.atomics.ptx_task import PtxTask
 from labkit.lessons.basics.exercises import double_rows
 from labkit.tasks import Prediction, catalogue
 
@@ -19,7 +19,7 @@ TASKS = {
     name: task
     for chapter in catalogue.tasks().values()
     for name, task in chapter.items()
-    if not isinstance(task, Prediction | Assembled)  # inline PTX has only other spellings
+    if not isinstance(task, Prediction | PtxTask)  # chapter 4's tests have other spellings of PTX
 }
 
 

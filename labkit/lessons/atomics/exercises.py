@@ -9,7 +9,7 @@ import triton.language as tl
 import labkit.language as ll
 from labkit import reference
 from labkit.lessons.atomics import figures, inline, steps
-from labkit.lessons.atomics.assembled import Assembled
+from labkit.lessons.atomics.ptx_task import PtxTask
 from labkit.tasks import KernelTask, LauncherTask, Prediction
 from labkit.tasks.rules import shared_out
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
@@ -214,36 +214,27 @@ def queue() -> None:
     histogram_kernel[(2,)](torch.zeros(4, dtype=torch.int32), x, 64, 4, BLOCK=32)
 
 
-declare_bins = Assembled(
+declare_bins = PtxTask(
     "declare_bins",
     inline.declare,
-    "inline_asm_elementwise",
-    "STS",
-    "The result, `$0`, must get the address of the array.",
     [
         "The blank is one instruction, like the one that fetched the thread's number.",
         "Move `bins` into `$0`, with `mov.u32`. End it with a semicolon.",
     ],
 )
 
-clear_bins = Assembled(
+clear_bins = PtxTask(
     "clear_bins",
     inline.clear,
-    "inline_asm_elementwise",
-    "STS",
-    "Store one 32-bit zero, in `.shared`, at the address `$1`.",
     [
         "`$0` is the result, even when nothing uses it. The first input is `$1`.",
         "Take `st.shared.b32 [address], value;` from the table. A value may be a plain number.",
     ],
 )
 
-add_to_bins = Assembled(
+add_to_bins = PtxTask(
     "add_to_bins",
     inline.add,
-    "inline_asm_elementwise",
-    "ATOMS",
-    "Does the address count bytes, from `base`? Is the add in `.shared`, and under the mask?",
     [
         "There are three inputs: the address, the value and the mask. They are `$1`, `$2`, `$3`.",
         'The address is `base + 4 * index`, and the constraints are `"=r,r,r,b"`.',
@@ -251,24 +242,18 @@ add_to_bins = Assembled(
     ],
 )
 
-read_bins = Assembled(
+read_bins = PtxTask(
     "read_bins",
     inline.read,
-    "inline_asm_elementwise",
-    "LDS",
-    "Load 32 bits from `.shared` into `$0`. Does the address count bytes, from `base`?",
     [
         "Start from `clear_bins`. The input and the constraints are the same.",
         "This time the result matters: `ld.shared.b32` loads into `$0`, and you return the call.",
     ],
 )
 
-bins_with_barriers = Assembled(
+bins_with_barriers = PtxTask(
     "bins_with_barriers",
     inline.by_hand,
-    "debug_barrier",
-    "STS|ATOMS|LDS|BAR",
-    "Do your four pieces pass? Add just two barriers, outside the loop, and change nothing else.",
     [
         "One thread clears bin 5, and any thread may add to it. Which must come first?",
         "Adds need no order among themselves, so the loop needs no barrier inside it.",
@@ -279,15 +264,15 @@ bins_with_barriers = Assembled(
 @Prediction.of(
     "Four warps are 128 threads, and all of them run every instruction.",
     "No thread is left empty-handed. What do threads 32 to 127 hold?",
-    figure=lambda launch: inline.holders(inline.by_hand, **launch.arguments).size,
-    saying="By the compiler's layout, the bins add up to {} in all.",
+    figure=lambda launch: int(launch.arguments["bins_ptr"].sum()),
+    saying="The bins add up to {} in all.",
     why="There are more threads than elements, so each of the four warps holds the whole block, "
     "and each adds it.",
     picture=lambda launch: figures.holders(inline.holders(inline.by_hand, **launch.arguments)),
 )
 def small_block_total() -> None:
     index = torch.arange(32, dtype=torch.int32)
-    steps.run(steps.global_atomics, index, torch.ones_like(index), 128, BLOCK=32)
+    steps.run(inline.by_hand, index, torch.ones_like(index), 128, BLOCK=32)
 
 
 @Prediction.of(

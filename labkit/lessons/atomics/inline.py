@@ -1,6 +1,6 @@
-"""Chapter 4's bins built by hand from inline PTX, and what can be learnt of them with no GPU.
+"""Chapter 4's bins built by hand from inline PTX, and ways to run and inspect such kernels.
 
-The simulator cannot run these kernels. They take int32 values, and at most 256 bins.
+They take int32 values, and at most 256 bins.
 """
 
 import re
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit.sim import Compiled, threads_running
+from labkit.sim import Compiled, run_on, threads_running
 from labkit.sim.memory import Ints
 from labkit.ui.text import Markdown
 
@@ -58,28 +58,11 @@ def by_hand(
     tl.debug_barrier()  # every bin is cleared before any warp adds to it
     for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
         i = start + tl.arange(0, BLOCK)
-        index, values = tl.load(index_ptr + i, mask=i < n), tl.load(values_ptr + i, mask=i < n)
+        index = tl.load(index_ptr + i, mask=i < n, other=0)
+        values = tl.load(values_ptr + i, mask=i < n)
         add(base, index, values, i < n)
     tl.debug_barrier()  # every warp has added before any bin is read
     tl.atomic_add(bins_ptr + b, read(base, b), sem="relaxed")
-
-
-@triton.jit
-def from_pieces(
-    bins_ptr: tl.tensor, index_ptr: tl.tensor, values_ptr: tl.tensor, n: tl.tensor,
-    BINS: tl.constexpr, BLOCK: tl.constexpr,
-    DECLARE: tl.constexpr, CLEAR: tl.constexpr, ADD: tl.constexpr, READ: tl.constexpr,
-) -> None:  # fmt: skip
-    """`by_hand`, with a place for a reader's piece."""
-    base, b = DECLARE(), tl.arange(0, BINS)
-    CLEAR(base, b)
-    tl.debug_barrier()
-    for start in range(tl.program_id(0) * BLOCK, n, tl.num_programs(0) * BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        index, values = tl.load(index_ptr + i, mask=i < n), tl.load(values_ptr + i, mask=i < n)
-        ADD(base, index, values, i < n)
-    tl.debug_barrier()
-    tl.atomic_add(bins_ptr + b, READ(base, b), sem="relaxed")
 
 
 def arguments(**config: Any) -> dict[str, Any]:
@@ -96,18 +79,17 @@ def compiled(kernel: Any, arch: str = "sm_90", **config: Any) -> Compiled:
     return labkit.compile(kernel, arch=arch, **arguments(**config))
 
 
-def times_added(kernel: Any, **config: Any) -> int | None:
-    """Launch on the GPU with `arguments`: how many times it adds each value. With no GPU, None.
+def times_added(kernel: Any, **config: Any) -> int:
+    """How many times a launch with `arguments` adds each value, on the GPU or else simulated.
 
     It is 0 if the sums are no whole multiple of the right ones.
     """
-    if not torch.cuda.is_available():
-        return None
-    given = arguments(**config)
-    right = given["bins_ptr"].index_add(0, given["index_ptr"], given["values_ptr"])
-    on_gpu = {name: each.cuda() if torch.is_tensor(each) else each for name, each in given.items()}
-    kernel[(_PROGRAMS,)](**on_gpu)
-    sums = on_gpu["bins_ptr"].cpu()
+    given, device = arguments(**config), "cuda" if torch.cuda.is_available() else "cpu"
+    given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in given.items()}
+    sums = given["bins_ptr"]
+    right = sums.index_add(0, given["index_ptr"], given["values_ptr"])
+    with run_on(sums):
+        kernel[(_PROGRAMS,)](**given)
     times = int(sums.sum() // right.sum())
     return times if torch.equal(sums, times * right) else 0
 
@@ -115,10 +97,9 @@ def times_added(kernel: Any, **config: Any) -> int | None:
 def outcome(kernel: Any, **config: Any) -> str:
     """What `times_added` gives, in words."""
     times = times_added(kernel, **config)
-    if times is None:
-        return "Not run, since there is no GPU."
     sums = {0: "wrong", 1: "PyTorch's"}.get(times, f"exactly {times} times PyTorch's")
-    return f"Run on your GPU: the sums are {sums}."
+    where = "on your GPU" if torch.cuda.is_available() else "in the simulator"
+    return f"Run {where}: the sums are {sums}."
 
 
 def holders(kernel: Any, **config: Any) -> Ints:

@@ -1,0 +1,105 @@
+"""The tasks on inline PTX. An answer is put into `inline.by_hand`, and that kernel is judged."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+import triton
+
+from labkit.lessons.atomics import inline
+from labkit.sim import jit_function, unoptimised_ir
+from labkit.tasks import KernelTask
+from labkit.tasks.rules import shared_out
+from labkit.tasks.task import Task, Verdict, listing
+from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
+from labkit.ui.text import Markdown
+
+_BLOCK = 128  # an element for each thread, so that none is added twice
+_PIECES = inline.declare, inline.clear, inline.add, inline.read
+_SYNTAX = (
+    "\n\nEach instruction ends with `;`, an input is written as `$1` and not by its name, and an "
+    "access to the bins says `.shared`."
+)
+
+
+def _trials(rng: Rng) -> Trials:
+    for n, bins, programs in [(3, 4, 1), (6 * _BLOCK + 1, 256, 3)]:
+        index, start = rng.below(bins, n), rng.below(9, bins)
+        # Some values are negative, since adding small positive ones as floats gives the same bits.
+        values = (rng.below(9, n) + 1) * rng.values(n).sign().int()
+        index[-1], values[3:4] = bins - 1, 70_000  # the last bin is used, and one needs 32 bits
+        sums = Output(start.index_add(0, index, values), start)
+        yield Trial(sums, index, values, n, bins, _BLOCK, grid=programs, scored=programs > 1)
+
+
+def _not_pure(attempt: Attempt) -> str | None:
+    """The simulator runs pure PTX where it stands, which a GPU need not do."""
+    if "pure = true" in unoptimised_ir(attempt.answer, attempt.launch.arguments):
+        return "the PTX needs is_pure=False, or the compiler may move it, merge it or delete it."
+    return None
+
+
+_WHOLE_KERNEL = KernelTask(inline.by_hand, _trials, hints=(), rules=[_not_pure, shared_out(2)])
+
+
+@dataclass(repr=False)
+class PtxTask(Task):
+    """`answer` is one of the four functions that `inline.by_hand` calls, or that kernel itself."""
+
+    name: str
+    answer: Any
+    hints: Sequence[str]
+
+    def solution(self) -> Markdown:
+        """One right answer."""
+        return listing(self.name, self.answer, _PIECES if self.answer is inline.by_hand else ())
+
+    def check(self, function: Any) -> Verdict:
+        """Run the whole kernel, with `function` in the place of the model answer."""
+        try:
+            function = jit_function(function)
+        except TypeError:
+            return Verdict("signature", "✗ Pass the function itself, decorated with @triton.jit.")
+        if len(function.arg_names) != len(self.answer.arg_names):
+            wanted = ", ".join(self.answer.arg_names)
+            return Verdict("signature", f"✗ Keep the arguments as they were: ({wanted}).")
+        is_whole = self.answer is inline.by_hand
+        verdict = _WHOLE_KERNEL.check(function if is_whole else self._kernel_around(function))
+        if verdict.passed or verdict.cause == "signature":
+            return verdict
+        for each in (function, *_functions_called(function)):
+            if _has_blanks(each):
+                return Verdict("unsolved", f"Not solved yet: {each.__name__} still has a `...`.")
+        needed = "debug_barrier" if is_whole else "inline_asm_elementwise"
+        if not any(needed in _names(each) for each in (function, *_functions_called(function))):
+            return Verdict("unsolved", f"Not solved yet: there is no call to tl.{needed}.")
+        if verdict.cause == "compile":
+            return replace(verdict, message=verdict.message + _SYNTAX)
+        return verdict
+
+    def _kernel_around(self, piece: Any) -> Any:
+        """A copy of `inline.by_hand`, in which the model answer's name stands for `piece`."""
+        model = inline.by_hand.fn
+        copy = FunctionType(model.__code__, model.__globals__ | {self.answer.__name__: piece})
+        copy.__annotations__ = model.__annotations__
+        return triton.jit(copy)
+
+
+def _names(function: Any) -> Sequence[str]:
+    """The global names and the attributes that a jitted function uses."""
+    return tuple(function.fn.__code__.co_names)
+
+
+def _functions_called(function: Any) -> Iterator[Any]:
+    found = (function.fn.__globals__.get(name) for name in _names(function))
+    return (each for each in found if isinstance(each, triton.JITFunction))
+
+
+def _has_blanks(function: Any) -> bool:
+    """Whether `...` stands in its code, or in a string other than its docstring."""
+    (definition,) = ast.parse(function.src).body
+    assert isinstance(definition, ast.FunctionDef)
+    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+    return any("..." in ast.unparse(statement) for statement in body)
