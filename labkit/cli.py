@@ -50,23 +50,23 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="labkit", description="The Triton lab book's tools.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    opening = commands.add_parser(
+    lab_command = commands.add_parser(
         "lab",
         help="put the notebooks in a folder, and open JupyterLab",
         epilog="Other options, such as --port=9000, are passed on to JupyterLab.",
         allow_abbrev=False,
     )
-    opening.add_argument(
+    lab_command.add_argument(
         "folder", type=Path, nargs="?", metavar="DIR", help="--update defaults to the current one"
     )
-    opening.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
-    opening.add_argument(
+    lab_command.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+    lab_command.add_argument(
         "--update",
         action="store_true",
         help="replace the notebooks that you have not changed, put new ones beside the others, "
         "and stop",
     )
-    opening.set_defaults(command=_lab)
+    lab_command.set_defaults(command=_lab)
 
     measuring = commands.add_parser("bench", help="check and time kernels on this GPU")
     measuring.add_argument("cases", nargs="*", metavar="CASE", help="a chapter or a case (all)")

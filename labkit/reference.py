@@ -1,6 +1,6 @@
 """Each operation in plain PyTorch, with the same signature: the definition, for any size.
 
-`config` is accepted and ignored, so one can stand in for the other.
+`config` is accepted and ignored, so either function can replace the other.
 """
 
 import itertools

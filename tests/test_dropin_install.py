@@ -103,10 +103,12 @@ def test_the_submodules_functions_agree_with_their_references(device):
         interface.causal_conv1d_ref(x, weight, return_final_states=True),
     )
     for seen in (None, torch.tensor([1, 6], device=device)):
-        twin = ring.clone()
+        expected_ring = ring.clone()
         y = cpp_functions.causal_conv1d_update_function(x, ring, weight, bias, True, seen, None)
-        assert_close(y, interface.causal_conv1d_update_ref(x, twin, weight, bias, "silu", seen))
-        assert torch.equal(ring, twin)
+        assert_close(
+            y, interface.causal_conv1d_update_ref(x, expected_ring, weight, bias, "silu", seen)
+        )
+        assert torch.equal(ring, expected_ring)
     packed = x[0].T, torch.tensor([0, 1, 1, 6], device=device), 3
     assert torch.equal(
         varlen.causal_conv1d_varlen_states(*packed), varlen.causal_conv1d_varlen_states_ref(*packed)

@@ -79,7 +79,7 @@ def gather_parts() -> dict[str, Callable[[], object]]:
     def launch_and_wait() -> None:
         alarm = alarms.host_alarm(table.get_device())
         launcher(addresses)
-        alarm.rang()
+        alarm.wait()
 
     return {
         "the whole call": lambda: labkit.gather_rows(table, rows),

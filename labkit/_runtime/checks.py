@@ -1,4 +1,4 @@
-"""The argument checks that several operations make. Each has its own ones beside its kernel."""
+"""The argument checks that several operations make. The others are beside their kernels."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +30,7 @@ def tensor(name: str, value: object, like: torch.Tensor | None = None) -> None:
 
 
 def data(name: str, value: torch.Tensor, like: torch.Tensor | None = None) -> None:
-    """As `tensor`, and its elements must mean just what their bits say."""
+    """`value` must be a dense tensor whose bits are its elements: not lazy, and not quantized."""
     tensor(name, value, like)
     if not torch.compiler.is_compiling() and (value.is_conj() or value.is_neg()):
         raise ValueError(f"{name} is a lazy view; pass {name}.resolve_conj().resolve_neg()")
@@ -50,7 +50,7 @@ def same_dtype(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 
 def sum_dtype(values: torch.Tensor | None) -> torch.dtype:
-    """What floats are summed in, or with none, what counts are."""
+    """The dtype of a sum of these floats, or int64 for counts, which have no `values`."""
     return torch.int64 if values is None else torch.promote_types(values.dtype, torch.float32)
 
 
@@ -79,7 +79,7 @@ def is_frozen(value: torch.Tensor) -> bool:
 
 
 def writable(name: str, value: torch.Tensor) -> None:
-    """Refuse a frozen tensor, and one whose elements might share an address, as if expanded."""
+    """Refuse an inference tensor outside its mode, and one whose elements may share an address."""
     if is_frozen(value):
         raise RuntimeError(
             f"{name} is an inference tensor, which PyTorch lets nothing update in place outside "

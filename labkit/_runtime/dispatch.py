@@ -118,12 +118,12 @@ class _Operator:
         vars(dispatched)["__signature__"] = signature.replace(parameters=listed)
         define: Any = functools.partial(torch.library.custom_op, mutates_args=mutates)
         # torch.compile's CUDA graphs cannot take a CPU tensor, such as indices for data on a GPU.
-        # So a call on two devices has a twin of the operator, which is left out of those graphs.
+        # So a call on two devices goes to a second operator, which is left out of those graphs.
         self._op = define(f"labkit::{name}", dispatched)
-        self._twin = define(
+        self._two_device_op = define(
             f"labkit_two_devices::{name}", dispatched, tags=[torch.Tag.cudagraph_unsafe]
         )
-        for op in (self._op, self._twin):
+        for op in (self._op, self._two_device_op):
             op.register_fake(fake)
         self._with_gradient = gradient and self._register_gradient(name, *gradient)
 
@@ -143,7 +143,7 @@ class _Operator:
         on_gpu = [args[i].is_cuda for i in self._tensor_positions if args[i] is not None]
         if self._has_config:
             args = (*args[:-1], [size or 0 for size in args[-1]])
-        return (self._twin if any(on_gpu) and not all(on_gpu) else self._op)(*args)
+        return (self._two_device_op if any(on_gpu) and not all(on_gpu) else self._op)(*args)
 
     def _run(self, *args: Any) -> Any:
         for position in self._written:
@@ -194,7 +194,7 @@ class _Operator:
     def _register_gradient(
         self, name: str, setup: Callable[..., None], backward: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """Gives the same operator for plain tensors, at less than half the dispatcher's cost."""
+        """Returns an autograd function for plain tensors, at under half the dispatcher's cost."""
 
         def setup_dispatched(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             setup(ctx, self._from_dispatcher(inputs), output)
@@ -203,7 +203,7 @@ class _Operator:
             setup(ctx, args, output := self._run(*args))
             return output
 
-        for op in (self._op, self._twin):
+        for op in (self._op, self._two_device_op):
             op.register_autograd(backward, setup_context=setup_dispatched)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(name, (torch.autograd.Function,), methods)

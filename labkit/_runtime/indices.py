@@ -51,12 +51,12 @@ def _pinned_for_graphs(indices: torch.Tensor) -> torch.Tensor:
 
 @triton.jit(do_not_specialize=["count", "src_len", "dst_len", "cells", "pad", "padded"])
 def validate_kernel(
-    flag_ptr: tl.tensor, bell_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor,
+    flag_ptr: tl.tensor, host_flag_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor,
     seen_ptr: tl.tensor,  # `cells` zeros, in which to note destinations
     count: tl.tensor, src_len: tl.tensor, dst_len: tl.tensor, index_strides: tl.tuple,
     cells: tl.tensor, pad: tl.int64, padded: tl.tensor, METHOD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Raise the alarm if an index is out of range, or if `METHOD` finds a destination repeated."""
+    """Set both error flags if an index is out of range, or `METHOD` finds a destination twice."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     i = first + tl.arange(0, BLOCK)
     src, reads = _load(src_rows_ptr, i, index_strides[1], count, pad, padded)
@@ -82,7 +82,7 @@ def validate_kernel(
             bad |= _repeats(seen_ptr, cells, tl.where(copied, dst + 1, 0))
     if tl.max(bad.to(tl.int32)) > 0:
         tl.store(flag_ptr, 1)
-        tl.store(bell_ptr, 1)
+        tl.store(host_flag_ptr, 1)
 
 
 @triton.jit
@@ -96,7 +96,7 @@ def _load(
 
 @triton.jit
 def is_used(index: tl.tensor, live: tl.tensor, pad: tl.tensor, padded: tl.tensor) -> tl.tensor:
-    """`pad` counts only if `padded`. Neither is a constant, so a new one needs no new compile."""
+    """The live lanes, less those at `pad` if `padded`. A new `pad` needs no new compilation."""
     return live & ((index != pad) | (padded == 0))
 
 
@@ -118,7 +118,7 @@ def _repeats(table_ptr: tl.tensor, cells: tl.tensor, keys: tl.tensor) -> tl.tens
 
 
 def padding(pad: int | None) -> dict[str, int]:
-    """The arguments of a kernel that calls `is_used`."""
+    """The `pad` and `padded` arguments of a kernel that calls `is_used`."""
     return {"pad": pad or 0, "padded": int(pad is not None)}
 
 
@@ -164,13 +164,13 @@ def validate(
 ) -> torch.Tensor:
     """Queue the validation of 1-D indices, at a cost that does not grow with their tables.
 
-    Returns the alarm's flag, which a kernel that writes must obey.
+    Returns the error flag on the device. A later kernel must write nothing if that is set.
     """
     plan = _plan(src_rows, src_len, dst_rows, dst_len, pad)
     seen = zeroed_scratch(src_rows, plan.arguments["cells"])
-    plan(alarm.flag, alarm.bell, src_rows, dst_rows, seen)
-    alarm.settled()
-    return alarm.flag
+    plan(alarm.device_flag, alarm.host_flag, src_rows, dst_rows, seen)
+    alarm.mark_end_of_checks()
+    return alarm.device_flag
 
 
 def in_range(

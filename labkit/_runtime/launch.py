@@ -19,11 +19,11 @@ Tensors = Sequence[torch.Tensor | None]
 REMEMBERED = 1024  # the most entries in a cache
 _caches: list[dict[Any, Any]] = []
 
-# While `repeat` is learning a call: its launches, with the launcher of each that has one.
+# While repeat.py records a call, these list its launches, with the launcher of each that has one,
+# and the tensors that it gets from `zeroed_scratch`.
 launches_seen: ContextVar[list[tuple[Launcher | None, Tensors]] | None] = ContextVar(
     "launches_seen", default=None
 )
-# And what it was given by `zeroed_scratch`.
 scratch_seen: ContextVar[list[torch.Tensor] | None] = ContextVar("scratch_seen", default=None)
 
 
@@ -104,7 +104,7 @@ class Plan:
 
 
 def zeroed_scratch(like: torch.Tensor, cells: int) -> torch.Tensor | None:
-    """Zeros in int64, if any are needed, for kernels alone to use. A repeat makes them again."""
+    """int64 zeros for kernels alone to use, or None for no `cells`. A replay allocates its own."""
     if not cells:
         return None
     scratch = like.new_zeros(cells, dtype=torch.int64)
@@ -165,7 +165,7 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def current_device() -> int:
-    """As `torch.cuda.current_device`, for a caller that holds a CUDA tensor, and much quicker."""
+    """A much quicker `torch.cuda.current_device`, for a caller that holds a CUDA tensor."""
     return torch._C._cuda_getDevice()
 
 

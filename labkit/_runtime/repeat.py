@@ -1,7 +1,19 @@
-"""Repeats a call that came down to launches alone, without checking or planning it again.
+"""A fast path that replays an operation's kernel launches, and skips its checks and planning.
 
-Checking arguments in Python costs more than a small kernel does. But if a call's tensors have the
-shapes, strides and types of an earlier one's, it passes the same checks and gets the same plan.
+Checking arguments in Python costs more than a small kernel does. But a call whose tensors have the
+same shapes, strides, dtypes and alignment as before passes the same checks, and makes the same
+launches. Only the addresses differ. So, much as with a CUDA graph:
+
+1. The first call with a given key runs in full, and its launches are recorded. Each tensor that a
+   kernel gets is noted as a position in this table of addresses:
+
+       [*arguments, result, *scratch buffers, host error flag, device error flag, None]
+
+2. A later call with that key fills the table with its own addresses, and hands them straight to
+   the compiled kernels.
+
+A call that launches on any other tensor, such as a temporary copy, is never replayed. If anything
+is wrong in a replay, the call runs in full, which raises the proper error.
 """
 
 import functools
@@ -21,18 +33,18 @@ from labkit._runtime.layout import extent
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OPTIONS = {type(None), bool, int, str}
+_SCALAR_TYPES = {type(None), bool, int, str}
 
 
 def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For an operation that returns a new tensor, or the argument that it `writes`.
+    """Give the fast path to an operation that returns a new tensor, or the argument it `writes`.
 
-    When it launches on nothing but its own arguments, `zeroed_scratch` and its thread's alarm, that
-    must be all that it does, but for waiting on the alarm.
+    A replay only allocates, launches and reads the error flag. So whenever the operation launches
+    on nothing but the tensors in the table of addresses, it must do no other work on them.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        known = launch.Cache[_Call]()
+        recorded_calls = launch.Cache[_RecordedCall]()
         parameters = list(inspect.signature(function).parameters)
 
         @functools.wraps(function)
@@ -43,11 +55,11 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
             key, addresses, capacities = _inspect(values, kwargs)
             if not key:
                 return function(*args, **kwargs)
-            earlier = known.get(key)
-            if earlier and (not earlier.twins or earlier.has_its_twins(addresses)):
-                applies = earlier.launches and earlier.applies(addresses, capacities)
-                repeated = earlier.repeat(values, addresses) if applies else None
-                return function(*args, **kwargs) if repeated is None else repeated
+            recorded = recorded_calls.get(key)
+            if recorded and (not recorded.aliases or recorded.has_same_aliases(addresses)):
+                applies = recorded.launches and recorded.applies(addresses, capacities)
+                replayed = recorded.replay(values, addresses) if applies else None
+                return function(*args, **kwargs) if replayed is None else replayed
 
             launches: list[tuple[Launcher | None, launch.Tensors]] = []
             scratch: list[torch.Tensor] = []
@@ -59,11 +71,12 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
                 launch.launches_seen.reset(launches_token)
                 launch.scratch_seen.reset(scratch_token)
             written = [*parameters[: len(args)], *kwargs].index(writes) if writes else None
-            learnt = _Call(values, written, result, launches, scratch)
-            # An unusual call says nothing of the usual one. In a graph, a check takes temporaries.
-            usual = learnt.launches or not (launches and launches[0][0] and _is_capturing())
-            if usual and learnt.applies(addresses, capacities):
-                known.remember(key, learnt)
+            recording = _RecordedCall(values, written, result, launches, scratch)
+            # A call that cannot be replayed is remembered too, so that it is not recorded again.
+            # But not one in a CUDA graph's capture, whose error flag is a temporary only there.
+            is_typical = recording.launches or not (launches and launches[0][0] and _is_capturing())
+            if is_typical and recording.applies(addresses, capacities):
+                recorded_calls.remember(key, recording)
             return result
 
         return call
@@ -74,17 +87,16 @@ def repeatable(writes: str | None = None) -> Callable[[Callable[P, R]], Callable
 def _inspect(
     values: Sequence[Any], keywords: Iterable[str]
 ) -> tuple[tuple[Any, ...], list[Any], list[int]]:
-    """A call's key, which is empty if it must not be repeated; and for each argument its address,
-    and the bytes that its storage holds from there on.
+    """Returns a call's key, each argument's address, and the bytes of storage from there on.
 
-    The key has all that the checks and the plan depend on. This is most of what a repeat costs,
-    so it spells out `launch.traits` and `checks.has_memory`, and calls neither.
+    The key holds all that the checks and the plan depend on. It is empty for a call that must run
+    in full. As this is most of a replay's cost, it inlines `launch.traits` and `has_memory`.
     """
     key: list[Any] = [torch.is_autocast_enabled(), *keywords]  # CUDA's, which can change a dtype
     addresses, capacities = [], []
     for value in values:
         kind = type(value)
-        if kind in _OPTIONS:
+        if kind in _SCALAR_TYPES:
             key += (kind, value)  # True is not 1 here
             addresses.append(0)
             capacities.append(0)
@@ -103,8 +115,8 @@ def _inspect(
     return tuple(key), addresses, capacities
 
 
-class _Call:
-    """What a call did, with each tensor known by its position among the arguments."""
+class _RecordedCall:
+    """One call's launches, with each tensor as a position in the table of addresses."""
 
     def __init__(
         self,
@@ -114,63 +126,74 @@ class _Call:
         launches: Sequence[tuple[Launcher | None, launch.Tensors]],
         scratch: Sequence[torch.Tensor],
     ) -> None:
-        self._written = written
+        self._written = written  # the position of the argument that is written in place, if any
         self._extents = [extent(value) if torch.is_tensor(value) else 0 for value in values]
-        # For each other tensor: how far from the one written it must start, to be clear of it.
-        self._overlapping = [
+        # Another tensor may overlap the written one if it starts within this range of bytes of it.
+        self._overlap_ranges = [
             (position, written, -size, self._extents[written])
             for position, size in enumerate(self._extents)
             if written is not None and size and position != written
         ]
-        self.launches: list[tuple[Launcher, Any]] = []  # stays empty if it cannot be repeated
-        self.twins: set[tuple[int, int]] = set()  # positions that were given the same tensor
-        self._ringer: Launcher | None = None  # the launch that may raise an alarm
+        # Each has a function that picks its addresses from the table. Empty means no replay.
+        self.launches: list[tuple[Launcher, Any]] = []
+        self.aliases: set[tuple[int, int]] = set()  # pairs of arguments that were one tensor
+        self._checking_launch: Launcher | None = None  # the one that may set the error flag
         if not launches or not torch.is_tensor(result):
             return
         self._device = result.get_device()
         self._makes_result = written is None or result is not values[written]
+        # These are the tensors behind the table of addresses. `...` holds a place that is unused.
         candidates = [*values, result if self._makes_result else ..., *scratch]
-        bells = {id(alarm.bell): alarm for alarm in alarms.kept.alarms.values()}
-        ringers = [
-            (run, bells[id(t)]) for run, tensors in launches for t in tensors if id(t) in bells
+        flags = {id(alarm.host_flag): alarm for alarm in alarms.per_thread.alarms.values()}
+        # These launches check indices, since they were given one of this thread's error flags.
+        checks = [
+            (run, flags[id(t)]) for run, tensors in launches for t in tensors if id(t) in flags
         ]
-        for _, alarm in ringers:
-            candidates += alarm.bell, alarm.flag
-        learnt = []
+        for _, alarm in checks:
+            candidates += alarm.host_flag, alarm.device_flag
+        replayable = []
         for launcher, tensors in launches:
+            # Each tensor's positions in the table: none for a temporary, and several for aliases.
             found = [
                 [i for i, each in enumerate(candidates) if _same_start(each, t)] for t in tensors
             ]
-            found = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
-            if not launcher or not all(found):
-                return  # another temporary
-            if any(len(at) > 1 and at[-1] >= len(values) for at in found):
-                return  # a result that is a view of an argument
-            self.twins |= {(at[0], other) for at in found for other in at[1:]}
-            learnt.append((launcher, itemgetter(*(at[0] for at in found))))
-        self.launches = learnt
-        self._ringer = ringers[0][0] if ringers else None
-        self._scratch = [len(cells) for cells in scratch]
-        self._layout = tuple(result.shape), result.stride()
-        self._options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
+            positions = [[-1] if t is None else at for t, at in zip(tensors, found, strict=True)]
+            if not launcher or not all(positions):
+                return  # it needs Triton's own launcher, or a tensor that is not in the table
+            if any(len(at) > 1 and at[-1] >= len(values) for at in positions):
+                return  # the result is a view of an argument
+            self.aliases |= {(at[0], other) for at in positions for other in at[1:]}
+            replayable.append((launcher, itemgetter(*(at[0] for at in positions))))
+        self.launches = replayable
+        self._checking_launch = checks[0][0] if checks else None
+        self._scratch_sizes = [len(cells) for cells in scratch]
+        self._result_layout = tuple(result.shape), result.stride()
+        self._result_options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
 
-    def has_its_twins(self, addresses: list[int]) -> bool:
-        """If not, the call is learnt again: this one cannot say which of them a kernel takes."""
-        return all(addresses[first] == addresses[second] for first, second in self.twins)
+    def has_same_aliases(self, addresses: list[int]) -> bool:
+        """Whether the arguments that were one tensor in the recording are one in this call too.
+
+        If not, the call is recorded again, since it is unknown which of the two a kernel takes.
+        """
+        return all(addresses[first] == addresses[second] for first, second in self.aliases)
 
     def applies(self, addresses: list[int], capacities: list[int]) -> bool:
-        """Not if a tensor lacks its memory or may overlap the one written, nor on another GPU."""
-        for position, written, low, high in self._overlapping:
+        """Whether the recording holds for this call, in the respects that the key leaves out.
+
+        No input may overlap the written tensor, the GPU must be the current one, the host cannot
+        wait for an error flag during a graph's capture, and no storage may have been freed.
+        """
+        for position, written, low, high in self._overlap_ranges:
             if low < addresses[position] - addresses[written] < high:
                 return False
         if self.launches and self._device != launch.current_device():
             return False
-        if self._ringer and _is_capturing():
+        if self._checking_launch and _is_capturing():
             return False
         return all(map(ge, capacities, self._extents))
 
-    def repeat(self, values: Sequence[Any], addresses: list[Any]) -> torch.Tensor | None:
-        """None if an index was bad or a tensor may not be written. The whole call then says so."""
+    def replay(self, values: Sequence[Any], addresses: list[Any]) -> torch.Tensor | None:
+        """Launch again. Returns None for a bad index, or a tensor that may not be written."""
         result: torch.Tensor
         if self._written is not None:
             result = values[self._written]
@@ -178,22 +201,22 @@ class _Call:
                 return None
             torch._C._increment_version((result,))  # for autograd, as the operator does
         if self._makes_result:
-            result = torch.empty_strided(*self._layout, **self._options)
-        every, scratch = [*addresses, result.data_ptr()], []
-        for cells in self._scratch:
-            scratch.append(result.new_zeros(cells, dtype=torch.int64))  # kept until it is launched
-            every.append(scratch[-1].data_ptr())
-        alarm = alarms.host_alarm(self._device) if self._ringer else None
-        every += (*alarm.addresses, None) if alarm else (None,)
-        for launcher, in_order in self.launches:
-            launcher(in_order(every))
-            if alarm and launcher is self._ringer and len(self.launches) > 1:
-                alarm.settled()
-        return None if alarm and alarm.rang() else result
+            result = torch.empty_strided(*self._result_layout, **self._result_options)
+        table, scratch = [*addresses, result.data_ptr()], []
+        for cells in self._scratch_sizes:
+            scratch.append(result.new_zeros(cells, dtype=torch.int64))  # alive until the launch
+            table.append(scratch[-1].data_ptr())
+        alarm = alarms.host_alarm(self._device) if self._checking_launch else None
+        table += (*alarm.addresses, None) if alarm else (None,)
+        for launcher, pick in self.launches:
+            launcher(pick(table))
+            if alarm and launcher is self._checking_launch and len(self.launches) > 1:
+                alarm.mark_end_of_checks()
+        return None if alarm and alarm.wait() else result
 
 
 def _same_start(a: Any, b: Any) -> bool:
-    """Whether they are one tensor, or views that start at one element, as a flattened one does."""
+    """Whether two tensors start at one element of one storage, as `x` and `x.flatten()` do."""
     if not (torch.is_tensor(a) and torch.is_tensor(b)):
         return False
     return a.untyped_storage() is b.untyped_storage() and a.data_ptr() == b.data_ptr()

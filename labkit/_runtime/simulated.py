@@ -9,7 +9,7 @@ import torch
 if TYPE_CHECKING:
     from labkit.sim import Options, Session
 
-H100_SMS = 132  # the simulator stands for that card
+H100_SMS = 132  # the card that CPU tensors are simulated on
 
 _FEW_PROGRAMS = 16
 _MOST_STEPS_PER_ELEMENT = 64

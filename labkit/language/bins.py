@@ -143,7 +143,7 @@ def _check_lanes(index: Any, values: Any, mask: Any, bins: Any) -> None:
         raise TypeError(f"these bins are {bins}, so adding {values} would drop the fractions")
 
 
-# The four primitives. The simulator has a stand-in for each.
+# The four primitives, in inline PTX. The simulator watches `_allocate` and `_reduce` by name.
 
 
 @triton.jit

@@ -78,7 +78,8 @@ def grid_barrier(
     """Wait for every program of the launch, and see all that they did before they got here.
 
     `counter` is one flag that starts at 0. Each round adds 2**31 to it in all, so its top bit turns
-    over when the last program arrives, and it never needs clearing. The rest is as for `wait`.
+    over when the last program arrives, and it never needs clearing. `timeout` and `status` work as
+    they do in `wait`.
     """
     _check(counter, _GPU, timeout, status)
     tl.static_assert(len(counter.shape) == 0, "grid_barrier takes one counter, not a block")
@@ -143,7 +144,7 @@ def _swap(
     seen, deadline, late = tl.zeros_like(old), tl.zeros([], tl.int64), tl.full([], False, tl.int1)
     waiting = _any(pending)
     while waiting & ~late:
-        # A lane that is off, or done, offers to swap a value for itself.
+        # A lane that is off, or done, swaps a value for itself, which changes nothing.
         idle = ~old
         compare, swap = tl.where(pending, old, idle), tl.where(pending, new, idle)
         seen = tl.where(pending, tl.atomic_cas(flags, compare, swap, sem=SEM, scope=SCOPE), seen)

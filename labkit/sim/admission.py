@@ -48,7 +48,7 @@ def check_grid(launch: LaunchRecord) -> None:
 
 def check_syntax(launch: LaunchRecord, options: Options) -> None:
     """Ask the compiler about a kernel that has Python which it may not take, such as `break`."""
-    if refusals.has_doubtful_syntax(launch.kernel):
+    if refusals.may_have_unsupported_syntax(launch.kernel):
         _compile(launch, options)
 
 

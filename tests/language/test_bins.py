@@ -137,7 +137,7 @@ def test_each_value_is_added_once_whatever_the_layout(device, how, rows, columns
 @triton.jit
 def beside_a_matmul(out_ptr, a_ptr, K):
     counts, sums = ll.shared_bins(BINS, tl.int32), ll.shared_bins(BINS, tl.float32, 8)
-    twin = ll.shared_bins(BINS, tl.int32)  # the same arguments, and other storage
+    second = ll.shared_bins(BINS, tl.int32)  # the same arguments, and other storage
     m, k = tl.arange(0, 64), tl.arange(0, 32)
     total = tl.zeros([64, 64], tl.float32)
     for start in range(0, K, 32):
@@ -145,10 +145,10 @@ def beside_a_matmul(out_ptr, a_ptr, K):
         total += tl.dot(a, tl.load(a_ptr + m * K + start + k[:, None]))
         counts.add(m % BINS)
         sums.add(m % BINS, tl.sum(a.to(tl.float32), 1))
-    twin.add((m[:, None] + m) % BINS, total.to(tl.int32))
+    second.add((m[:, None] + m) % BINS, total.to(tl.int32))
     flush(out_ptr, counts)
     flush(out_ptr + BINS, sums)
-    flush(out_ptr + 2 * BINS, twin)
+    flush(out_ptr + 2 * BINS, second)
 
 
 def test_three_sets_beside_a_matmul_and_a_reduction(device):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*make_block_ptr is deprecated")
 needs_native = pytest.mark.skipif(not native.AVAILABLE, reason="this Triton has no block pointers")
 
 
-def twins(kernel):
+def both_versions(kernel):
     return [kernel, native.native(kernel)] if native.AVAILABLE else [kernel]
 
 
@@ -67,7 +67,7 @@ def test_any_window_of_any_view_matches_slicing_and_tritons_own(device, seed):
     bumped[seen] += 100
     expected[view] = bumped[view]
 
-    for kernel in twins(window):
+    for kernel in both_versions(window):
         after, out = whole.clone(), torch.empty(block, device=device)
         x = after[view]
         sizes = tuple(shape), x.stride(), start, step, block, order, out.numel()
@@ -218,7 +218,7 @@ def test_a_matmul_compiles_to_the_loop_that_tritons_own_does():
     x = torch.zeros(64, 64).half()
     ours, theirs = (
         labkit.compile(kernel, x, x, x, 64, 64, 64, 128, 128, 64)
-        for kernel in twins(steps.matmul_kernel)
+        for kernel in both_versions(steps.matmul_kernel)
     )
     assert "block_ptr.py" in ours.ptx and "block_ptr.py" not in theirs.ptx
     assert ours.opcodes(loop=True) == theirs.opcodes(loop=True)

@@ -70,11 +70,11 @@ def test_any_split_gives_the_result_of_one_call(device, seed):
 def test_the_ring_and_the_output_are_the_references(device, steps, length):
     x, weight = torch.randn(4, steps, 6, device=device).half(), torch.randn(4, device=device)
     ring = torch.randn(5, 6, length, device=device).mT
-    twin, pos = ring.clone(), torch.tensor([0, -7, 2**40 + 1, 2], device=device)
+    expected_ring, pos = ring.clone(), torch.tensor([0, -7, 2**40 + 1, 2], device=device)
     y = causal_conv1d_step(x, ring, pos, weight, slots=[4, -1, 0, 2])
-    expected = reference.causal_conv1d_step(x, twin, pos, weight, slots=[4, -1, 0, 2])
+    expected = reference.causal_conv1d_step(x, expected_ring, pos, weight, slots=[4, -1, 0, 2])
     torch.testing.assert_close(y, expected)
-    assert torch.equal(ring, twin)
+    assert torch.equal(ring, expected_ring)
 
 
 @pytest.mark.parametrize(("skipped", "check"), [(-1, True), (-1, False), (3, False), (-2, False)])

@@ -61,8 +61,8 @@ def test_any_rank_strides_and_block_sizes(device, seed):
 
     storage = dst.new_empty(0).set_(dst.untyped_storage())
     expected = storage.clone()
-    twin = expected.as_strided(dst.shape, dst.stride(), dst.storage_offset())
-    reference.copy_rows(twin, targets, src, sources, pad=pad)
+    view = expected.as_strided(dst.shape, dst.stride(), dst.storage_offset())
+    reference.copy_rows(view, targets, src, sources, pad=pad)
     assert copy_rows(dst, targets, src, sources, pad=pad, config=config) is dst
     assert torch.equal(storage, expected), "and nothing between the view's elements changed"
 

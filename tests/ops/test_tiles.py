@@ -17,8 +17,8 @@ def copy_and_check(dst, src, **options):
     """Compares the whole storage, so that a store outside the view shows."""
     storage = dst.new_empty(0).set_(dst.untyped_storage())
     expected = storage.clone()
-    twin = expected.as_strided(dst.shape, dst.stride(), dst.storage_offset())
-    reference.copy_tiles(twin, src)
+    view = expected.as_strided(dst.shape, dst.stride(), dst.storage_offset())
+    reference.copy_tiles(view, src)
     assert copy_tiles(dst, src, **options) is dst
     assert torch.equal(storage, expected)
 

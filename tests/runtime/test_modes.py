@@ -1,4 +1,4 @@
-"""Autocast, inference mode and torch.compile's CUDA graphs treat an operation as its twin."""
+"""Autocast, inference mode and torch.compile's CUDA graphs treat an operation as PyTorch's own."""
 
 from contextlib import nullcontext
 
@@ -18,11 +18,11 @@ CUMSUMS = {
 }
 
 
-@pytest.fixture(params=["this device", "stand-in"])
+@pytest.fixture(params=["this device", "fake GPU"])
 def place(request, device):
     """The test's own device, or "cuda" inside `labkit.check`."""
-    with labkit.check() if request.param == "stand-in" else nullcontext():
-        yield "cuda" if request.param == "stand-in" else device.type
+    with labkit.check() if request.param == "fake GPU" else nullcontext():
+        yield "cuda" if request.param == "fake GPU" else device.type
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, torch.float64, torch.int16])

@@ -199,14 +199,14 @@ def test_autocast_and_an_optimiser(log):
 
 
 def test_the_body_of_a_custom_operator(log):
-    @torch.library.custom_op("stand_in_test::twice", mutates_args=(), device_types="cuda")
+    @torch.library.custom_op("fake_gpu_test::twice", mutates_args=(), device_types="cuda")
     def twice(x: torch.Tensor) -> torch.Tensor:
         assert x.is_cuda
         return torch.empty(x.shape, device=x.device).copy_(2 * x)
 
     twice.register_autograd(lambda ctx, grad: twice(grad))
     x = on_one().requires_grad_()
-    torch.ops.stand_in_test.twice(x).sum().backward()
+    torch.ops.fake_gpu_test.twice(x).sum().backward()
     assert log.calls.count(torch.empty) == 2 and x.grad.sum() == 12
 
 

@@ -1,4 +1,4 @@
-"""Doubtful values: reported where they reach a result, and only there."""
+"""Tainted values: reported where they reach a result, and only there."""
 
 import pytest
 import torch

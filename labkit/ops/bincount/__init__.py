@@ -42,7 +42,7 @@ _QUICK_CELLS = 2**14  # in replicas that take next to no time to sum
 @triton.jit(do_not_specialize=["pad"])
 def bincount_kernel(
     table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
-    bell_ptr: tl.tensor, peaks_ptr: tl.tensor,
+    host_flag_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
     digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
     TRIPS: tl.constexpr, SPILLS: tl.constexpr,  # the two ways to keep float32 bins, if either
@@ -117,8 +117,8 @@ def bincount_kernel(
             _update(table_ptr + hot_bins.bin_at(tags, b), OP, totals, totals != 0)
     elif WINDOW:
         _flush(table_ptr + first, local, bins - first, 0, OP, BLOCK)
-    if bell_ptr is not None:
-        tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
+    if host_flag_ptr is not None:
+        tl.store(host_flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
 
 @triton.jit
@@ -331,14 +331,14 @@ def _bincount(
     on_host, on_gpu = partial(check_index, index, bins, pad), index.is_cuda and flat.is_cuda
     problem = "an index of bincount is out of range"
     alarm, finish = alarms.start(check, flat, on_gpu, on_host, problem)
-    bell = alarm.bell if alarm else None
+    host_flag = alarm.host_flag if alarm else None
 
     def run(plan: Plan, dtype: torch.dtype, peaks: Tensor | None = None) -> Tensor:
         replicas = plan.arguments["replicas"]
         table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
-        plan(table, flat, weights, bell, peaks)
+        plan(table, flat, weights, host_flag, peaks)
         if alarm:
-            alarm.settled()
+            alarm.mark_end_of_checks()
         if replicas == 1:
             return table
         return table.amax(0) if plan.arguments["STAGE"] == "peaks" else table.sum(0)
@@ -347,7 +347,7 @@ def _bincount(
         bits, digits = fixed_point.digits(len(flat), dtype)
         first, later = plan_for("peaks"), [plan_for("digits", (i, bits)) for i in range(digits)]
         blank = flat.new_empty(bins, dtype=torch.int32)  # stands for the tables of all the passes
-        check_size([(plan, (blank, flat, weights, bell, blank)) for plan in (first, *later)])
+        check_size([(plan, (blank, flat, weights, host_flag, blank)) for plan in (first, *later)])
         peaks = run(first, torch.int32)
         sums = [run(plan, torch.int64, peaks) for plan in later]
         out = fixed_point.to_float(sums, peaks, bits)

@@ -24,7 +24,7 @@ def digits(count: int, dtype: torch.dtype) -> tuple[int, int]:
 
 @triton.jit
 def peak(values: tl.tensor) -> tl.tensor:
-    """For the first pass, which takes each bin's maximum of these."""
+    """Each value's exponent, or a code for inf or NaN. The first pass takes each bin's maximum."""
     own = _exponent(values)
     return own + (own == _INFINITY) * ((values < 0).to(tl.int32) + (values != values) * 2)
 

@@ -107,7 +107,7 @@ def plan_forward(
     silu: bool,
     config: Config,
 ) -> Plan:
-    """Its launch may be given each token's id, as a contiguous `(B, T)`, for the drop-in."""
+    """Plan the forward launch. The drop-in also gives it a contiguous `(B, T)` of sequence ids."""
     sequences, steps, channels = parts.sequences_shape(x, cu_seqlens)
     packed = cu_seqlens is not None
     x_strides = parts.strides_of(x)
@@ -167,7 +167,7 @@ def check_arguments(
     state: Tensor | None,
     cu_seqlens: checks.Indices | None,
 ) -> Tensor | None:
-    """Returns `cu_seqlens` as a tensor."""
+    """Refuse bad arguments to `causal_conv1d`, and return `cu_seqlens` as a tensor."""
     check_filter(x, weight, bias, activation)
     offsets = None if cu_seqlens is None else checks.indices("cu_seqlens", cu_seqlens)
     if offsets is not None and x.ndim != 2:

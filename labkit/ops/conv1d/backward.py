@@ -252,7 +252,7 @@ def _plan(
 def empty_gradients(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For all but `x`. An operator cannot return None, so an empty tensor stands for it."""
+    """Allocate all gradients but `x`'s. An absent one is empty: operators cannot return None."""
     dw, dbias, dstate = (
         x.new_empty(0) if t is None else t.new_empty(t.shape) for t in (weight, bias, state)
     )

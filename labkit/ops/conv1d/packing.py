@@ -21,7 +21,7 @@ _BLOCK = 128
 
 @triton.jit(do_not_specialize=["S", "T", "count", "halvings", "block_t"])
 def blocks_kernel(
-    blocks_ptr: tl.tensor, cu_ptr: tl.tensor, bell_ptr: tl.tensor,
+    blocks_ptr: tl.tensor, cu_ptr: tl.tensor, host_flag_ptr: tl.tensor,
     S: tl.tensor, T: tl.tensor, count: tl.tensor, stride: tl.tensor, halvings: tl.tensor,
     block_t: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -37,11 +37,11 @@ def blocks_kernel(
     row = (low, first, length, tl.maximum(i - low - first // block_t, 0) * block_t)
     for column in tl.static_range(4):
         tl.store(blocks_ptr + 4 * i + column, row[column], mask=i < count)
-    if bell_ptr is not None:
+    if host_flag_ptr is not None:
         begin = tl.load(cu_ptr + i * stride, mask=i < S).to(tl.int64)
         end = tl.load(cu_ptr + (i + 1) * stride, mask=i < S).to(tl.int64)
         bad = (i < S) & ((begin > end) | ((i == 0) & (begin != 0)) | ((i == S - 1) & (end != T)))
-        tl.store(bell_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
+        tl.store(host_flag_ptr, 1, mask=tl.max(bad.to(tl.int32)) > 0)
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def blocks(
     offsets = indices.flat_on(x.device, cu_seqlens)
     plan = _plan(offsets, x.shape[0], block_t)
     table = x.new_empty((plan.arguments["count"], 4), dtype=torch.int64)
-    plan(table, offsets, alarm.bell if alarm else None)
+    plan(table, offsets, alarm.host_flag if alarm else None)
     if alarm:
-        alarm.settled()
+        alarm.mark_end_of_checks()
     return table, finish

@@ -24,7 +24,7 @@ class Config(NamedTuple):
 
 @triton.jit
 def _root_of_sigmoid(y: tl.tensor) -> tl.tensor:
-    """This takes half the instructions of a division, which keeps the kernels memory-bound."""
+    """sqrt(sigmoid(y)). It takes half a division's instructions, so kernels stay memory-bound."""
     return tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
 
 
@@ -146,7 +146,7 @@ def with_id(ring: tl.tuple, ids: tl.tuple, OWN: tl.constexpr) -> tl.tuple:
 def output(
     ring: tl.tuple, ids: tl.tuple, taps: tl.tuple, bias: tl.tensor, SILU: tl.constexpr
 ) -> tl.tensor:
-    """The result at the ring's newest row. With ids, that sees only the rows that have its own."""
+    """The output at the ring's newest row. With `ids`, rows of another sequence count as zeros."""
     if ids is None:
         return activate(ll.ring_dot(ring, taps, bias), SILU)
     else:

@@ -136,7 +136,7 @@ def plan_step(
     assert_slots: bool,
     config: Config,
 ) -> Plan:
-    """The kernel's own assertions need no wait and no second launch, which would slow a step."""
+    """Plan a step. It checks by device assertions, since a wait or a second launch is slow."""
     batch, steps, channels = x.shape
     per_thread = 1
     if batch * channels >= 2**17:
@@ -175,7 +175,7 @@ def check_arguments(
     activation: str | None,
     slots: checks.Indices | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns `pos` and `slots` as tensors."""
+    """Refuse bad arguments to `causal_conv1d_step`, and return `pos` and `slots` as tensors."""
     checks.floats("x", x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (B, T, N), as x[:, None] is")
@@ -203,7 +203,7 @@ def check_arguments(
 
 
 def check_positions(pos: Tensor, slots: Tensor | None) -> None:
-    """A skipped row may have any position."""
+    """Refuse a negative position, except in a row that is skipped."""
     if (negative := pos.cpu() < 0).any() and slots is not None:
         negative &= slots.cpu() != -1
     if len(bad := negative.nonzero()):

@@ -1,4 +1,4 @@
-"""The conv1d kernels for inputs whose contiguous dimension is time. Arguments are as for the ring.
+"""The conv1d kernels for inputs in which time is contiguous, with `conv1d_kernel`'s arguments.
 
 A thread loads a run of `RUN` time steps in vectors, and the steps beside it too, which its
 neighbours have just brought into the cache. Taken apart, those are the rows of a ring.

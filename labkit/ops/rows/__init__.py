@@ -26,7 +26,7 @@ _BAD_INDEX = "a row index is out of range, or is repeated"
 @triton.jit(do_not_specialize=["pad", "padded"])
 def rows_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, dst_rows_ptr: tl.tensor, src_rows_ptr: tl.tensor,
-    flag_ptr: tl.tensor,  # if given: a gather sets it for a bad index, and a copy obeys it
+    flag_ptr: tl.tensor,  # an error flag, if any: a gather sets it, and it stops a copy's stores
     count: tl.tensor, dst_len: tl.tensor, src_len: tl.tensor, index_strides: tl.tuple,
     vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
     pad: tl.int64, padded: tl.tensor,
@@ -223,12 +223,12 @@ def _gather(src: Tensor, rows: Tensor, pad: int | None, check: str, config: Conf
     out = _gathered(src, rows)
     on_gpu = src.is_cuda and rows.is_cuda and plan.programs > 0
     alarm, finish = alarms.start(check, src, on_gpu, on_host, _BAD_INDEX)
-    bell = None
+    host_flag = None
     if alarm and out.nbytes >= _LONG_GATHER and len(sources) <= _FEW_INDICES:
         indices.validate(alarm, sources, length, None, 0, pad)  # the host returns as the rows move
     elif alarm:
-        bell = alarm.bell
-    plan(out, src, None, sources, bell)
+        host_flag = alarm.host_flag
+    plan(out, src, None, sources, host_flag)
     finish()
     return out
 
@@ -262,7 +262,7 @@ def _copy(
 def _writes_no_row_read(
     dst: Tensor, dst_rows: Tensor, src: Tensor, src_rows: Tensor, pad: int | None
 ) -> bool:
-    """Whether the host can see that much, of a copy within one tensor."""
+    """Whether the host can tell that a copy within one tensor writes no row that it reads."""
     same = dst.data_ptr() == src.data_ptr() and dst.stride() == src.stride()
     if not same or len(dst) < len(src) or dst_rows.is_cuda or src_rows.is_cuda:
         return False

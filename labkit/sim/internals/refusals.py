@@ -97,21 +97,21 @@ def _called_names(source: str) -> list[list[str]]:
     return [name.split(".") for name in set(re.findall(r"([\w.]+)\(", source))]
 
 
-def has_doubtful_syntax(kernel: Any) -> bool:
+def may_have_unsupported_syntax(kernel: Any) -> bool:
     """Whether a kernel or a helper has a construct that Python runs and the compiler refuses.
 
     Only the compiler can say for sure, since it never reads a branch that a constant rules out.
     """
     functions = _reachable(kernel, {}).values()
     return any(
-        _is_doubtful(each.src)
+        _looks_unsupported(each.src)
         for each in functions
         if not (each.fn.__module__ or "").startswith(_LIBRARIES)
     )
 
 
 @lru_cache(1024)
-def _is_doubtful(source: str) -> bool:
+def _looks_unsupported(source: str) -> bool:
     definition: Any = ast.parse(textwrap.dedent(source)).body[0]
     for node in (node for statement in definition.body for node in ast.walk(statement)):
         match node:

@@ -86,8 +86,8 @@ class SharedMemory:
                 )
             dtype, copies = bins or (torch.int32, 1)
             name = _BINS if bins else f"shared {name.partition('@')[0]}"
-            if twins := sum(array.buffer.name.startswith(name) for array in self._arrays):
-                name += f" {twins + 1}"
+            if namesakes := sum(array.buffer.name.startswith(name) for array in self._arrays):
+                name += f" {namesakes + 1}"
             cells = -(-size // 32) * 32 // dtype.itemsize  # each row is aligned for any vector
             shape = (cells,) if copies == 1 else (cells // copies, copies)
             table = torch.empty((math.prod(machine.launch.grid), *shape), dtype=dtype)

@@ -207,9 +207,9 @@ class Threads:
             targets = target if name == "setp" and isinstance(target, tuple) else [target]
             for i, each in enumerate(targets):
                 self.write(each, result[i] if name == "setp" else result, on, marks)
-            if (doubt := self.marks_of([statement.guard or ()])) is not None:
+            if (guard_marks := self.marks_of([statement.guard or ()])) is not None:
                 for each in statement.writes:
-                    self.marks[each] = np.maximum(self.marks.get(each, 0), doubt * self._live)
+                    self.marks[each] = np.maximum(self.marks.get(each, 0), guard_marks * self._live)
         elif name in memory.NAMES:
             memory.access(self, statement, on)
         elif name == "trap":
@@ -238,11 +238,11 @@ class Threads:
             worst = None if marks is None else marks.max(axis=1, keepdims=True)
             self.write(statement.operands[0], result, on, worst)
 
-    def _branch(self, following: int, label: str, taken: Mask) -> int:
+    def _branch(self, next_line: int, label: str, taken: Mask) -> int:
         """The threads that are furthest behind go on, and the others wait for them."""
         if label not in self.code.labels:
             raise UnknownPtx(f"the PTX label `{label}`, declared in some other text")
-        for at, threads in ((self.code.labels[label], taken), (following, self._live & ~taken)):
+        for at, threads in ((self.code.labels[label], taken), (next_line, self._live & ~taken)):
             if threads.any():
                 self._parted[at] = self._parted.get(at, _NOBODY) | threads
         at = min(self._parted, default=len(self.code.statements))

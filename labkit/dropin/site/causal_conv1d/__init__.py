@@ -1,4 +1,4 @@
-"""labkit's stand-in for the causal-conv1d package. `labkit.dropin.install()` put it on the path."""
+"""labkit's replacement for causal-conv1d. `labkit.dropin.install()` puts it on the import path."""
 
 from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
 

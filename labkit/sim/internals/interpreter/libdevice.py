@@ -91,6 +91,6 @@ def function(symbol: str) -> Callable[..., Array] | None:
 
 
 def _in_torch(name: str, *args: Array) -> Array:
-    twin = getattr(torch, name, None) or getattr(torch.special, name)
-    result: Array = twin(*(torch.tensor(np.array(arg)) for arg in args)).numpy()
+    in_torch = getattr(torch, name, None) or getattr(torch.special, name)
+    result: Array = in_torch(*(torch.tensor(np.array(arg)) for arg in args)).numpy()
     return result

@@ -55,7 +55,7 @@ def reduce_sum(self: Any, block: Any) -> Any:
 
 
 def running_sum(self: Any, block: Any) -> list[Any]:
-    """As `reduce_sum`, for `tl.cumsum`."""
+    """`tl.cumsum`, with 16-bit floats summed in float32, which is nearer to a GPU's tree."""
     data = block.handle.data
     wide = np.float32 if block.dtype.is_floating() and data.itemsize < 4 else None
     return [self.to_tensor(np.cumsum(data, self.axis, wide).astype(data.dtype), block.dtype)]
@@ -117,14 +117,14 @@ def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> An
         factors = scales.data
         if factors.dtype.kind in "iu":
             factors = factors.view(ml_dtypes.float8_e8m0fnu)
-        factors, doubts = (
+        factors, scale_marks = (
             np.broadcast_to(each, factors.shape)
             .swapaxes(-1, axis)
             .repeat(values.shape[axis] // factors.shape[-1], axis)
             for each in (factors.astype(np.float32), _marks(scales))
         )
         values = values * factors
-        marks = np.maximum(marks, doubts * (values != 0))
+        marks = np.maximum(marks, scale_marks * (values != 0))
     result = TensorHandle(values.astype(numpy_dtype(dtype)), dtype)
     result.marks = marks if marks.any() else None
     return result
@@ -222,7 +222,7 @@ class Arithmetic(InterpreterBuilder):
         """Here a launch always ends before the next starts."""
 
     def create_grid_dependency_launch_dependents(self) -> None:
-        """As above."""
+        """Launches never overlap here, so there is no later one to start early."""
 
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, args: list[Any], result_type: Any, pure: bool
