@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -34,9 +35,14 @@ def _trials(rng: Rng) -> Trials:
         yield Trial(sums, index, values, n, bins, _BLOCK, grid=programs, scored=programs > 1)
 
 
+@lru_cache(1)  # the rule is asked after every attempt, and the compiler need answer only once
+def _has_pure_ptx(kernel: Any) -> bool:
+    return "pure = true" in unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK))
+
+
 def _not_pure(attempt: Attempt) -> str | None:
     """The simulator runs pure PTX where it stands, which a GPU need not do."""
-    if "pure = true" in unoptimised_ir(attempt.answer, attempt.launch.arguments):
+    if _has_pure_ptx(attempt.answer):
         return "the PTX needs is_pure=False, or the compiler may move it, merge it or delete it."
     return None
 
@@ -69,11 +75,12 @@ class PtxTask(Task):
         verdict = _WHOLE_KERNEL.check(function if is_whole else self._kernel_around(function))
         if verdict.passed or verdict.cause == "signature":
             return verdict
-        for each in (function, *_functions_called(function)):
+        functions = [function, *_functions_called(function)]
+        for each in functions:
             if _has_blanks(each):
                 return Verdict("unsolved", f"Not solved yet: {each.__name__} still has a `...`.")
         needed = "debug_barrier" if is_whole else "inline_asm_elementwise"
-        if not any(needed in _names(each) for each in (function, *_functions_called(function))):
+        if not any(needed in _names(each) for each in functions):
             return Verdict("unsolved", f"Not solved yet: there is no call to tl.{needed}.")
         if verdict.cause == "compile":
             return replace(verdict, message=verdict.message + _SYNTAX)
