@@ -50,8 +50,8 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, thing: str) -> str:
-    """Such as "1 warp" or "1,024 warps"."""
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+    """Such as "1 warp", "1,024 warps" or "2 launches"."""
+    return f"{count:,} {thing}" + ("" if count == 1 else "es" if thing.endswith("ch") else "s")
 
 
 def _cells(row: Row) -> list[str]:

@@ -1,7 +1,7 @@
 """The `labkit` command."""
 
 import argparse
-import importlib.util
+import importlib
 import itertools
 import math
 import os
@@ -147,7 +147,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _grade(arguments: argparse.Namespace) -> bool:
-    _needs_the_lab_extra("grading", "nbclient", "ipykernel")
+    lab.needs_the_extra("grading", "nbclient", "ipykernel")
     from labkit.tasks import grading
     from labkit.tasks.grading import tables
 
@@ -222,7 +222,7 @@ def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
     _refuse_unknown(arguments.cases, [*cases, *(entry.name for entry in everything)])
     chosen = [e for e in everything if not wanted or wanted & {e.name, e.first.chapter}]
     if arguments.export:
-        _needs_the_lab_extra("exporting")
+        lab.needs_the_extra("exporting", "IPython")
         from labkit.ui.charts import chart_html
 
         print(export.write(arguments.export, arguments.book, chosen, problems, chart_html))
@@ -246,11 +246,6 @@ def _refuse_unknown(wanted: Sequence[str], names: Sequence[str]) -> None:
         raise ValueError(
             f"no chapter or case is called {unknown[0]!r}; `labkit bench --list` has them"
         )
-
-
-def _needs_the_lab_extra(doing: str, *more: str) -> None:
-    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets", *more))):
-        raise ValueError(f'{doing} needs what the notebooks need: pip install "triton-labkit[lab]"')
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def examine() -> Checkup:
     if _interpreting():  # every self-test would fail, for that one reason
         return Checkup(tuple(checks))
     checks += [
-        _self_test("simulator", "runs a kernel, and gets the right answer", _simulate),
+        _self_test("simulator", "runs a kernel, and gets the right answer", lambda: _run("cpu")),
         _self_test("compiler", "compiles a kernel for an H100", _compile),
     ]
     if torch.cuda.is_available() and not torch.version.hip:
@@ -143,10 +143,6 @@ def _run(device: str) -> None:
     x, weight = torch.arange(32.0, device=device).view(4, 8), torch.ones(2, device=device)
     expected = labkit.reference.causal_conv1d(x, weight)
     torch.testing.assert_close(labkit.causal_conv1d(x, weight), expected)
-
-
-def _simulate() -> None:
-    _run("cpu")
 
 
 def _compile() -> None:

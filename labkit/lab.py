@@ -55,7 +55,7 @@ def start(folder: Path, options: Sequence[str]) -> None:
 
 def command(folder: Path, options: Sequence[str], first_visit: bool = False) -> list[str]:
     """JupyterLab on this machine only and behind a token, unless `options` say otherwise."""
-    _needs_jupyterlab()
+    needs_the_extra("opening the notebooks", "jupyterlab")
     given = {option.split("=")[0] for option in options}
     defaults = ["--ip=127.0.0.1", *["--allow-root"] * (os.geteuid() == 0)]
     defaults += [f"--LabApp.default_url=/lab/tree/{notebooks()[0].name}"] * first_visit
@@ -77,13 +77,14 @@ def with_values_attached(words: Sequence[str]) -> list[str]:
 def _takes_a_value(word: str) -> bool:
     if not word.startswith("--") or "=" in word or word in _OUR_FLAGS:
         return False
-    _needs_jupyterlab()
+    needs_the_extra("opening the notebooks", "jupyterlab")
     from jupyter_server.serverapp import flags
     from jupyterlab.labapp import LabApp
 
     return word[2:] not in {*flags, *LabApp.flags}
 
 
-def _needs_jupyterlab() -> None:
-    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets", "matplotlib"))):
-        raise ValueError(f"the notebooks need the lab extra. {ADD_THE_EXTRA}")
+def needs_the_extra(doing: str, *modules: str) -> None:
+    """Say how to install the lab extra, if the widgets' modules or these others are missing."""
+    if not all(map(importlib.util.find_spec, (*modules, "ipywidgets", "matplotlib"))):
+        raise ValueError(f"{doing} needs the lab extra. {ADD_THE_EXTRA}")

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import random
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -480,10 +481,11 @@ def test_a_large_batch_shifts_without_a_race(randn, layout, length):
 def family(request):
     pytest.importorskip("transformers")
     small = {"vocab_size": 64, "hidden_size": 16, "initializer_range": 0.3, "eos_token_id": None}
-    return {
-        "mamba2": dropin_cases.MAMBA2.but(**small, num_heads=4, head_dim=8, state_size=4),
-        "lfm2": dropin_cases.LFM2.but(**small, intermediate_size=32, num_attention_heads=8),
+    whole, sizes = {
+        "mamba2": (dropin_cases.MAMBA2, {"num_heads": 4, "head_dim": 8, "state_size": 4}),
+        "lfm2": (dropin_cases.LFM2, {"intermediate_size": 32, "num_attention_heads": 8}),
     }[request.param]
+    return replace(whole, config=whole.config | small | sizes)
 
 
 def on_both_paths(family, kernels, work):

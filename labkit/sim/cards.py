@@ -70,8 +70,3 @@ def card_of(arch: str) -> Card:
     if not isinstance(arch, str) or (key := _key(arch)) not in _BY_KEY:
         raise ValueError(f"arch={arch!r} must be one of {CHOICES}")
     return _BY_KEY[key]
-
-
-def arch_number(arch: str) -> int:
-    """90 for "sm_90" or "H100"."""
-    return card_of(arch).arch

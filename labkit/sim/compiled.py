@@ -1,15 +1,13 @@
 """Compile a kernel for a named GPU, with none present, and read what came out."""
 
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from labkit.sim.cards import arch_number
-from labkit.sim.internals.compiler import compile_offline, cuobjdump
-from labkit.sim.internals.ir.assembly import load_width
+from labkit.sim.cards import card_of
+from labkit.sim.internals.compiler import compile_offline
+from labkit.sim.internals.ir.assembly import disassemble, load_width
 
 STATIC_SHARED = 48 * 1024  # bytes: the most that a kernel gets without asking for more
 
@@ -73,21 +71,14 @@ class Compiled:
             first, last = max(loops, key=lambda span: span[1] - span[0], default=(0, -1))
         return Counter(_opcode(text) for at, text in self._instructions if first <= at <= last)
 
-    def _dump(self, part: str) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.kernel.asm["cubin"])
-            file.flush()
-            command = [cuobjdump(), part, file.name]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
     @cached_property
     def _instructions(self) -> list[tuple[int, str]]:
-        found = _INSTRUCTION.findall(self._dump("-sass"))
+        found = _INSTRUCTION.findall(disassemble(self.kernel.asm["cubin"], "cuobjdump", "-sass"))
         return [(int(address, 16), text) for address, text in found]
 
     @cached_property
     def _resources(self) -> dict[str, int]:
-        usage = self._dump("-res-usage")
+        usage = disassemble(self.kernel.asm["cubin"], "cuobjdump", "-res-usage")
         return {name: int(n) for name, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
 
     def __repr__(self) -> str:
@@ -113,7 +104,7 @@ def compile(kernel: Any, /, *args: Any, arch: str = "sm_90", **meta: Any) -> Com
     The arguments matter as they do in a real launch: their types, whether they are multiples of
     16, and whether they are 1. Tensors may be on any device. Errors are the compiler's own.
     """
-    result = compile_offline(kernel, args, meta, arch_number(arch))
+    result = compile_offline(kernel, args, meta, card_of(arch).arch)
     earlier = _by_hash.pop(result.hash, None)
     compiled = _by_hash[result.hash] = earlier or Compiled(result, arch)
     if len(_by_hash) > _REMEMBERED:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from labkit.sim.cards import arch_number
+from labkit.sim.cards import card_of
 
 MAX_STEPS = 500_000
 MAX_LANES = 2**26
@@ -68,7 +68,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.arch is not None:
-            arch_number(self.arch)
+            card_of(self.arch)
         if not isinstance(self.seed, int):
             raise TypeError(f"seed={self.seed!r} must be an integer")
         if not isinstance(self.undefined, int | float):

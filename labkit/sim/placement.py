@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from labkit.sim.access import Access
-from labkit.sim.cards import SECTOR, WARP, arch_number
+from labkit.sim.cards import SECTOR, WARP, card_of
 from labkit.sim.errors import KernelError
 from labkit.sim.internals.interpreter.contract import Ints, Place, Route, Trips, on_trip
 from labkit.sim.internals.ir import ThreadsUnknown
@@ -82,7 +82,7 @@ class Placement:
     def __init__(
         self, launch: LaunchRecord, arch: str | None = None, assemble: bool = False
     ) -> None:
-        number = arch_number(launch.arch if arch is None else arch)
+        number = card_of(launch.arch if arch is None else arch).arch
         self.outline = outline(launch.kernel, launch.arguments, number, assemble)
         self._routes = launch.routes
         self._by_program: dict[int, Path] = {}

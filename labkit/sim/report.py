@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from labkit._tables import counted
 from labkit.sim.errors import KernelError
 from labkit.sim.findings import GIVING_UP, RACES, REFUSALS, REMARKS, Finding, first_of_each
 from labkit.sim.options import Options
@@ -97,10 +98,10 @@ class Report:
     def __str__(self) -> str:
         listed = _tf32_once(self.listed())
         counts = Counter(each.severity for each in listed)
-        summary = f"labkit checked {_count(self.launches['checked'], 'launch')} for {self.arch}: "
-        summary += f"{_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}"
+        summary = f"labkit checked {counted(self.launches['checked'], 'launch')} for {self.arch}: "
+        summary += f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
         if counts["unchecked"]:
-            summary += f", and {_count(counts['unchecked'], 'thing')} NOT checked"
+            summary += f", and {counted(counts['unchecked'], 'thing')} NOT checked"
         lines = [each.text for each in listed if not each.site] + [f"{summary}."]
         if more := [f"{n:,} {how}" for key, how in _LAUNCHES.items() if (n := self.launches[key])]:
             lines.append(f"Other launches: {', '.join(more)}.")
@@ -139,7 +140,7 @@ class Report:
         def show() -> None:
             while not done.wait(_QUIET):
                 seconds = time.monotonic() - start
-                line = f"{_count(self.launches.total(), 'launch')} checked in {seconds:.0f} s"
+                line = f"{counted(self.launches.total(), 'launch')} checked in {seconds:.0f} s"
                 if launch := session.running:
                     started = f"{len(launch.routes):,} of {math.prod(launch.grid):,} programs"
                     line += f"; {launch.name} is "
@@ -201,7 +202,3 @@ def _profile(launch: Launch, extent: str) -> str:
 
 def _path(site: Site) -> str:
     return site.file.removeprefix(os.getcwd() + os.sep)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}" + ("" if number == 1 else "es" if thing.endswith("ch") else "s")

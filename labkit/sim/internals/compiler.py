@@ -65,10 +65,6 @@ def always_compiling() -> Iterator[None]:
         yield
 
 
-def cuobjdump() -> str:
-    return str(knobs.nvidia.cuobjdump.path)
-
-
 @cache
 def _option_names() -> frozenset[str]:
     options = make_backend(GPUTarget("cuda", 90, 32)).parse_options({"enable_fp_fusion": True})

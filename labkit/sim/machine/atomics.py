@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from labkit.sim.memory import Ints
-
-Array = NDArray[Any]
+from labkit.sim.internals.interpreter.contract import Array, Ints
+from labkit.sim.ptx.formats import unsigned
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -18,21 +16,15 @@ _UFUNCS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _LONG_QUEUE = 16  # from here one `accumulate` per address is quicker than a round per turn
-
-
-def bits(values: Array) -> Array:
-    """The same bytes as unsigned integers, so that NaN equals itself and -0.0 is not 0.0."""
-    return values.view(_UNSIGNED[values.itemsize])
 
 
 def apply(op: str, memory: Array, cells: Ints, values: Array, compare: Array | None) -> Array:
     """Update `memory[cells]` and return the value that each lane found there."""
     update: Callable[[Array, Any], Array]
     if compare is not None:
-        wanted = bits(compare)
-        update = lambda old, i: np.where(bits(old) == wanted[i], values[i], old)  # noqa: E731
+        wanted = unsigned(compare)
+        update = lambda old, i: np.where(unsigned(old) == wanted[i], values[i], old)  # noqa: E731
     elif op == "xchg":
         update = lambda _, i: values[i]  # noqa: E731
     elif op == "inc":  # PTX's counters, which wrap round at `values`

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from labkit.sim.access import Access, AccessKind, RelativeAccess
-from labkit.sim.cards import arch_number
+from labkit.sim.cards import card_of
 from labkit.sim.contiguity import Contiguity
 from labkit.sim.findings import Finding, Stop
 from labkit.sim.internals.interpreter import contract
@@ -27,6 +27,7 @@ from labkit.sim.machine.shared import SharedMemory
 from labkit.sim.memory import TAG_SHIFT, AddressSpace, Buffer, Ints, Mask
 from labkit.sim.options import Options, by_name
 from labkit.sim.placement import Placement
+from labkit.sim.ptx.formats import unsigned
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
 from labkit.sim.values.host import HostMemory
@@ -70,7 +71,7 @@ class Machine:
         self.launch, self.options, self.resident = launch, options, resident
         self.undefined = options.undefined
         self.tracks_taint = options.tracks_taint
-        self.arch = arch_number(launch.arch)
+        self.arch = card_of(launch.arch).arch
         self.has_tf32 = self.arch >= 80
         self.findings: list[Finding] = []
         self.taints = Taints(self, on_fake_gpu=host is not None)
@@ -312,7 +313,7 @@ class Machine:
             found[lanes] = atomics.apply(op, memory, cells, values[lanes], wanted)
             access.changed_nothing = memory[cells].tobytes() == before.tobytes()
             if wanted is not None:
-                access.swapped = atomics.bits(found[lanes]) == atomics.bits(wanted)
+                access.swapped = unsigned(found[lanes]) == unsigned(wanted)
             self._wrote(access, memory, cells, before)
         self._stores_unknown = False
         self.scheduler.pause()

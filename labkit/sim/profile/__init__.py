@@ -4,20 +4,12 @@ import math
 
 from labkit.sim.compiled import Compiled
 from labkit.sim.placement import Placement, explained
-from labkit.sim.profile import remarks, requests, tables
+from labkit.sim.profile import remarks, requests
 from labkit.sim.profile.occupancy import occupancy
-from labkit.sim.profile.totals import Totals
+from labkit.sim.profile.tables import Profile
 from labkit.sim.record import LaunchRecord
 
-
-class Profile(Totals):
-    """A launch on one architecture. It holds counts, and no estimate of time."""
-
-    def __repr__(self) -> str:
-        return tables.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self)
+__all__ = ["Profile", "profile"]
 
 
 def profile(launch: LaunchRecord, arch: str) -> Profile:

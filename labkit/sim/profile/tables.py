@@ -1,16 +1,69 @@
-"""A profile as tables, for a terminal and for a notebook."""
+"""A profile, which shows itself as tables in a terminal and in a notebook."""
 
 import html
 import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from labkit import _tables
 from labkit._tables import counted
+from labkit.sim.profile.occupancy import Occupancy
+from labkit.sim.profile.remarks import Remark
 from labkit.sim.profile.requests import Line
-from labkit.sim.profile.totals import Totals
 
 _WORDS = 3  # how many of a table's first columns hold words, not numbers
 _WIDTH = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """A launch on one architecture. It holds counts, and no estimate of time."""
+
+    kernel: str
+    arch: str
+    programs: int
+    lines: Sequence[Line]  # global loads and stores, by source line and tensor
+    atomics: Sequence[Line]  # global atomics
+    bins: Sequence[Line]  # adds to shared bins, and inline PTX's own accesses to shared memory
+    apart: Sequence[Line]  # through the TMA, which makes no requests
+    occupancy: Occupancy
+    remarks: Sequence[Remark]
+
+    @property
+    def load_requests(self) -> int:
+        return sum(line.load_requests for line in self.lines)
+
+    @property
+    def load_sectors(self) -> int:
+        return sum(line.load_sectors for line in self.lines)
+
+    @property
+    def store_requests(self) -> int:
+        return sum(line.store_requests for line in self.lines)
+
+    @property
+    def store_sectors(self) -> int:
+        return sum(line.store_sectors for line in self.lines)
+
+    def __repr__(self) -> str:
+        parts = [_heading(self)]
+        for title, header, rows in _tables_of(self):
+            parts.append(f"{title}\n{_tables.as_text(header, rows, _WORDS)}")
+        parts.append(textwrap.fill(_resources(self), _WIDTH))
+        if remarks := [f"- {remark}" for remark in self.remarks]:
+            parts.append(
+                "\n".join(textwrap.fill(r, _WIDTH, subsequent_indent="  ") for r in remarks)
+            )
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><b>{html.escape(_heading(self))}</b></p>"]
+        for title, header, rows in _tables_of(self):
+            parts.append(f"<p>{title}</p>{_tables.as_html(header, rows, _WORDS)}")
+        parts.append(f"<p>{_resources(self)}</p>")
+        items = "".join(f"<li>{html.escape(str(remark))}</li>" for remark in self.remarks)
+        return "\n".join([*parts, f"<ul>{items}</ul>"])
 
 
 class _Table(NamedTuple):
@@ -19,7 +72,7 @@ class _Table(NamedTuple):
     rows: list[list[object]]
 
 
-def _tables_of(profile: Totals) -> list[_Table]:
+def _tables_of(profile: Profile) -> list[_Table]:
     every_line = [*profile.lines, *profile.atomics, *profile.bins, *profile.apart]
     several_functions = len({line.site.function for line in every_line}) > 1
 
@@ -58,12 +111,12 @@ def _tables_of(profile: Totals) -> list[_Table]:
     return [each for each in tables if each.rows]
 
 
-def _heading(profile: Totals) -> str:
+def _heading(profile: Profile) -> str:
     programs, warps = counted(profile.programs, "program"), counted(profile.occupancy.warps, "warp")
     return f"{profile.kernel} on {profile.arch}: {programs} of {warps}"
 
 
-def _resources(profile: Totals) -> str:
+def _resources(profile: Profile) -> str:
     fit = profile.occupancy
     limit = (
         "the most that it can hold"
@@ -75,22 +128,3 @@ def _resources(profile: Totals) -> str:
         f"{fit.shared:,} bytes of shared memory. An SM holds "
         f"{counted(fit.programs_per_sm, 'program')}, {limit}."
     )
-
-
-def as_text(profile: Totals) -> str:
-    parts = [_heading(profile)]
-    for title, header, rows in _tables_of(profile):
-        parts.append(f"{title}\n{_tables.as_text(header, rows, _WORDS)}")
-    parts.append(textwrap.fill(_resources(profile), _WIDTH))
-    if remarks := [f"- {remark}" for remark in profile.remarks]:
-        parts.append("\n".join(textwrap.fill(r, _WIDTH, subsequent_indent="  ") for r in remarks))
-    return "\n\n".join(parts)
-
-
-def as_html(profile: Totals) -> str:
-    parts = [f"<p><b>{html.escape(_heading(profile))}</b></p>"]
-    for title, header, rows in _tables_of(profile):
-        parts.append(f"<p>{title}</p>{_tables.as_html(header, rows, _WORDS)}")
-    parts.append(f"<p>{_resources(profile)}</p>")
-    items = "".join(f"<li>{html.escape(str(remark))}</li>" for remark in profile.remarks)
-    return "\n".join([*parts, f"<ul>{items}</ul>"])

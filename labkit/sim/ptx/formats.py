@@ -26,6 +26,7 @@ FLOATS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "ue8m0": ml_dtypes.float8_e8m0fnu,
 }
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # Each takes a number to a whole one: to the nearest, towards zero, down, up, or with ties away.
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,
@@ -54,7 +55,8 @@ def storage(type: str) -> np.dtype[Any]:
 
 
 def unsigned(values: Array) -> Array:
-    return values.view(f"u{values.itemsize}")
+    """The same bytes as unsigned integers, so that NaN equals itself and -0.0 is not 0.0."""
+    return values.view(_UNSIGNED[values.itemsize])
 
 
 def decode(bits: Array, type: str, flush: bool = False) -> Array:

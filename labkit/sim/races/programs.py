@@ -16,15 +16,15 @@ import numpy as np
 from labkit.sim.access import Access
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.machine.atomics import bits
 from labkit.sim.memory import Ints, Mask
+from labkit.sim.ptx.formats import unsigned
 from labkit.sim.races import program_wording
 from labkit.sim.races.ordering import Ordering
 from labkit.sim.record import LaunchRecord
 
 
 @dataclass
-class History:
+class AddressHistory:
     """Addresses that were touched by the same accesses, which are listed in order of time."""
 
     addresses: Ints
@@ -65,7 +65,7 @@ def _lanes_collide(access: Access) -> int | None:
     if access.values is None or (offsets[1:] > offsets[:-1]).all():
         return None
     order = np.argsort(offsets, kind="stable")
-    offsets, values = offsets[order], bits(access.values)[order]
+    offsets, values = offsets[order], unsigned(access.values)[order]
     clashes = np.flatnonzero((offsets[1:] == offsets[:-1]) & (values[1:] != values[:-1]))
     return int(offsets[clashes[0]]) if clashes.size else None
 
@@ -112,7 +112,7 @@ def by_address(run: list[Access]) -> tuple[int, Ints, Ints, Ints]:
     return cell, address[order], who[order].astype(np.int64), order
 
 
-def _histories(run: list[Access]) -> Iterator[History]:
+def _histories(run: list[Access]) -> Iterator[AddressHistory]:
     cell, address, who, order = by_address(run)
     if (address[1:] > address[:-1]).all():
         return
@@ -139,7 +139,7 @@ def _histories(run: list[Access]) -> Iterator[History]:
     for group in sorted(groups, key=lambda group: group[0]):
         entries = starts[group, None] + np.arange(lengths[group[0]])
         accesses = [run[i] for i in who[entries[0]].tolist()]
-        yield History(address[starts[group]], accesses, written[entries[0]], values[entries])
+        yield AddressHistory(address[starts[group]], accesses, written[entries[0]], values[entries])
 
 
 def writes(access: Access) -> Mask:
@@ -155,7 +155,7 @@ def stored(access: Access) -> Array:
 
 
 def _unordered(
-    history: History, ordering: Ordering, hand_overs: list[HandOver]
+    history: AddressHistory, ordering: Ordering, hand_overs: list[HandOver]
 ) -> Iterator[tuple[Access, Access, int, bool]]:
     """Yield (first, second, address, stored the same value), up to the first harmful pair."""
     accesses, values = history.accesses, history.values

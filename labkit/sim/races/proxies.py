@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from labkit.sim.access import Access
-from labkit.sim.cards import arch_number
+from labkit.sim.cards import card_of
 from labkit.sim.races import pairs, programs
 from labkit.sim.races.ordering import acquires_from, releases_until
 from labkit.sim.races.warp_wording import Hazard
@@ -12,7 +12,7 @@ from labkit.sim.record import LaunchRecord
 
 def hazards(launch: LaunchRecord) -> Iterator[Hazard]:
     places = {place for place, way in launch.pointer_kinds.items() if way == "tensor descriptor"}
-    if not places or arch_number(launch.arch) < 90:  # older cards have no TMA
+    if not places or card_of(launch.arch).arch < 90:  # older cards have no TMA
         return
     loads = {a for a in launch.accesses if a.kind == "load" and a.place in places}
     writes = [a for a in launch.accesses if a.kind != "load" and not a.by_descriptor]

@@ -8,7 +8,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -37,9 +37,6 @@ class Family:
     cache: str  # what it calls its cache
     masks: Mapping[str, None] | None  # says that a step needs no mask, if it would build one
     config: Mapping[str, Any]
-
-    def but(self, **config: Any) -> "Family":
-        return replace(self, config={**self.config, **config})
 
     def source(self) -> ModuleType:
         return importlib.import_module(f"transformers.models.{self.name}.modeling_{self.name}")

@@ -16,6 +16,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from labkit.sim.internals.interpreter import libdevice
+from labkit.sim.internals.interpreter.marks import marks_of, put_marks
 from labkit.sim.ptx.arithmetic import high_product, larger, quotient, smaller
 from labkit.sim.ptx.formats import to_integers, unsigned
 
@@ -106,7 +107,7 @@ def dot_scaled(original: Callable[..., Any]) -> Callable[..., Any]:
 def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> Any:
     """An operand of `tl.dot_scaled`, whose `axis` is summed over, as it enters the product."""
     block, scales, format = operand
-    values, marks = block.data, np.zeros(block.data.shape, np.int32) + _marks(block)
+    values, marks = block.data, np.zeros(block.data.shape, np.int32) + marks_of(block)
     if format.name == "E2M1":  # two in a byte, with the first in its low half
         packed = axis if k_pack else -3 - axis
         marks = marks.repeat(2, packed)
@@ -121,17 +122,11 @@ def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> An
             np.broadcast_to(each, factors.shape)
             .swapaxes(-1, axis)
             .repeat(values.shape[axis] // factors.shape[-1], axis)
-            for each in (factors.astype(np.float32), _marks(scales))
+            for each in (factors.astype(np.float32), marks_of(scales))
         )
         values = values * factors
         marks = np.maximum(marks, scale_marks * (values != 0))
-    result = TensorHandle(values.astype(numpy_dtype(dtype)), dtype)
-    result.marks = marks if marks.any() else None
-    return result
-
-
-def _marks(block: Any) -> Any:
-    return 0 if block.marks is None else block.marks
+    return put_marks(TensorHandle(values.astype(numpy_dtype(dtype)), dtype), marks)
 
 
 class Arithmetic(InterpreterBuilder):

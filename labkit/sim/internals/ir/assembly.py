@@ -19,12 +19,17 @@ def load_width(instruction: str) -> int:
     return int(bits[1]) // 8 if bits else 4
 
 
-def loads_by_line(cubin: bytes) -> dict[int, list[Load]]:
+def disassemble(cubin: bytes, tool: str, *options: str) -> str:
+    """The listing from "cuobjdump" or "nvdisasm", both of which come with Triton."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [knobs.nvidia.nvdisasm.path, "--print-line-info", "--print-code", file.name]
-        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [getattr(knobs.nvidia, tool).path, *options, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def loads_by_line(cubin: bytes) -> dict[int, list[Load]]:
+    listing = disassemble(cubin, "nvdisasm", "--print-line-info", "--print-code")
     loads, line, exit_line = defaultdict(list), 0, None
     for text in listing.splitlines():
         if found := re.search(r"//## File .*?, line (\d+)", text):
