@@ -13,7 +13,7 @@ from labkit import sim
 from labkit.lessons.atomics import inline
 from labkit.sim import run_on
 from labkit.sim.internals.ir import reader
-from labkit.ui import edited
+from tools.cells import edited
 
 
 @triton.jit
