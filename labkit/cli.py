@@ -1,7 +1,7 @@
 """The `labkit` command."""
 
 import argparse
-import importlib.util
+import importlib
 import itertools
 import math
 import os
@@ -50,23 +50,23 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="labkit", description="The Triton lab book's tools.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    opening = commands.add_parser(
+    lab_command = commands.add_parser(
         "lab",
         help="put the notebooks in a folder, and open JupyterLab",
         epilog="Other options, such as --port=9000, are passed on to JupyterLab.",
         allow_abbrev=False,
     )
-    opening.add_argument(
+    lab_command.add_argument(
         "folder", type=Path, nargs="?", metavar="DIR", help="--update defaults to the current one"
     )
-    opening.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
-    opening.add_argument(
+    lab_command.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+    lab_command.add_argument(
         "--update",
         action="store_true",
         help="replace the notebooks that you have not changed, put new ones beside the others, "
         "and stop",
     )
-    opening.set_defaults(command=_lab)
+    lab_command.set_defaults(command=_lab)
 
     measuring = commands.add_parser("bench", help="check and time kernels on this GPU")
     measuring.add_argument("cases", nargs="*", metavar="CASE", help="a chapter or a case (all)")
@@ -147,7 +147,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _grade(arguments: argparse.Namespace) -> bool:
-    _needs_the_lab_extra("grading", "nbclient", "ipykernel")
+    lab.needs_the_extra("grading", "nbclient", "ipykernel")
     from labkit.tasks import grading
     from labkit.tasks.grading import tables
 
@@ -222,7 +222,7 @@ def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
     _refuse_unknown(arguments.cases, [*cases, *(entry.name for entry in everything)])
     chosen = [e for e in everything if not wanted or wanted & {e.name, e.first.chapter}]
     if arguments.export:
-        _needs_the_lab_extra("exporting")
+        lab.needs_the_extra("exporting", "IPython")
         from labkit.ui.charts import chart_html
 
         print(export.write(arguments.export, arguments.book, chosen, problems, chart_html))
@@ -246,11 +246,6 @@ def _refuse_unknown(wanted: Sequence[str], names: Sequence[str]) -> None:
         raise ValueError(
             f"no chapter or case is called {unknown[0]!r}; `labkit bench --list` has them"
         )
-
-
-def _needs_the_lab_extra(doing: str, *more: str) -> None:
-    if not all(map(importlib.util.find_spec, ("IPython", "matplotlib", "ipywidgets", *more))):
-        raise ValueError(f'{doing} needs what the notebooks need: pip install "triton-labkit[lab]"')
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from labkit.sim.internals.interpreter import libdevice
+from labkit.sim.internals.interpreter.marks import marks_of, put_marks
 from labkit.sim.ptx.arithmetic import high_product, larger, quotient, smaller
 from labkit.sim.ptx.formats import to_integers, unsigned
 
@@ -55,7 +56,7 @@ def reduce_sum(self: Any, block: Any) -> Any:
 
 
 def running_sum(self: Any, block: Any) -> list[Any]:
-    """As `reduce_sum`, for `tl.cumsum`."""
+    """`tl.cumsum`, with 16-bit floats summed in float32, which is nearer to a GPU's tree."""
     data = block.handle.data
     wide = np.float32 if block.dtype.is_floating() and data.itemsize < 4 else None
     return [self.to_tensor(np.cumsum(data, self.axis, wide).astype(data.dtype), block.dtype)]
@@ -106,7 +107,7 @@ def dot_scaled(original: Callable[..., Any]) -> Callable[..., Any]:
 def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> Any:
     """An operand of `tl.dot_scaled`, whose `axis` is summed over, as it enters the product."""
     block, scales, format = operand
-    values, marks = block.data, np.zeros(block.data.shape, np.int32) + _marks(block)
+    values, marks = block.data, np.zeros(block.data.shape, np.int32) + marks_of(block)
     if format.name == "E2M1":  # two in a byte, with the first in its low half
         packed = axis if k_pack else -3 - axis
         marks = marks.repeat(2, packed)
@@ -117,21 +118,15 @@ def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> An
         factors = scales.data
         if factors.dtype.kind in "iu":
             factors = factors.view(ml_dtypes.float8_e8m0fnu)
-        factors, doubts = (
+        factors, scale_marks = (
             np.broadcast_to(each, factors.shape)
             .swapaxes(-1, axis)
             .repeat(values.shape[axis] // factors.shape[-1], axis)
-            for each in (factors.astype(np.float32), _marks(scales))
+            for each in (factors.astype(np.float32), marks_of(scales))
         )
         values = values * factors
-        marks = np.maximum(marks, doubts * (values != 0))
-    result = TensorHandle(values.astype(numpy_dtype(dtype)), dtype)
-    result.marks = marks if marks.any() else None
-    return result
-
-
-def _marks(block: Any) -> Any:
-    return 0 if block.marks is None else block.marks
+        marks = np.maximum(marks, scale_marks * (values != 0))
+    return put_marks(TensorHandle(values.astype(numpy_dtype(dtype)), dtype), marks)
 
 
 class Arithmetic(InterpreterBuilder):
@@ -222,7 +217,7 @@ class Arithmetic(InterpreterBuilder):
         """Here a launch always ends before the next starts."""
 
     def create_grid_dependency_launch_dependents(self) -> None:
-        """As above."""
+        """Launches never overlap here, so there is no later one to start early."""
 
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, args: list[Any], result_type: Any, pure: bool
