@@ -74,6 +74,8 @@ class Autotuner:
             with self._running(config, seed):
                 return call.run(config)
 
+        if options.samples:
+            call.prepare(call.configs[0])
         # The results of a sampled launch are unknown, so there is nothing to keep or to compare.
         is_sampled = options.samples and sampling.share_of_limits(call.first_launch, options) > 1
         kept = {} if is_sampled else tensors

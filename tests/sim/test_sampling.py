@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 import labkit.language as ll
@@ -237,6 +238,19 @@ def test_every_autotune_configuration_is_sampled():
     trace = sampled(lambda: kernel[grid](x := ones(50_000), x, 50_000))
     assert kinds(trace) == ["sampled"]
     assert {launch.arguments["BLOCK"] for launch in trace.launches} == {64, 128}
+
+
+def test_a_configurations_hook_may_set_a_descriptors_block():
+    def set_block(arguments):
+        arguments["rows"].block_shape = [1, arguments["BLOCK"]]
+
+    @triton.autotune([triton.Config({"BLOCK": n}, pre_hook=set_block) for n in (32, 64)], key=[])
+    @triton.jit
+    def clear(rows, BLOCK: tl.constexpr):
+        rows.store([tl.program_id(0), 0], tl.zeros([1, BLOCK], tl.float32))
+
+    trace = sampled(lambda: clear[(900,)](TensorDescriptor.from_tensor(ones(900, 32), [1, 1])))
+    assert kinds(trace) == ["sampled"] and trace.exception is None
 
 
 def test_a_long_benchmark_is_sampled_and_still_shows_an_overrun():

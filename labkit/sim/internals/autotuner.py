@@ -29,17 +29,20 @@ class TunedCall:
         """The launch whose results the caller gets."""
         __tracebackhide__ = True
         self.tuner.best_config = config
+        self.prepare(config)
+        return self._launch(config)
+
+    def prepare(self, config: Any) -> None:
+        """Call a configuration's own hook, which may set the block shapes of descriptors."""
         if config.pre_hook is not None:
             config.pre_hook(self.arguments | config.all_kwargs())
-        return self._launch(config)
 
     @contextmanager
     def trial(self, config: Any) -> Iterator[None]:
         """A launch that Triton would time. Inside the block, `restore_value` has not acted yet."""
         __tracebackhide__ = True
         named = self.arguments | config.all_kwargs()
-        if config.pre_hook is not None:
-            config.pre_hook(named)
+        self.prepare(config)
         self.tuner.pre_hook(named)
         try:
             self._launch(config)
