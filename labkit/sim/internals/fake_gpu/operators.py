@@ -55,8 +55,8 @@ def keep_composites_whole() -> None:
         if not torch._C._dispatch_has_kernel(full) or not has(full, "CompositeImplicitAutograd"):
             continue
         if not any(has(full, each) for each in ("CPU", "Autograd", "AutogradCPU")):
-            _whole[key] = library = torch._C._dispatch_library("IMPL", namespace, "")
-            library.impl(name, "AutogradCPU", partial(_whole_on_a_gpu, lookup_op(full)), False)
+            _whole[key] = torch._C._dispatch_library("IMPL", namespace, "")
+            _whole[key].impl(name, "AutogradCPU", partial(_whole_on_a_gpu, lookup_op(full)), False)
 
 
 def _whole_on_a_gpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
