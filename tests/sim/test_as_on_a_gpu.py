@@ -1,9 +1,12 @@
 """Devices, streams, graphs and autograd. On a GPU, the same programs confirm each verdict."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 
 import labkit
 from labkit import sim
@@ -113,6 +116,18 @@ def test_a_generators_state_is_a_seed_and_an_offset(is_default):
         assert draw() == first
 
     assert kinds(sim.run(program)) == []
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_on_the_gpu_with_the_same_random_numbers(reentrant):
+    def gradient(call):
+        torch.manual_seed(0)
+        call(torch.nn.functional.dropout, x := ones(64, requires_grad=True)).sum().backward()
+        return x.grad.tolist()
+
+    trace = sim.run(lambda: gradient(partial(checkpoint, use_reentrant=reentrant)))
+    assert kinds(trace) == []
+    assert trace.result == sim.run(lambda: gradient(lambda function, x: function(x))).result
 
 
 def test_a_fake_tensor_keeps_its_device():

@@ -107,6 +107,11 @@ def _watched_unless_in_a_pool(start: Callable[[Any], None]) -> Callable[[Any], N
     return call
 
 
+def _with_watched_hooks(push: Callable[..., None]) -> Callable[..., None]:
+    """Hooks for saved tensors, such as a checkpoint's, run in the middle of another call."""
+    return lambda pack, unpack: push(_watched(pack), _watched(unpack))
+
+
 def _first_gpu(values: Any) -> int | None:
     return next((gpu for gpu in map(gpu_of, tensors_in(values)) if gpu is not None), None)
 
@@ -156,6 +161,7 @@ def replacements() -> Replacements:
         (threading.Thread, "_bootstrap_inner"): _watched_unless_in_a_pool,
         (pools._WorkItem, "run"): _watched,
         (torch.autograd, "_engine_run_backward"): _placing_gradients,
+        (torch._C._autograd, "_push_saved_tensors_default_hooks"): _with_watched_hooks,
         (BackwardCFunction, "apply"): _on_the_gradients_gpu,
         (DeviceContext, "__torch_function__"): _never_a_real_gpu,
     }
