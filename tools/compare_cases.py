@@ -59,7 +59,8 @@ def launch(q, k, v):
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
     future = torch.ones(q.shape[1], q.shape[1], device=q.device).triu(1).bool()
-    return (q @ k.mT * q.shape[2] ** -0.5).masked_fill(future, -torch.inf).softmax(-1) @ v
+    scores: Tensor = q @ k.mT * q.shape[2] ** -0.5
+    return scores.masked_fill(future, -torch.inf).softmax(-1) @ v
 
 
 MATMUL = """

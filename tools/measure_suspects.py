@@ -1,6 +1,6 @@
 """Breaks right kernels on one line, and counts how often `labkit.compare` suspects that line.
 
-python -m tools.measure_suspects [--sample N] [--seed SEED] [--verbose] [CASE ...]
+python -m tools.measure_suspects [--sample N N] [--seed SEED] [--verbose] [CASE ...]
 
 The kernels are the book's model answers and those of tools/compare_cases.py. A mutant counts only
 if it breaks no rule and gives a wrong result. N of those are taken for each kernel of each sort.
@@ -11,7 +11,8 @@ import ast
 import copy
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from tools.cells import defined, solution_code
 from tools.compare_cases import CASES
 
 TOP = 3
+_TRIES = 6  # mutants, for each that is wanted
 SORTS = ("index", "arithmetic")  # the first is any change to an index, a mask, a bound or a stride
 _OTHER_OPERATOR = {
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult,
@@ -113,50 +115,38 @@ def _in_a_task(mutant: Mutant) -> list[Site] | None:
     return None if broke_a_rule else list(verdict.suspects)
 
 
-def sources() -> dict[str, tuple[str, Callable[[Mutant], list[Site] | None]]]:
-    tasks = {name: (solution_code(task), _in_a_task) for name, task in mutate.exercises().items()}
-    return {name: (case.source, _in_a_case) for name, case in CASES.items()} | tasks
-
-
 def trials(names: list[str], each: dict[str, int], seed: int) -> Iterator[tuple[Mutant, list[int]]]:
-    """Mutants that count, so many of `each` sort for a kernel, with the lines that are suspected."""
+    """Mutants that count, so many of `each` sort for a kernel, and the lines suspected in each."""
     for name in names:
-        (code, suspects_of), taken, tried = sources()[name], Counter[str](), Counter[str]()
-        for mutant in mutants(name, code, random.Random(f"{name} {seed}")):
-            tried[mutant.sort] += 1
-            if (
-                taken[mutant.sort] < each[mutant.sort]
-                and tried[mutant.sort] <= 6 * each[mutant.sort]
-            ):
-                if (suspects := suspects_of(mutant)) is not None:
-                    taken[mutant.sort] += 1
-                    yield mutant, [s.line if s.file.startswith("<") else 0 for s in suspects[:TOP]]
+        code = CASES[name].source if name in CASES else solution_code(mutate.exercises()[name])
+        shuffled = mutants(name, code, random.Random(f"{name} {seed}"))
+        for sort, wanted in each.items():
+            tried = [mutant for mutant in shuffled if mutant.sort == sort][: _TRIES * wanted]
+            judged = ((m, (_in_a_case if name in CASES else _in_a_task)(m)) for m in tried)
+            counted = ((mutant, suspects) for mutant, suspects in judged if suspects is not None)
+            for mutant, suspects in islice(counted, wanted):
+                yield mutant, [site.line if site.file[0] == "<" else 0 for site in suspects[:TOP]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE")
-    parser.add_argument("--sample", type=int, nargs=2, default=(8, 4), metavar="N")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help='or "book", or "others"')
+    parser.add_argument("--sample", type=int, nargs=2, default=(12, 4), metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="show each mutant that is missed")
     options = parser.parse_args()
-    found, total = Counter[tuple[bool, str]](), Counter[tuple[bool, str]]()
-    each = dict(zip(SORTS, options.sample, strict=True))
-    for mutant, lines in trials(options.cases or [*sources()], each, options.seed):
-        total[group := (mutant.case in CASES, mutant.sort)] += 1
+    groups = {"others": [*CASES], "book": [*mutate.exercises()]}
+    names = [name for word in options.cases or groups for name in groups.get(word, [word])]
+    found, total = Counter[str](), Counter[str]()
+    for mutant, lines in trials(names, dict(zip(SORTS, options.sample, strict=True)), options.seed):
+        group = f"{'others' if mutant.case in CASES else 'book'}, {mutant.sort}"
+        total[group] += 1
         found[group] += mutant.line in lines
         if options.verbose and mutant.line not in lines:
-            text = mutant.source.splitlines()
-            print(
-                f"{mutant.case}, {mutant.sort}:",
-                *(text[n - 1].strip() for n in (mutant.line, *lines)),
-                sep="\n    ",
-            )
+            texts = (mutant.source.splitlines()[n - 1].strip() for n in (mutant.line, *lines))
+            print(f"{mutant.case}, {mutant.sort}:", *texts, sep="\n    ")
     for group in sorted(total):
-        kernels = "other kernels" if group[0] else "the book's kernels"
-        print(
-            f"{kernels}, {group[1]}: {found[group]} of {total[group]} ({found[group] / total[group]:.0%})"
-        )
+        print(f"{group}: {found[group]} of {total[group]} ({found[group] / total[group]:.0%})")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ KINDS: dict[str, Severity] = {
     "not-finite": "warning",
     "integer-overflow": "warning",
     "false-hint": "warning",
+    "pure-ptx": "warning",
     "tf32": "warning",
     "not-contiguous": "warning",
     "negative-step": "warning",

@@ -40,11 +40,16 @@ def addresses_of(tensor: torch.Tensor) -> Ints:
     return np.asarray(tensor.data_ptr() + offsets * tensor.element_size())
 
 
+def along(chosen: Mask, axis: int) -> Mask:
+    """For each position on one axis, whether any element there is chosen."""
+    return np.asarray(np.moveaxis(chosen, axis, 0).reshape(chosen.shape[axis], -1).any(1))
+
+
 def region(name: str, chosen: Mask) -> str:
     """Some of a tensor's elements: ``x[2, 0:64]``, or if they fill no box, ``9 in x[2, 0:64]``."""
     chosen, spans, boxed = np.atleast_1d(chosen), [], 1
     for axis, size in enumerate(chosen.shape):
-        hit = np.flatnonzero(np.moveaxis(chosen, axis, 0).reshape(size, -1).any(1))
+        hit = np.flatnonzero(along(chosen, axis))
         steps = set(np.diff(hit).tolist())
         step = steps.pop() if len(steps) == 1 and hit.size > 2 else 1
         span = range(hit[0], hit[-1] + 1, step)

@@ -85,7 +85,7 @@ class Attempt:
     winner: str | None  # the autotune configuration that was taken to have won; None tunes
     trace: Trace
     printed: str
-    # Compares an output with the model answer's, if they differ: by position, or None for the result.
+    # Compares the argument at a position, or for None the result, with the model answer's.
     compare: Callable[[int | None], Comparison | None]
 
     @property

@@ -618,6 +618,17 @@ def product(other, precision, cured):
 
 
 @triton.jit
+def store_by_ptx(y, PURE: tl.constexpr):
+    tl.inline_asm_elementwise("st.global.b32 [$1], 7;", "=r,l", [y], tl.int32, PURE, 1)
+
+
+@case("pure-ptx", "Pass is_pure=False")
+def pure_store(cured):
+    store_by_ptx[(1,)](y := ints(0), not cured)
+    return y, ints(7)
+
+
+@triton.jit
 def first_sum(x, y, n):
     i = tl.arange(0, 8)
     tl.store(y, tl.load(y) + tl.sum(tl.load(x + i, i < n, 0)))

@@ -14,7 +14,7 @@ from labkit.sim.comparing.patterns import writers_of
 from labkit.sim.flow.tracing import Flow
 from labkit.sim.internals.fake_gpu import unseen
 from labkit.sim.internals.interpreter.tape import COUNTS, SEEN, WEIGHT, Node, Signal
-from labkit.sim.memory import Index, Ints, Mask, addresses_of, region
+from labkit.sim.memory import Index, Ints, Mask, addresses_of, along, region
 
 Symptom = Literal["misplaced", "masked off", "dropped", "unread", "surplus", "twice"]
 
@@ -145,12 +145,8 @@ def _fault(
 
 def _strides(addresses: Ints, some: Mask, others: Mask) -> frozenset[int]:
     """In bytes, for the axes along which two sets of a tensor's elements differ."""
-    found = set()
-    for axis, size in enumerate(addresses.shape):
-        ours, theirs = (np.moveaxis(m, axis, 0).reshape(size, -1).any(1) for m in (some, others))
-        if (ours != theirs).any():
-            found.add(int(np.diff(addresses, axis=axis).flat[0]))
-    return frozenset(found)
+    axes = [axis for axis in range(some.ndim) if (along(some, axis) != along(others, axis)).any()]
+    return frozenset(int(np.diff(addresses, axis=axis).flat[0]) for axis in axes)
 
 
 def _are_multiples(ratios: Signal, among: Mask) -> Mask:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.memory import Ints, Mask, addresses_of, region
+from labkit.sim.memory import Ints, Mask, addresses_of, along, region
 from labkit.sim.record import LaunchRecord
 from labkit.sim.trace import Trace
 
@@ -65,7 +65,7 @@ def _periods(wrong: Mask) -> list[str]:
     """The axes along which the wrong elements come at the same places in every tile."""
     found = []
     for axis, size in enumerate(wrong.shape):
-        hit = np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1)
+        hit = along(wrong, axis)
         for period in (2**n for n in range(1, size.bit_length() - 1)):
             if not hit.all() and (hit[period:] == hit[:-period]).all():
                 places = region("", hit[:period]).strip("[]")

@@ -194,13 +194,10 @@ def _axes_served(runs: list[ProgramRun], accesses: list[Node]) -> dict[Site, set
     for run in runs:
         for access in {node.site: node for node in accesses if node in run.signals}.values():
             buffer, again = access.accesses[0].buffer, ProgramRun(run.launch, run.program, run.tape)
-            for step in upstream(access.operands[:1]):
-                if (
-                    step.op == "addptr"
-                    and step.data.item(0) >> TAG_SHIFT == buffer.pointer >> TAG_SHIFT
-                ):
-                    if offset := step.operands[1]:
-                        again.add(offset, np.eye(1, offset.data.size).repeat(3, 0))
+            for step in (each for each in upstream(access.operands[:1]) if each.op == "addptr"):
+                is_own = step.data.item(0) >> TAG_SHIFT == buffer.pointer >> TAG_SHIFT
+                if is_own and (offset := step.operands[1]):
+                    again.add(offset, np.eye(1, offset.data.size).repeat(3, 0))
             again.unwind(0)
             strides = sorted(s for s, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1)
             for node, signal in again.signals.items():

@@ -43,8 +43,8 @@ def tell(flow: Flow, heading: str) -> Story:
 def _lines(run: ProgramRun) -> list[str]:
     """A line that runs many times is shown once, with the values of its first and last runs."""
     runs_of: dict[Site, list[Node]] = defaultdict(list)
-    for site, nodes in groupby(run.tape, lambda node: node.site):
-        seen = [node for node in nodes if node in run.signals and node.op != "steer"]
+    for site, on_line in groupby(run.tape, lambda node: node.site):
+        seen = [node for node in on_line if node in run.signals and node.op != "steer"]
         memory = [node for node in seen if node.op == "store"]
         runs_of[site] += (memory or seen)[-1:]
     lines = []
@@ -71,5 +71,6 @@ def _values(run: ProgramRun, node: Node) -> str:
         if (lanes := seen.ravel()[lanes_of(access)]).any():
             touched = np.zeros(access.buffer.shape or 1, bool)
             touched[tuple(access.indices[:, lanes]) or 0] = True
-            return f"{region(access.argument, touched)} {'gets' if node.op == 'store' else 'is'} {text}"
+            verb = "gets" if node.op == "store" else "is"
+            return f"{region(access.argument, touched)} {verb} {text}"
     return f"masked off, so {text}" if node.accesses else text

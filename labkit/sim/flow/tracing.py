@@ -104,7 +104,7 @@ class Flow:
 
     def _add(self, tensor: torch.Tensor, addresses: Ints, signal: Signal) -> None:
         shadow, cells = self._cells(tensor, addresses)
-        np.add.at(shadow, (slice(None), cells), signal)
+        np.add.at(shadow.T, cells, signal.T)
 
     def _take(self, tensor: torch.Tensor, addresses: Ints, overwrites: bool) -> Signal:
         if tensor.untyped_storage().data_ptr() not in self._shadows:

@@ -113,7 +113,9 @@ class Machine:
         except Exception as error:  # one from inside a program is restated at the kernel's line
             if explained := explain(error):
                 # On a fake GPU the compiler has taken the kernel, so the fault is not the kernel's.
-                is_ours = isinstance(error, Unsupported) or self._host is not None
+                # But the interpreter asserts what the hardware demands, as of a descriptor.
+                compiles = self._host is not None and not isinstance(error, AssertionError)
+                is_ours = isinstance(error, Unsupported) or compiles
                 kind = "unsupported" if is_ours else "invalid-code"
                 raise self.fault(kind, *explained) from None
             raise

@@ -16,7 +16,7 @@ from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.functions import first_line
 from labkit.sim.internals.tensors import is_plain, tensors_in
-from labkit.sim.memory import Mask
+from labkit.sim.memory import Mask, along
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site, callers_site
 from labkit.sim.values.unwritten import Allocation, Unwritten, gaps
@@ -143,7 +143,7 @@ def _describe(gaps: Mask) -> str:
     """Such as "4 of 100 elements, [96:100]"."""
     gaps, spans, boxed = np.atleast_1d(gaps), [], 1
     for axis in range(gaps.ndim):
-        hit = np.flatnonzero(np.moveaxis(gaps, axis, 0).reshape(gaps.shape[axis], -1).any(1))
+        hit = np.flatnonzero(along(gaps, axis))
         spans.append(f"{hit[0]}:{hit[-1] + 1}")
         boxed *= int(hit[-1] + 1 - hit[0])
     count = int(gaps.sum())

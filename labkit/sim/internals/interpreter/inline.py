@@ -78,6 +78,12 @@ def inline_asm_elementwise(
     try:
         handles = [each.handle for each in inputs]
         call = _Call(_plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack))
+        if _plain(is_pure) and call.writes_memory:
+            interpreter_builder.machine.warn(
+                "pure-ptx",
+                "has inline PTX that writes memory, and calls it pure. The compiler drops such a "
+                "call if its result is unused, and may merge or move it. Pass is_pure=False.",
+            )
         results = call.run()
     except UnknownPtx as error:
         raise Unsupported(str(error)) from None
@@ -113,6 +119,10 @@ class _Call:
         self._elements, self._first = _dealt(self._layout, size, pack)
         runs = self._elements.shape[1:]
         self._threads = Threads(form.code, self._machine, runs, bool(self._layout), form.dtypes)
+
+    @property
+    def writes_memory(self) -> bool:
+        return any(each.name in ("st", "red", "atom") for each in self._form.code.statements)
 
     def run(self) -> list[Any]:
         form, threads = self._form, self._threads

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,9 @@ class RecordingBuilder(Builder):
 
     def _node_of(self, value: Any) -> Node | None:
         """A block that is no constant and has no node comes from an operation that is not taped."""
-        if getattr(value, "node", None) is None and type(value) is TensorHandle:
-            if value.data.size > 1 and (value.data != value.data.flat[0]).any():
-                self.record(value, "untraced", []).is_opaque = True
+        is_untaped = type(value) is TensorHandle and not hasattr(value, "node")
+        if is_untaped and (value.data != value.data.flat[0]).any() and value.data.size > 1:
+            self.record(value, "untraced", []).is_opaque = True
         return getattr(value, "node", None)
 
     def create_select(self, condition: Any, first: Any, second: Any) -> Any:
@@ -147,7 +148,7 @@ class RecordingBuilder(Builder):
             ]
 
         for position, result in enumerate(results):
-            node = self.record(result, how, blocks, lambda signal, i=position: pull(signal, i))
+            node = self.record(result, how, blocks, partial(pull, position=position))
             node.is_exact = how in ("sum", "extreme")
 
     def load(self, pointers: Any, mask: Any, other: Any, order: Any) -> Any:
@@ -215,7 +216,7 @@ def _slope(name: str, args: Sequence[Any], operand: int) -> Array | float:
     values = [*_handles(args)][operand].data.astype(np.float64)
     step = 1e-6 * np.maximum(abs(np.nan_to_num(values, posinf=0, neginf=0)), 1e-2)
     with suppress(TypeError, ValueError, RuntimeError):  # it works on bits
-        return (at(step) - at(-step)) / (2 * step)
+        return np.asarray((at(step) - at(-step)) / (2 * step))
     return 1.0
 
 
