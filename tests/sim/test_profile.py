@@ -59,6 +59,11 @@ def test_occupancy_is_the_drivers():
     assert limits == {"warps", "programs", "registers", "shared memory"}
 
 
+def test_a_t4_reserves_no_shared_memory_and_allocates_it_256_bytes_at_a_time():
+    kernel = SimpleNamespace(arch="sm_75", spills=0, registers=32, shared=4992)
+    assert occupancy(kernel, 1).programs_per_sm == 65536 // 5120
+
+
 def test_an_odd_copy_asks_for_more_sectors_than_it_touches(arch):
     launch = launch_of("copy, odd length")
     profile = launch.profile(arch)

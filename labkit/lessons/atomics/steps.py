@@ -9,7 +9,7 @@ import triton.language as tl
 import labkit.language as ll
 from labkit.sim import run_on
 
-TILE_M, TILE_N = 16, 64  # the position-bias table's tile
+TILE_N = 64  # the width of the position-bias table's tile
 
 
 @triton.jit
