@@ -326,7 +326,7 @@ def test_advice_follows_from_the_evidence():
         return basics.scale.check(edited(basics.scale.answer, old, new)).message
 
     assert "blocks overlap" in message("(0) * BLOCK", "(0)")
-    assert "mask switches it off" in message("), mask=i < n)", "), mask=i < n - 1)")
+    assert "with their mask off" in message("), mask=i < n)", "), mask=i < n - 1)")
     assert "tl.device_print" in message("    # The last", "    print(i)\n    #")
     assert "it printed:" in message(
         "    tl.store(out_ptr + i, a", "    tl.device_print('i', i); tl.store(out_ptr + i, 2"

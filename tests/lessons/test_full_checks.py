@@ -68,7 +68,7 @@ def test_the_key_is_read_from_a_launcher_that_wants_a_gpu_and_opens_a_simulation
 )
 def test_a_tensor_made_with_no_device_fails(name, old, new, argument):
     verdict = check(name, (old, new))
-    assert not verdict and f"{argument} is on the CPU" in verdict.message, verdict
+    assert not verdict and f"{argument} on the CPU" in verdict.message, verdict
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_transform_may_surround_a_call_that_it_does_not_touch(device):
 
 
 def test_opcheck_of_the_backward_operators(device):
-    """Each of the other twelve is checked with its operation."""
+    """Each of the other thirteen is checked with its operation."""
     x, weight, rows = (torch.randn(shape, device=device) for shape in ((5, 4), (4, 3), (3, 4)))
     state, index = torch.randn(2, 4, device=device), torch.tensor([1, 1, 0], device=device)
     for op, arguments in [
@@ -164,7 +164,7 @@ def test_opcheck_of_the_backward_operators(device):
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("labkit::")}
-    assert len(names) == 14
+    assert len(names) == 15
 
 
 def test_graphs_share_their_pinned_indices_up_to_a_limit(monkeypatch):
