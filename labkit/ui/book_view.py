@@ -48,10 +48,14 @@ class LabBookView(Live):
         )
         self._find.observe(lambda _: self.refresh(), "value")
         self._export = button("Export to HTML", self._export_beside_the_book)
+        self._other = widgets.Text(
+            description="another book", placeholder="server.jsonl", style=LABEL_STYLE
+        )
+        merging = row(self._other, button("Add its entries", self._merge))
         self._older, self._list = button("Show older entries", self._show_older), column()
-        self._heading, self._exported, self._problems = (widgets.HTML() for _ in range(3))
+        self._heading, self._outcome, self._problems = (widgets.HTML() for _ in range(3))
         bar = row(self._find, button("Read the file again", self.refresh), self._export)
-        top = self._heading, bar, self._exported, self._problems
+        top = self._heading, bar, merging, self._outcome, self._problems
         self.widget = column(*top, self._list, self._older).add_class("labkit-book")
         self.refresh()
         entries.watch(self._path, self.refresh)
@@ -94,11 +98,19 @@ class LabBookView(Live):
         return export.write(page, self._path, self.entries, problems, chart_html)
 
     def _export_beside_the_book(self) -> None:
-        self._exported.value = "<i>Drawing the charts…</i>"
+        self._outcome.value = "<i>Drawing the charts…</i>"
         try:
-            self._exported.value = as_text(self.export(self._path.with_suffix(".html")))
+            self._outcome.value = as_text(self.export(self._path.with_suffix(".html")))
         except (OSError, ValueError) as error:
-            self._exported.value = as_text(f"Not exported: {error}", error=True)
+            self._outcome.value = as_text(f"Not exported: {error}", error=True)
+
+    def _merge(self) -> None:
+        try:
+            if not (other := self._other.value.strip()):
+                raise ValueError("type the name of its file in the box first")
+            self._outcome.value = as_text(entries.merge(self._path, other))
+        except (OSError, ValueError) as error:
+            self._outcome.value = as_text(f"Nothing was added: {error}", error=True)
 
     def _show_older(self) -> None:
         self._most += _AT_A_TIME

@@ -113,7 +113,7 @@ def test_the_page_stands_alone_and_text_stays_text(path):
         file.write("torn")
     view = ui.LabBookView(path)
     view._export.click()
-    assert "Wrote 3 entries" in view._exported.value
+    assert "Wrote 3 entries" in view._outcome.value
     source = path.with_suffix(".html").read_text()
     page = Page(source)
     assert f"Prediction: {MARKUP}" in page.text and f"Note: {MARKUP}" in page.text
@@ -172,3 +172,27 @@ def test_any_run_that_can_be_read_can_be_drawn_at_a_sensible_size(name):
     for one, other in ((odd, []), (run(), odd)):
         picture = charts.run_chart(one, "labkit", against=other)
         assert matplotlib.image.imread(io.BytesIO(picture.png)).shape[0] < 2000
+
+
+def test_another_book_is_added_once_and_no_note_is_lost(path, tmp_path, capsys):
+    (other := tmp_path / "server.jsonl").write_text(RELEASED.read_text() + "damaged\n")
+    entries.add_words(other, entries.load(other).entries[0], "", "on the server")
+    entries.save(other, run(card="Server"), "", "new there")
+    mine, theirs, view = path.read_bytes(), other.read_bytes(), ui.LabBookView(path)
+    for name, words in [
+        ("", "type the name"),
+        (tmp_path / "typo", "No such file"),
+        (__file__, "not a lab book"),
+        (other, "1 new, and 1 added to"),
+        (other, "0 new, and 0 added to"),
+        (path, "0 new, and 0 added to"),
+    ]:
+        view._other.value = str(name)
+        view._merge()
+        assert words in view._outcome.value
+    notes = sorted(entry.note.rpartition("UTC: ")[2] for entry in view.entries)
+    assert notes == ["compile lost", "new there", "on the server"]
+    assert path.read_bytes().startswith(mine) and other.read_bytes() == theirs
+    assert cli.main(["bench", "--book", str(tmp_path / "first.jsonl"), "--add", str(other)]) == 0
+    printed = capsys.readouterr().out
+    assert "2 new" in printed and "line 5 skipped" in printed

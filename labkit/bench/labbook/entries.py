@@ -140,6 +140,21 @@ def add_words(path: str | os.PathLike[str], entry: Entry, prediction: str, note:
     _append(path, [dataclasses.replace(entry.first, **_now(prediction, note))])
 
 
+def merge(path: str | os.PathLike[str], other: str | os.PathLike[str]) -> str:
+    """Add what only the `other` book has, and say what that was. That book is not changed."""
+    records, problems = scan(other)
+    if problems and not records:
+        raise ValueError(problems[0])
+    have = scan(path)[0] if expanded(path).exists() else []
+    known = {_line_key(record) for record in have}
+    new = [record for record in records if _line_key(record) not in known]
+    _append(path, new)
+    changed = {_key(record) for record in new}
+    added = changed - {_key(record) for record in have}
+    summary = f"Entries from {other}: {len(added):,} new, and {len(changed - added):,} added to."
+    return "\n".join([summary, *problems])
+
+
 def watch(path: str | os.PathLike[str], method: Callable[[], None]) -> None:
     """Call `method` whenever this process saves an entry or words to that book."""
     _watchers.setdefault(expanded(path).absolute(), []).append(weakref.WeakMethod(method))
@@ -159,6 +174,10 @@ def _now(prediction: str, note: str) -> dict[str, Any]:
 
 def _key(record: Record) -> tuple[str, str, str]:
     return record.run, record.chapter, record.case
+
+
+def _line_key(record: Record) -> object:
+    return _key(record), _measurement(record), _words(record)
 
 
 def _words(record: Record) -> Words:
