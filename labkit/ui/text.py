@@ -106,4 +106,4 @@ def fails(kind: type[BaseException] = Exception, at: str = "") -> Iterator[None]
             raise
         print(description)
     else:
-        raise AssertionError(f"this cell is meant to fail with {kind.__name__}")
+        print("No error this time: what this cell was meant to show is mended.")

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import labkit
 from labkit.lessons.atomics import exercises, figures, inline, steps
-from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
+from tests.lessons.notebook_cells import check_solution, code_cells, kernel_in, same_kernel
 from tools.cells import defined, edited
 
 NOTEBOOK = "04_atomics"
@@ -260,3 +260,9 @@ def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it(cells):
     holders = len(inline.holders(cells["add_row_sums"]))
     assert holders > 1
     assert torch.equal(sums, holders * values[: 128 * 16].view(128, 16).sum(1).int())
+
+
+def test_the_first_attempt_does_not_compile():
+    kernel = kernel_in(NOTEBOOK, "bins_in_a_block")
+    with pytest.raises(triton.CompilationError):
+        labkit.compile(kernel, torch.zeros(4, dtype=torch.int64), torch.ones(4))

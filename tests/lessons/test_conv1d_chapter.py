@@ -9,10 +9,11 @@ import triton.language as tl
 
 import labkit
 import labkit.language as ll
-from labkit import bench, ui
+from labkit import bench
 from labkit.bench import report
 from labkit.lessons.conv1d import benchmarks, exercises, figures, steps
 from labkit.lessons.conv1d.explorer import explore_turning
+from labkit.ui.text import describe
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools.cells import defined, edited
 
@@ -140,8 +141,9 @@ def test_each_cure_uncovers_the_next_error(cells):
         ("tl.dot(w, window)", "tl.dot(w, ", "tl.dot(w[None, :], "),
         ("K >=", "tl.dot(w[None, :], window)", "tl.sum(w[:, None] * window, axis=0)"),
     ]:
-        with ui.fails(triton.CompilationError, at=error):
+        with pytest.raises(triton.CompilationError) as refusal:
             labkit.compile(kernel, *arguments)
+        assert error in describe(refusal.value)
         kernel = edited(kernel, old, new)
     assert labkit.compile(kernel, *arguments).registers
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit import ui
 from labkit.lessons.tuning import exercises, keys, nsight
 from tests.lessons.notebook_cells import check_solution, code_cells, same_kernel
 from tools import counter_cases, measure_counters
@@ -169,7 +168,7 @@ def test_the_explorer_shows_what_the_chapter_says(chapter):
 
     assert load(BLOCK_C=8).wanted == 0.5
     assert [load(BLOCK_R=4, num_warps=warps).vector_bytes for warps in (4, 1)] == [4, 16]
-    with ui.fails(labkit.OutOfBoundsError):
+    with pytest.raises(labkit.OutOfBoundsError):
         load(BLOCK_C=128)
 
 
@@ -194,3 +193,9 @@ def test_the_trials_add_up_on_a_gpu_unless_they_are_undone(chapter):
     assert (first > 2 * 64).all() and (second == 64).all()
     assert (chapter["keyed_on"]("bucket", "columns")(x) == 64).all()
     assert (exercises.column_magnitude.answer(x, 1.5) == 65.5).all()
+
+
+def test_the_first_bug_is_the_read_of_unwritten_memory(chapter):
+    with pytest.raises(labkit.KernelError) as error, labkit.check():
+        chapter["found"](torch.ones(256, 2, dtype=torch.float16, device="cuda"))
+    assert error.value.finding.kind == "unwritten-read"

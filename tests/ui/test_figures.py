@@ -111,8 +111,9 @@ def test_fails_lets_only_the_expected_error_through(capsys):
     assert "tl.arange(0, 3)[:, None]" in capsys.readouterr().out
     with pytest.raises(KeyError), ui.fails(at="power of 2"):
         raise KeyError
-    with pytest.raises(AssertionError, match="meant to fail"), ui.fails():
+    with ui.fails():
         pass
+    assert "mended" in capsys.readouterr().out
     with pytest.raises(ValueError, match="is not in the source"):
         edited(tiles, "nowhere", "")
 
