@@ -172,10 +172,12 @@ def good(x_ptr, n):
 )
 def test_a_mistake_is_named_by_the_compiler_and_by_the_simulator(old, new, words):
     kernel, x = edited(good, old, new), torch.zeros(4, 4, dtype=torch.int32)
-    with pytest.raises(triton.CompilationError) as refusal:
-        labkit.compile(kernel, x, 4)
     with pytest.raises(labkit.KernelError, match=words), labkit.simulate():
         kernel[(1,)](x, 4)
+    if new == "p.advance(" and triton.__version__.startswith("3.6."):
+        pytest.xfail("Triton 3.6's compiler overlooks must_use_result on a method")
+    with pytest.raises(triton.CompilationError) as refusal:
+        labkit.compile(kernel, x, 4)
     assert re.search(words, ui.text.describe(refusal.value))
 
 
