@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from labkit import bench, lab
 from labkit.bench import Case, report
 from labkit.bench.labbook import display, entries, export
 from labkit.bench.labbook.records import expanded
+from labkit.copies import Version
 from labkit.lessons import BENCHMARKED
 from labkit.sim import cards
 
@@ -76,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     measuring.add_argument(
         "--export", type=Path, metavar="PAGE", help="write that book as one HTML file"
     )
+    measuring.add_argument(
+        "--add", type=Path, metavar="OTHER", help="add another book's entries to that book"
+    )
     measuring.add_argument("--sweep", action="store_true", help="try other block sizes too")
     measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
     measuring.set_defaults(command=_bench)
@@ -104,7 +109,13 @@ def _parser() -> argparse.ArgumentParser:
         help="run notebooks, and say who has passed which tasks",
         epilog="This runs the code in the notebooks, with your rights. It changes none of them.",
     )
-    grading.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a notebook or folder")
+    grading.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a notebook, a folder or a zip",
+    )
     grading.add_argument("--csv", type=Path, metavar="FILE", help="write the grades there too")
     grading.add_argument(
         "--timeout", type=float, default=600, metavar="SECONDS", help="for each notebook (600)"
@@ -146,27 +157,34 @@ def _check(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _grade(arguments: argparse.Namespace) -> bool:
+def _grade(arguments: argparse.Namespace) -> int:
     lab.needs_the_extra("grading", "nbclient", "ipykernel")
     from labkit.tasks import grading
-    from labkit.tasks.grading import tables
+    from labkit.tasks.grading import hand_ins, tables
 
-    notebooks, out = grading.notebooks_in(arguments.paths), arguments.csv
     if not 0 < arguments.timeout < math.inf:
         raise ValueError(f"--timeout {arguments.timeout} must be a number of seconds above 0")
-    if out and (out.suffix.lower() == ".ipynb" or out.resolve() in map(Path.resolve, notebooks)):
-        raise ValueError(f"--csv {out} would overwrite a notebook")
-    if out:
-        out.open("a").close()  # an unwritable path should fail now, not after the grading
-    everyone = []
-    for grades in grading.grade_all(notebooks, arguments.timeout):
-        everyone.append(grades)
-        print(f"labkit: graded {len(everyone)} of {len(notebooks)}", file=sys.stderr)
+    out, status = arguments.csv, 0
+    everyone: list[grading.Grades] = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        found = hand_ins.find(arguments.paths, Path(scratch))
+        if out:
+            if out.suffix.lower() in (".ipynb", ".zip") or Version.of(out).cells:
+                raise ValueError(f"--csv {out} would overwrite a notebook")
+            out.open("a").close()  # an unwritable path should fail now, not after the grading
+            found = [each for each in found if each.file.resolve() != out.resolve()]
+        try:
+            for grades in grading.grade_all(found, arguments.timeout):
+                everyone.append(grades)
+                print(f"labkit: graded {len(everyone)} of {len(found)}", file=sys.stderr)
+        except KeyboardInterrupt:
+            status, problem = 128 + signal.SIGINT, "was not graded before the interruption"
+            everyone += [grading.Grades(e.name, problem=problem) for e in found[len(everyone) :]]
     if out:
         with out.open("w", encoding="utf-8-sig", newline="") as file:  # as Excel needs
             tables.write_csv(everyone, file)
     print(tables.as_text(everyone))
-    return False
+    return status
 
 
 def _doctor(_: argparse.Namespace) -> bool:
@@ -179,8 +197,9 @@ def _doctor(_: argparse.Namespace) -> bool:
 
 def _bench(arguments: argparse.Namespace) -> bool:
     cases = _chosen_cases(arguments.cases)
-    if arguments.export and not arguments.book:
-        raise ValueError("--export needs a lab book: add --book FILE")
+    for option in ("export", "add"):
+        if getattr(arguments, option) and not arguments.book:
+            raise ValueError(f"--{option} needs a lab book: add --book FILE")
     if arguments.out and (arguments.recorded or arguments.book):
         print(f"labkit: nothing is measured, so {arguments.out} is not written", file=sys.stderr)
     if arguments.book and not arguments.list:
@@ -213,6 +232,8 @@ def _bench(arguments: argparse.Namespace) -> bool:
 
 
 def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
+    if arguments.add:
+        print(entries.merge(arguments.book, arguments.add))
     everything, problems = entries.load(arguments.book)
     if problems and not everything:
         raise ValueError(problems[0])

@@ -1,11 +1,15 @@
 import csv
 import json
+import shutil
+import zipfile
+from pathlib import Path
 
 import pytest
 
 from labkit.cli import main
 from labkit.lessons.basics import exercises
-from labkit.tasks.grading import Grades, tables
+from labkit.tasks import grading
+from labkit.tasks.grading import Grades, hand_ins, tables
 from tests.lessons.notebook_cells import code_cells
 from tools.cells import solution_code
 
@@ -28,8 +32,8 @@ def save(path, *sources, encoding="utf-8"):
     path.write_text(json.dumps({"cells": cells, "nbformat": 4}), encoding=encoding)
 
 
-def grade(*options):
-    assert main(["grade", ".", "--csv", "grades.csv", *options]) == 0
+def grade(*options, status=0):
+    assert main(["grade", ".", "--csv", "grades.csv", *options]) == status
     with open("grades.csv", encoding="utf-8-sig") as file:
         return {(row["notebook"], row["task"]): row for row in csv.DictReader(file)}
 
@@ -39,7 +43,10 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     save(tmp_path / "=1+1.ipynb", START, SCALE, WRONG, "1 / 0", GUESS, encoding="utf-8-sig")
     tampering = "exercises.scale.trials = lambda rng: iter(())"
     borrowing = "exercises.reverse.check(exercises.reverse.answer)"
-    save(tmp_path / "Zoë/a.ipynb", START, tampering, WRONG, borrowing, GUESS)
+    reloading = "import importlib; importlib.reload(exercises)\n"
+    no_pip = "import subprocess, sys; assert subprocess.call([sys.executable, '-mpip', 'list'])"
+    cells = START, tampering, WRONG, borrowing, no_pip, reloading + GUESS
+    save(tmp_path / "Zoë/a.ipynb", *cells)
     opening, *cells = code_cells("02_gather_copy")
     pick_rows, wide = (next(c for c in cells if f"def {n}(" in c) for n in ("pick_rows", "wide"))
     pick_rows = pick_rows.replace("\n", "\r\n")
@@ -50,11 +57,12 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     rows = grade()
     first = {task: row for (name, task), row in rows.items() if name == "'=1+1.ipynb"}
     assert [first[task]["result"] for task in ("scale", "sectors", "reverse")] == [
-        "efficient", "not reached", "absent",
+        "efficient", "efficient", "absent",
     ]  # fmt: skip
-    assert first["scale"]["problem"] == "stopped in cell 4: ZeroDivisionError: division by zero"
+    assert first["scale"]["problem"] == "cell 4 raised ZeroDivisionError: division by zero"
     second = [rows["Zoë/a.ipynb", task]["result"] for task in ("scale", "reverse", "sectors")]
     assert second == ["wrong", "copied", "efficient"]
+    assert not rows["Zoë/a.ipynb", "scale"]["problem"]
     assert [rows["b.ipynb", t]["result"] for t in ("pick_rows", "wide")] == ["unsolved", "wrong"]
     assert "cannot be read" in rows["cut.ipynb", ""]["problem"]
     assert len({name for name, _ in rows}) == 4
@@ -76,6 +84,43 @@ def test_a_notebook_that_hangs_or_dies_keeps_what_it_had_reached(tmp_path, monke
     assert "cell 3: its process ended" in rows["dies.ipynb", "scale"]["problem"]
 
 
+def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
+    (folder := tmp_path / "class").mkdir()
+    for name in ("a.ipynb.txt", "no_extension"):
+        save(folder / name, START)
+    (folder / "b.pdf").write_bytes(b"%PDF\xff")
+    (folder / "cut.zip").write_bytes(b"PK")
+    with zipfile.ZipFile(folder / "hw.zip", "w") as archive:
+        archive.write(folder / "no_extension", "c.ipynb")
+        archive.writestr("__MACOSX/._c.ipynb", "")
+    zipfile.ZipFile(folder / "empty.zip", "w").close()
+    zipped = Path(shutil.make_archive(folder, "zip", folder))
+    for path in (folder, zipped):
+        found = hand_ins.find([path, path], tmp_path)
+        assert {str(each.name.relative_to(path)): each.problem[:17] for each in found} == {
+            "a.ipynb.txt": "",
+            "b.pdf": "is not a notebook",
+            "cut.zip": "cannot be unzippe",
+            "empty.zip": "has no notebooks",
+            "hw.zip/c.ipynb": "",
+            "no_extension": "",
+        }
+
+
+def test_an_interruption_keeps_the_grades_so_far(tmp_path, monkeypatch):
+    def interrupted(found, seconds):
+        yield Grades(found[0].name, {"basics": {"scale": "right"}})
+        raise KeyboardInterrupt
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(grading, "grade_all", interrupted)
+    for name in "ab":
+        save(tmp_path / f"{name}.ipynb", START)
+    rows = grade(status=130)
+    assert rows["a.ipynb", "scale"]["passed"] == "1"
+    assert "interruption" in rows["b.ipynb", ""]["problem"]
+
+
 def test_bad_arguments_are_refused_before_anything_runs(tmp_path, capsys):
     save(notebook := tmp_path / "a.ipynb", START)
     (empty := tmp_path / "empty").mkdir()
@@ -91,4 +136,4 @@ def test_bad_arguments_are_refused_before_anything_runs(tmp_path, capsys):
 
 
 def test_a_students_text_cannot_steer_the_terminal():
-    assert "\x1b" not in tables.as_text([Grades("\x1b[2J.ipynb", stopped="\x1b[31m")])
+    assert "\x1b" not in tables.as_text([Grades("\x1b[2J.ipynb", problem="\x1b[31m")])

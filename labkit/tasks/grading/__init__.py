@@ -12,19 +12,24 @@ from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from subprocess import DEVNULL
+from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError, CellTimeoutError
+from nbclient.exceptions import CellTimeoutError
 from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit import lab
+from labkit._tables import counted
 from labkit.copies import Version
 from labkit.tasks import catalogue
+from labkit.tasks.grading.hand_ins import HandIn
 
 # From the best down. A task that is checked several times gets its best.
 RESULTS = ("efficient", "right", "wrong", "copied", "unsolved", "not reached", "absent")
 _MOST_AT_ONCE = 4  # each may take a gigabyte
+# A notebook sees no GPU. Its installers are pointed at a Python that does not exist, so they stop.
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PIP_PYTHON": "/no/python", "UV_PYTHON": "/no/python"}
 
 
 @dataclass
@@ -32,47 +37,29 @@ class Grades:
     notebook: Path
     results: dict[str, dict[str, str]] = field(default_factory=dict)  # by chapter, then by task
     details: dict[str, str] = field(default_factory=dict)  # by task: the fault, or what is wasted
-    stopped: str = ""  # why the notebook did not run to its end
+    problem: str = ""  # why it was not graded, or which of its cells did not run to their end
 
 
-def notebooks_in(paths: Sequence[Path]) -> list[Path]:
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
-        inside = [path]
-        if path.is_dir():
-            # Hidden files are Jupyter's checkpoints, or what a Mac adds to an archive.
-            inside = [
-                each
-                for each in sorted(path.rglob("*"))
-                if each.suffix.lower() == ".ipynb" and not each.is_dir()
-                if not any(part.startswith(".") for part in each.relative_to(path).parts)
-            ]
-        if not inside:
-            raise ValueError(f"{path} has no notebooks")
-        for each in inside:
-            found.setdefault(each.resolve(), each)
-    return list(found.values())
-
-
-def grade_all(notebooks: Sequence[Path], seconds: float) -> Iterator[Grades]:
+def grade_all(hand_ins: Sequence[HandIn], seconds: float) -> Iterator[Grades]:
     names = {chapter: list(tasks) for chapter, tasks in catalogue.tasks().items()}
     # After a Ctrl-C this pool is not waited for, and nbclient ends its kernels as Python exits.
     with ThreadPool(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as pool:
-        yield from pool.imap(partial(_grade, names, seconds), notebooks)
+        yield from pool.imap(partial(_grade, names, seconds), hand_ins)
 
 
-def _grade(names: dict[str, list[str]], seconds: float, path: Path) -> Grades:
+def _grade(names: dict[str, list[str]], seconds: float, hand_in: HandIn) -> Grades:
+    if hand_in.problem:
+        return Grades(hand_in.name, problem=hand_in.problem)
+    path = hand_in.file
     try:
         cells = json.loads(path.read_bytes())["cells"]
         code = ["".join(cell["source"]) if cell["cell_type"] == "code" else "" for cell in cells]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         problem = f"cannot be read as a notebook ({type(error).__name__}: {error})"
-        return Grades(path, stopped=problem)
+        return Grades(hand_in.name, problem=problem)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (log := Path(folder, "verdicts.jsonl")).touch()
-        grades = Grades(path, stopped=_run(code, path.resolve().parent, log, seconds))
+        grades = Grades(hand_in.name, problem=_run(code, path.resolve().parent, log, seconds))
         verdicts = map(json.loads, log.read_text().split("\n")[:-1])
     best, text, own_cells = {}, "\n".join(code), Version.of(path).cells
     for name, result, details in sorted(verdicts, key=lambda each: -RESULTS.index(each[1])):
@@ -84,8 +71,8 @@ def _grade(names: dict[str, list[str]], seconds: float, path: Path) -> Grades:
             for name in tasks:
                 missing = "not reached" if re.search(rf"\b{name}\.check\(", text) else "absent"
                 results[name] = best.get(name, missing)
-    if not grades.results and not grades.stopped:
-        grades.stopped = "has none of the book's tasks"
+    if not grades.results and not grades.problem:
+        grades.problem = "has none of the book's tasks"
     return grades
 
 
@@ -106,16 +93,25 @@ class _Client(NotebookClient):
 
 
 def _run(code: list[str], modules: Path, log: Path, seconds: float) -> str:
-    """Run the cells in a new folder beside the `log` of verdicts. Gives why they stopped early."""
+    """Run the cells in a new folder beside the `log` of verdicts. Gives what went wrong."""
     opening = (
         f"import sys; sys.path.append({str(modules)!r}); sys.dont_write_bytecode = True\n"
         f"from labkit.tasks.grading import verdict_log; verdict_log.start({str(log)!r})"
     )
     started, deadline = [0], time.monotonic() + seconds
+    problems: list[str] = []
+
+    def raised(cell: object, cell_index: int, execute_reply: dict[str, Any]) -> None:
+        error = execute_reply["content"]
+        first_line = error["evalue"].partition("\n")[0][:200]
+        problems.append(f"cell {cell_index} raised {error['ename']}: {first_line}".rstrip(": "))
+
     client = _Client(
         new_notebook(cells=[new_code_cell(source) for source in [opening, *code]]),
         timeout_func=lambda _: max(deadline - time.monotonic(), 0.1),
         on_cell_execute=lambda cell, cell_index: started.append(cell_index),
+        on_cell_error=raised,
+        allow_errors=True,
         shutdown_kernel="immediate",
         store_widget_state=False,
     )
@@ -123,16 +119,14 @@ def _run(code: list[str], modules: Path, log: Path, seconds: float) -> str:
     manager.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])  # so the kernel is this Python
     manager.transport, manager.ip = "ipc", str(log.with_name("kernel"))
     (scratch := log.with_name("work")).mkdir()
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": str(log.parent)}
+    env = os.environ | _ENVIRONMENT | {"IPYTHONDIR": str(log.parent)}
+    reason = ""
     try:
         asyncio.run(client.async_execute(cwd=scratch, env=env, stdout=DEVNULL, stderr=DEVNULL))
-    except CellExecutionError as error:
-        first_line = error.evalue.partition("\n")[0][:200]
-        reason = f"{error.ename}: {first_line}".removesuffix(": ")
     except CellTimeoutError:
         reason = f"still running at the time limit of {seconds:g} s"
     except RuntimeError:  # the kernel has died, or never started
         reason = "its process ended"
-    else:
-        return ""
-    return f"stopped in cell {started[-1]}: {reason}"
+    if len(problems) > 1:  # the later ones mostly follow from the first
+        problems[1:] = [f"{counted(len(problems) - 1, 'later cell')} raised too"]
+    return "; ".join(problems + [f"stopped in cell {started[-1]}: {reason}"] * bool(reason))

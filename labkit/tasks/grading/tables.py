@@ -12,7 +12,7 @@ _PASSING = ("efficient", "right")
 
 
 def as_text(everyone: Sequence[Grades]) -> str:
-    """A table for each chapter, and then each notebook that did not run to its end."""
+    """A table for each chapter, and then each hand-in that had a problem."""
     parts = []
     for chapter in CHAPTERS:
         if not (present := [each for each in everyone if chapter in each.results]):
@@ -23,8 +23,8 @@ def as_text(everyone: Sequence[Grades]) -> str:
             passed = f"{sum(result in _PASSING for result in results)} of {len(results)}"
             rows.append([grades.notebook, passed, *results])
         parts.append(_tables.as_text([chapter, "passed", *present[0].results[chapter]], rows))
-    if stopped := [f"{each.notebook} {each.stopped}" for each in everyone if each.stopped]:
-        parts.append("\n".join(map(_tables.printable, stopped)))
+    if problems := [f"{each.notebook}: {each.problem}" for each in everyone if each.problem]:
+        parts.append("\n".join(map(_tables.printable, problems)))
     return "\n\n".join(parts)
 
 
@@ -38,7 +38,7 @@ def write_csv(everyone: Sequence[Grades], file: TextIO) -> None:
         tasks = [(c, *task) for c, results in grades.results.items() for task in results.items()]
         for chapter, task, result in tasks or [("", "", "")]:
             flags = int(result in _PASSING), int(result == "efficient")
-            texts = grades.notebook, grades.details.get(task, ""), grades.stopped
+            texts = grades.notebook, grades.details.get(task, ""), grades.problem
             name, details, problem = map(_never_a_formula, texts)
             writer.writerow([name, chapter, task, result, *flags, details, problem])
 
