@@ -209,6 +209,26 @@ class Product(torch.autograd.Function):
         return copying("")(gradient * b), copying(ctx.how)(gradient * a), None
 
 
+@triton.jit
+def short_argmax(x_ptr, out_ptr):
+    i = tl.arange(0, 32)
+    x = tl.load(x_ptr + i, mask=i < 21, other=-1e9)
+    tl.store(out_ptr, tl.argmax(x, 0))
+
+
+@pytest.mark.parametrize("largest", range(21, 30, 2))
+def test_an_argmax_that_misses_its_winner_is_followed_to_the_mask(largest):
+    def launch(x):
+        short_argmax[(1,)](x, out := x.new_empty(1, dtype=torch.int64))
+        return out
+
+    x = torch.randn(30, generator=torch.Generator().manual_seed(largest))
+    x[largest] = 4
+    result = labkit.compare(launch, lambda x: x.argmax(0, keepdim=True), x)
+    assert not result and "with their mask off" in repr(result)
+    assert any("i < 21" in site.text for site in result.suspects[:2])
+
+
 def test_gradients_are_compared_and_the_wrong_one_is_named():
     inputs = torch.randn(2, 6, 6)
     assert labkit.compare(lambda a, b: Product.apply(a, b, ""), torch.mul, *inputs, backward=True)

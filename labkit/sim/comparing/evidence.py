@@ -90,7 +90,7 @@ def _weigh(evidence: Evidence, needed: dict[str, needs.Need]) -> None:
         at = addresses_of(inputs[name])
         if fault := _fault(name, need, signals[name], floor, flow, at, loads):
             faults[name] = fault
-        elif flow.is_complete and (signals[name][SEEN] > 0).any():
+        elif flow.is_complete and (need.elements & (signals[name][SEEN] > 0)).any():
             evidence.sound.append(name)
     rank = min((fault.rank for fault in faults.values()), default=math.inf)
     if rank > 0:
@@ -112,8 +112,8 @@ def _fault(
     missing = needed & ~seen & flow.is_complete
     # Perturbing may miss what an element needs, so then a surplus counts only beside a lack.
     surplus = seen & missing.any() if theirs is None else (abs(ours) > 10 * floor) & flow.is_exact
-    surplus = surplus & ~need.elements
     ratios, both = np.ones(needed.shape), needed & seen
+    surplus = surplus & ~need.elements & (not (need.is_partial and both.any()))
     if theirs is not None and flow.is_exact and flow.is_complete:
         ratios = np.where(both, ours / np.where(needed, theirs, 1), 1)
     twice = both & _are_multiples(ratios, both)

@@ -22,6 +22,7 @@ _MOST_CALLS = 600  # of the reference, for all the inputs that have no gradient
 class Need(NamedTuple):
     elements: Mask
     weights: Array | None = None  # the result's derivative by each, where it has one
+    is_partial: bool = False  # a float can matter and yet be changed to no effect, as in an argmax
 
 
 def of(reference: Call, key: str, index: Index) -> dict[str, Need]:
@@ -72,16 +73,18 @@ def _by_perturbing(reference: Call, key: str, index: Index, names: list[str]) ->
     """Change half of an input, and then half of each half that makes a difference, and so on."""
     calls, found = itertools.count(), {}
 
-    def result_with(name: str, start: int, stop: int) -> Tensor:
+    def result_with(name: str, start: int, stop: int, reverses: bool = False) -> Tensor:
         def change(each: str, tensor: Tensor) -> Tensor:
-            return _changed(tensor, start, stop) if each == name else tensor
+            return _changed(tensor, start, stop, reverses) if each == name else tensor
 
         return reference.results_for(reference.copies(change))[key][index].detach().cpu()
 
     def search(name: str, start: int, stop: int, before: Tensor) -> list[int]:
         if next(calls) > _MOST_CALLS:
             raise TimeoutError
-        if start == stop or not absolute_errors(result_with(name, start, stop), before):
+        ways = (False, True) if reference.tensors[name].is_floating_point() else (False,)
+        results = (result_with(name, start, stop, reverses) for reverses in ways)
+        if start == stop or not any(absolute_errors(result, before) for result in results):
             return []
         if stop - start == 1:
             return [start]
@@ -92,15 +95,18 @@ def _by_perturbing(reference: Call, key: str, index: Index, names: list[str]) ->
         tensor = reference.tensors[name]
         whole = lambda n=name, t=tensor: search(n, 0, t.numel(), result_with(n, 0, 0))  # noqa: E731
         if (needed := run(whole, **reference.options).result) is not None:
-            found[name] = Need(np.isin(np.arange(tensor.numel()), needed).reshape(tensor.shape))
+            elements = np.isin(np.arange(tensor.numel()), needed).reshape(tensor.shape)
+            found[name] = Need(elements, is_partial=tensor.is_floating_point())
     return found
 
 
-def _changed(tensor: Tensor, start: int, stop: int) -> Tensor:
+def _changed(tensor: Tensor, start: int, stop: int, reverses: bool) -> Tensor:
     """Some elements get another value. An integer may be an index, so it stays within the range."""
     changed = tensor.contiguous().clone()
     part = changed.view(-1)[start:stop]
-    if tensor.is_floating_point():
+    if reverses:  # the large become small, which an argmax notices where it may not notice a rise
+        part.copy_(part.double().sign() / (part.double().abs() + 0.5))
+    elif tensor.is_floating_point():
         part.copy_(part.double() * 1.37 + 3 + torch.arange(start, stop) % 7 / 8)
     else:
         values = tensor.long()
