@@ -58,6 +58,7 @@ ALLOWED = {
     "record_stream": lambda: ones(3).record_stream(torch.cuda.Stream()),
     "histc": lambda: torch.histc(ones(3, dtype=torch.int32), 2, 0, 2).is_floating_point(),
     "out_dtype": lambda: torch.mm(x := ones(2, 2).half(), x, out_dtype=torch.float32).dtype,
+    "bmm": lambda: ones(2, 3, 4) @ ones(2, 4, 3) + torch.bmm(ones(2, 3, 1), ones(2, 1, 3)),
     "half fft": lambda: torch.fft.irfft(torch.fft.rfft(ones(8).half())).dtype,
 }
 

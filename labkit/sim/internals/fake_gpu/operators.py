@@ -40,11 +40,17 @@ def python_body(operator: Any, on_gpu: bool) -> DispatchKey | None:
     def has(key: str) -> bool:
         return f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls
 
-    if on_gpu and has("CUDA"):
+    if on_gpu and has("CUDA") and (custom(operator) or not _cuda_body_is_pytorchs(operator)):
         return DispatchKey.CUDA
     if custom(operator) and (has("CPU") or has("CompositeExplicitAutograd")):
         return DispatchKey.CPU
     return None
+
+
+def _cuda_body_is_pytorchs(operator: Any) -> bool:
+    """Newer PyTorch has Python bodies of its own, as for `bmm`, which call on to real CUDA code."""
+    registrations = torch._C._dispatch_dump(operator.name())
+    return f"\nCUDA: registered at {torch.__path__[0]}/" in registrations
 
 
 def keep_composites_whole() -> None:
