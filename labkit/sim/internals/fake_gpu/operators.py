@@ -50,7 +50,7 @@ def python_body(operator: Any, on_gpu: bool) -> DispatchKey | None:
 def _cuda_body_is_pytorchs(operator: Any) -> bool:
     """Newer PyTorch has Python bodies of its own, as for `bmm`, which call on to real CUDA code."""
     registrations = torch._C._dispatch_dump(operator.name())
-    return f"\nCUDA: registered at {torch.__path__[0]}/" in registrations
+    return f"\nCUDA: registered at {torch.__path__[0]}/_native/" in registrations
 
 
 def keep_composites_whole() -> None:
