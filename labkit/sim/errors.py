@@ -1,10 +1,12 @@
 """The exceptions and the warning in which a finding reaches a program."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import triton
 
 from labkit.sim.findings import Finding
+from labkit.sim.memory import Index
 from labkit.sim.source import Site
 
 
@@ -19,12 +21,21 @@ class KernelError(Exception):
         finding: All that is known of it, if it comes from a launch.
     """
 
-    def __init__(self, message: str, finding: Finding | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        argument: str | None = None,
+        index: Index | None = None,
+        programs: Iterable[int] = (),
+        site: Site | None = None,
+        finding: Finding | None = None,
+    ) -> None:
         Exception.__init__(self, message)  # some subclasses are Triton's too, with other arguments
-        self.argument = finding.argument if finding else None
-        self.index = finding.index if finding else None
-        self.programs = finding.programs if finding else ()
-        self.site = finding.site if finding else None
+        self.argument = argument
+        self.index = index
+        self.programs = tuple(programs)
+        self.site = site
         self.finding = finding
 
     def __str__(self) -> str:
@@ -91,4 +102,11 @@ _BY_KIND = {
 
 
 def error_for(finding: Finding) -> KernelError:
-    return _BY_KIND.get(finding.kind, KernelError)(finding.message, finding)
+    return _BY_KIND.get(finding.kind, KernelError)(
+        finding.message,
+        argument=finding.argument,
+        index=finding.index,
+        programs=finding.programs,
+        site=finding.site,
+        finding=finding,
+    )
