@@ -49,7 +49,7 @@ class LabBookView(Live):
         self._find.observe(lambda _: self.refresh(), "value")
         self._export = button("Export to HTML", self._export_beside_the_book)
         self._other = widgets.Text(
-            description="another book", placeholder="server.jsonl", style=LABEL_STYLE
+            description="other book", placeholder="server.jsonl", style=LABEL_STYLE
         )
         merging = row(self._other, button("Add its entries", self._merge))
         self._older, self._list = button("Show older entries", self._show_older), column()
