@@ -169,7 +169,8 @@ def _grade(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         found = hand_ins.find(arguments.paths, Path(scratch))
         if out:
-            if out.suffix.lower() in (".ipynb", ".zip") or Version.of(out).cells:
+            is_handed_in = out.is_file() and out.resolve() in map(Path.resolve, arguments.paths)
+            if is_handed_in or out.suffix.lower() in (".ipynb", ".zip") or Version.of(out).cells:
                 raise ValueError(f"--csv {out} would overwrite a notebook")
             out.open("a").close()  # an unwritable path should fail now, not after the grading
             found = [each for each in found if each.file.resolve() != out.resolve()]

@@ -124,10 +124,12 @@ def test_an_interruption_keeps_the_grades_so_far(tmp_path, monkeypatch):
 def test_bad_arguments_are_refused_before_anything_runs(tmp_path, capsys):
     save(notebook := tmp_path / "a.ipynb", START)
     (empty := tmp_path / "empty").mkdir()
+    (damaged := tmp_path / "b.ipynb.txt").write_text('{"cells": [')
     for arguments, problem in [
         ([tmp_path / "none"], "does not exist"),
         ([empty], "has no notebooks"),
         ([notebook, "--csv", notebook], "overwrite a notebook"),
+        ([damaged, "--csv", damaged], "overwrite a notebook"),
         ([notebook, "--csv", empty], "directory"),
         ([notebook, "--timeout", "0"], "above 0"),
     ]:
