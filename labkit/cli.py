@@ -5,16 +5,18 @@ import importlib
 import itertools
 import math
 import os
+import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from labkit import bench, lab
-from labkit.bench import Case, report
+from labkit.bench import Case, report, workers
 from labkit.bench.labbook import display, entries, export
 from labkit.bench.labbook.records import expanded
 from labkit.copies import Version
@@ -22,10 +24,13 @@ from labkit.lessons import BENCHMARKED
 from labkit.sim import cards
 
 
-def all_cases() -> dict[str, Case]:
-    names = [*(f"lessons.{chapter}.benchmarks" for chapter in BENCHMARKED), "bench.suites.shapes"]
-    modules = (importlib.import_module(f"labkit.{name}") for name in names)
-    return {f"{case.chapter}/{case.name}": case for module in modules for case in module.CASES}
+def all_cases(seed: int | None = None) -> dict[str, Case]:
+    """`seed` picks the random shapes. With none, they are those of the shipped recording."""
+    from labkit.bench.suites import draw, shapes
+
+    modules = (importlib.import_module(f"labkit.lessons.{name}.benchmarks") for name in BENCHMARKED)
+    cases = [case for module in (*modules, shapes) for case in module.CASES] + draw.cases(seed)
+    return {f"{case.chapter}/{case.name}": case for case in cases}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -82,6 +87,10 @@ def _parser() -> argparse.ArgumentParser:
         "--add", type=Path, metavar="OTHER", help="add another book's entries to that book"
     )
     measuring.add_argument("--sweep", action="store_true", help="try other block sizes too")
+    measuring.add_argument("--seed", type=int, help="picks the random shapes of `draw`")
+    measuring.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="compile in so many processes first"
+    )
     measuring.add_argument("--out", type=Path, metavar="FILE", help="append to this lab book")
     measuring.set_defaults(command=_bench)
 
@@ -184,7 +193,7 @@ def _grade(arguments: argparse.Namespace) -> int:
     if out:
         with out.open("w", encoding="utf-8-sig", newline="") as file:  # as Excel needs
             tables.write_csv(everyone, file)
-    print(tables.as_text(everyone))
+    print(tables.as_text(everyone, shutil.get_terminal_size().columns))
     return status
 
 
@@ -197,7 +206,11 @@ def _doctor(_: argparse.Namespace) -> bool:
 
 
 def _bench(arguments: argparse.Namespace) -> bool:
-    cases = _chosen_cases(arguments.cases)
+    cases = _chosen_cases(arguments.cases, arguments.seed)
+    if arguments.jobs < 1:
+        raise ValueError(f"--jobs {arguments.jobs} must be at least 1")
+    if arguments.recorded and arguments.seed is not None:
+        raise ValueError("--recorded shows the one draw that ships with labkit; leave out --seed")
     for option in ("export", "add"):
         if getattr(arguments, option) and not arguments.book:
             raise ValueError(f"--{option} needs a lab book: add --book FILE")
@@ -216,12 +229,17 @@ def _bench(arguments: argparse.Namespace) -> bool:
     if out:
         bench.append(out, [])  # an unwritable path should fail now, not after the measuring
     broken = False
-    for name, case in cases.items():
-        if arguments.recorded:
-            run = report.latest(bench.recordings(case.chapter)).get(case.name, [])
-            records = iter(run if arguments.sweep else report.best(run))
-        else:
-            records = bench.measure(case, sweep=arguments.sweep)
+    runs: Iterator[Iterable[bench.Record]]
+    if arguments.recorded:
+        shipped = (
+            report.latest(bench.recordings(c.chapter)).get(c.name, []) for c in cases.values()
+        )
+        runs = (run if arguments.sweep else report.best(run) for run in shipped)
+    else:
+        chosen = partial(_chosen_cases, arguments.cases, arguments.seed)
+        runs = workers.measure_all(chosen, arguments.jobs, arguments.sweep)
+    for (name, case), run in zip(cases.items(), runs, strict=True):
+        records = iter(run)
         first = list(itertools.islice(records, 1))  # its title has the size that fits this GPU
         print(f"\n{name}: {(first[0] if first else case).title}")
         for record in itertools.chain(first, records):
@@ -255,9 +273,9 @@ def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
         print(f"{arguments.book} has no runs{' of those cases' if wanted else ''}")
 
 
-def _chosen_cases(wanted: Sequence[str]) -> dict[str, Case]:
+def _chosen_cases(wanted: Sequence[str], seed: int | None) -> dict[str, Case]:
     """In the order asked for. All of them, if none is."""
-    known = all_cases()
+    known = all_cases(seed)
     named = {n: case for word in wanted for n, case in known.items() if word in (n, case.chapter)}
     return named if wanted else known
 

@@ -4,25 +4,21 @@ python -m tools.record_sweeps [--out FILE] [--jobs N]
 """
 
 import argparse
-import contextlib
 import importlib
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from labkit import bench
-from labkit.bench import report
+from labkit.bench import report, workers
 from labkit.bench.labbook.records import RECORDINGS
 from labkit.bench.sweep import Setting, Sweep
 from labkit.lessons import BENCHMARKED
 
 SWEEPS = [importlib.import_module(f"labkit.lessons.{name}.sweep").SWEEP for name in BENCHMARKED]
-SETTINGS = [(sweep, s) for sweep in SWEEPS for s in sweep.settings() if sweep.runs(s)]
 
 
 def cases(sweep: Sweep) -> list[bench.Case]:
@@ -50,31 +46,20 @@ def cases(sweep: Sweep) -> list[bench.Case]:
 CASES = [case for sweep in SWEEPS for case in cases(sweep)]
 
 
-def launch_once(number: int) -> None:
-    """This leaves the setting's kernels in Triton's cache on disk, which all processes share."""
-    sweep, setting = SETTINGS[number]
-    with contextlib.suppress(Exception):  # the measurement meets it again, and records it
-        sweep.launcher(*sweep.arguments(torch.device("cuda"), setting), **sweep.options(setting))
-        torch.cuda.synchronize()
-    torch.cuda.empty_cache()
+def named_cases() -> dict[str, bench.Case]:
+    return {case.name: case for case in CASES}
 
 
-def compile_all(jobs: int) -> None:
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(launch_once, range(len(SETTINGS))))
-
-
-def record(out: Path) -> int:
+def record(out: Path, jobs: int) -> int:
     """Gives the number of measurements that got no time."""
     out.write_bytes(b"")
     untimed = 0
-    for case in CASES:
-        run = list(bench.measure(case, sweep=True))
+    for run in map(list, workers.measure_all(named_cases, jobs, sweep=True)):
         bench.append(out, run)
-        print(case.name, flush=True)
+        print(run[0].case, flush=True)
         for each in run:
             if each.status != "ok":
-                print(report.line(each, case), flush=True)
+                print(report.line(each, None), flush=True)
                 untimed += 1
     return untimed
 
@@ -87,9 +72,8 @@ def main() -> bool:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("measuring needs a CUDA GPU")
-    print(f"compiling {len(SETTINGS)} settings in {arguments.jobs} processes", flush=True)
-    compile_all(arguments.jobs)
-    untimed = record(arguments.out)
+    print(f"compiling {len(CASES)} cases in {arguments.jobs} processes", flush=True)
+    untimed = record(arguments.out, arguments.jobs)
     print(f"wrote {arguments.out}; measurements with no time: {untimed}")
     return untimed > 0
 

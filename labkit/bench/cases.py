@@ -50,6 +50,7 @@ class Case:
     clock: Clock = "device"
     memory_bound: bool = True  # if not, the copy is no ceiling, and charts leave it out
     needs_bfloat16: bool = False  # if so, it is skipped on a card that has none
+    sector_bytes: int = 0  # for random rows: the whole sectors that they touch, and their indices
     smaller: Callable[[], "Case"] | None = field(default=None, repr=False)  # set by `halving`
 
     def halved(self) -> "Case | None":
@@ -60,7 +61,8 @@ class Case:
         resized = {method.name: method for method in small.methods}
         methods = [replace(resized.get(m.name, m), sweep=m.sweep) for m in self.methods]
         title = f"{small.title} (made smaller to fit)"
-        return replace(small, name=self.name, title=title, methods=methods, target=None)
+        small = replace(small, chapter=self.chapter, name=self.name)
+        return replace(small, title=title, methods=methods, target=None)
 
     def plus(self, function: Callable[..., Result], name: str | None = None) -> "Case":
         """This case with one more method: `function(*inputs)`, which must return the result."""
@@ -98,8 +100,9 @@ def halving(*sizes: str) -> Callable[[_Maker], _Maker]:
 
 
 def _half(size: int | tuple[int, ...]) -> int | tuple[int, ...]:
-    """Of a number, or of a shape's first axis. Triton compiles a multiple of 16 differently, so
-    from 32 up the remainder by 16 stays."""
-    first, *rest = size if isinstance(size, tuple) else (size,)
-    half = first - first // 32 * 16 if first >= 32 else (first + 1) // 2
-    return (half, *rest) if isinstance(size, tuple) else half
+    """Of a number, or of a shape's first axis that is above 1. Triton compiles a multiple of 16
+    differently, so from 32 up the remainder by 16 stays."""
+    if isinstance(size, int):
+        return size - size // 32 * 16 if size >= 32 else (size + 1) // 2
+    axis = next((axis for axis, length in enumerate(size) if length > 1), 0)
+    return (*size[:axis], cast(int, _half(size[axis])), *size[axis + 1 :])

@@ -75,9 +75,18 @@ def line(record: Record, case: Case | None) -> str:
     if record.status != "ok":
         return f"  {record.method:23} {record.status}: {record.reason}  {sizes}".rstrip()
     remark = record.origin if record.role == "ceiling" else sizes or _against_target(record, case)
+    if not remark and case and (ratio := against_sectors(record, case)):
+        remark = f"{ratio:.2f}× against whole sectors and indices"
     low, high = record.p10_us, record.p90_us
     spread = f"{low:.1f} to {high:.1f}" if low and high else ""
     return f"  {record.method:24}{cell(record):>22}  {spread:>20}  {remark}".rstrip()
+
+
+def against_sectors(record: Record, case: Case) -> float | None:
+    """For narrow random rows: the time over what the copy would take for all that they touch."""
+    if record.ratio and record.title == case.title and case.sector_bytes > 1.1 * case.bytes:
+        return record.ratio * case.bytes / case.sector_bytes
+    return None
 
 
 def _against_target(record: Record, case: Case | None) -> str:

@@ -59,6 +59,16 @@ def measure(case: Case, *, sweep: bool = False) -> Iterator[Record]:
         yield record
 
 
+def rehearse(case: Case, sweep: bool) -> None:
+    """Check each method once, untimed, so that this process has compiled all that it will need."""
+    with contextlib.suppress(Exception):  # `measure` meets the error again, and records it
+        inputs, expected = _set_up(case, torch.device("cuda", torch.cuda.current_device()))
+        for method, config in jobs(case, sweep):
+            with contextlib.suppress(Exception):
+                call = method.prepare(*inputs, **({"config": dict(config)} if config else {}))
+                labkit.sim.relative_error(call(), expected)
+
+
 class _Start(NamedTuple):
     """What a case's methods start from."""
 

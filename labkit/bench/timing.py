@@ -20,7 +20,7 @@ def device(work: Work, flushes: int = 1, reset: Work = lambda: None) -> list[flo
     l2 = torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(max(4 * l2, 2**28), dtype=torch.uint8, device="cuda")
     once = _between_events(work, 3, lambda: (reset(), flush.zero_()))[-1]
-    repeats = min(max(int(_BUDGET_US / once), _FEWEST), _MOST)
+    repeats = max(min(int(_BUDGET_US / once), _MOST // flushes), _FEWEST)
     # A head start for the host, so that the GPU never waits for Python between two events.
     for _ in range(repeats):
         flush.zero_()

@@ -149,7 +149,7 @@ def test_what_does_not_fit_is_skipped_and_the_next_case_is_measured(
     else:
         large = replace(large, **{where: too_large})
     monkeypatch.setattr(
-        cli, "all_cases", lambda: {"basics/large": large, "basics/fits": small_card}
+        cli, "all_cases", lambda _: {"basics/large": large, "basics/fits": small_card}
     )
     assert cli.main(["bench", "--out", str(tmp_path / "book")]) == 0
     records = bench.read(tmp_path / "book")

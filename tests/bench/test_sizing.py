@@ -103,7 +103,7 @@ def test_our_card_has_room_for_every_case_many_times_over():
 
 def test_every_large_case_has_smaller_ones_with_titles_of_their_own():
     for name, case in CASES.items():
-        if case.bytes > 2**27:
+        if case.bytes > 2**27 and case.chapter != "draw":  # a short first axis halves unevenly
             half = case.halved()
             quarter = half.halved()
             assert case.bytes > 1.9 * half.bytes > 3.6 * quarter.bytes, name

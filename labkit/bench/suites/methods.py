@@ -23,9 +23,11 @@ def compiled(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..
     """`torch.compile` of `function`, for the exact shapes of the case."""
 
     def prepare(*inputs: Any) -> Call:
+        call = partial(torch.compile(function, fullgraph=True, dynamic=False), *inputs, **fixed)
         # Past a few shapes of one function, torch.compile would give up on it.
-        torch.compiler.reset()
-        return partial(torch.compile(function, fullgraph=True, dynamic=False), *inputs, **fixed)
+        with torch.compiler.config.patch(recompile_limit=256):
+            call()
+        return call
 
     return prepare
 
