@@ -6,6 +6,7 @@ and `grading/` runs whole notebooks.
 
 from labkit.tasks.judging import KernelTask, LauncherTask
 from labkit.tasks.predictions import Prediction
+from labkit.tasks.progress import Progress
 from labkit.tasks.task import Task, Verdict
 
-__all__ = ["KernelTask", "LauncherTask", "Prediction", "Task", "Verdict"]
+__all__ = ["KernelTask", "LauncherTask", "Prediction", "Progress", "Task", "Verdict"]

@@ -6,10 +6,11 @@ from labkit.lessons import CHAPTERS
 from labkit.tasks import Task
 
 
+def by_title(chapter: str) -> dict[str, Task]:
+    """One chapter's tasks, in the order of their numbers."""
+    return dict(importlib.import_module(f"labkit.lessons.{chapter}.exercises").progress.tasks)
+
+
 def tasks() -> dict[str, dict[str, Task]]:
-    """By chapter, and then by name. No two tasks share a name."""
-    found = {}
-    for chapter in CHAPTERS:
-        names = vars(importlib.import_module(f"labkit.lessons.{chapter}.exercises"))
-        found[chapter] = {name: task for name, task in names.items() if isinstance(task, Task)}
-    return found
+    """By chapter, and then by name in the order of their numbers. No two tasks share a name."""
+    return {chapter: {t.name: t for t in by_title(chapter).values()} for chapter in CHAPTERS}

@@ -19,6 +19,7 @@ HUGE = 1e30  # garbage that, unlike NaN, survives a maximum
 _DRAWN = 4096  # elements
 _PRINTED = 8  # lines
 _RTOL, _ATOL = 1e-5, 3e-4  # enough for sums in any order, and not for 16 bits
+_ROUNDINGS = 4  # how many times the spacing of its type a 16-bit value may be off
 # A finding of one of these kinds fails an answer, even if its values came out right this time.
 _CAUSES: dict[str, Cause] = {
     "out-of-bounds": "out of bounds",
@@ -153,7 +154,7 @@ def _compare(
 
     It is plain if the model answer gives just the same, and can then show where this one strays.
     """
-    wrong = absolute_errors(actual, expected) > _ATOL + _RTOL * expected.abs().nan_to_num(0, 0)
+    wrong = absolute_errors(actual, expected) > _tolerance(expected)
     if not wrong.any():
         return None
     unwritten = wrong & ~_written(actual, attempt)
@@ -176,6 +177,16 @@ def _compare(
         suspects = comparison.suspects
         lines.append(comparison.diagnosis())
     return Verdict(cause, "\n".join(lines), picture, suspects=suspects)
+
+
+def _tolerance(expected: torch.Tensor) -> torch.Tensor | int:
+    """It follows the output's type alone, so an answer gains no slack by rounding on the way."""
+    if not expected.is_floating_point():
+        return 0
+    size = expected.double().abs().nan_to_num(0, 0)
+    if expected.element_size() > 2:
+        return _ATOL + _RTOL * size
+    return _ROUNDINGS * torch.finfo(expected.dtype).eps * (size + size.mean())
 
 
 def _why_unwritten(attempt: Attempt) -> Iterator[str]:

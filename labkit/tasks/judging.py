@@ -54,8 +54,12 @@ class CodeTask(Task):
     helpers: Sequence[Any] = ()
     schedules: int = 3
     waits: bool = False  # whether programs wait for each other
+    real: Callable[[Rng], Trial] | None = None  # an input of a real size, for the scorecard
 
     IDLE: ClassVar[str]  # what is said of an answer that does nothing
+
+    def __post_init__(self) -> None:
+        self.name = self.trials.__name__
 
     @classmethod
     def of(cls, answer: Any, *hints: str, **options: Any) -> Callable[[Any], Self]:
@@ -64,7 +68,7 @@ class CodeTask(Task):
 
     def solution(self) -> Markdown:
         """One right answer."""
-        return listing(self.trials.__name__, self.answer, self.helpers)
+        return listing(self.name, self.answer, self.helpers)
 
     def scored_trial(self) -> Trial:
         trials = list(self.trials(Rng(0)))
@@ -78,7 +82,7 @@ class CodeTask(Task):
     def _fault(self, attempt: Attempt) -> Verdict | None:
         """What is wrong with the outputs of an attempt that ran to its end."""
 
-    def _judge(self, answer: Any) -> Verdict:
+    def _try_all(self, answer: Any) -> Verdict:
         """Fail at the first fault. A broken rule is held back, since a wrong value matters more."""
         rngs = [Rng(seed, whole=seed != 1) for seed in range(self.schedules)]
         winners: dict[str, None] = {}  # every autotune configuration so far, in order
@@ -208,7 +212,7 @@ class KernelTask(CodeTask):
 
     IDLE = "the kernel touches no memory"
 
-    def check(self, kernel: Any) -> Verdict:
+    def judge(self, kernel: Any) -> Verdict:
         """Compile `kernel`, run it on awkward inputs under several schedules, and profile it."""
         try:
             kernel = sim.jit_function(kernel)
@@ -219,7 +223,7 @@ class KernelTask(CodeTask):
             wanted = (f"{p.name}: tl.constexpr" if p.is_constexpr else p.name for p in params)
             message = f"✗ Keep the kernel's arguments as they were: ({', '.join(wanted)})."
             return Verdict("signature", message)
-        verdict = self._judge(kernel)
+        verdict = self._try_all(kernel)
         if verdict.passed or verdict.cause == "unsolved":
             return verdict
         if syntax.has_blanks(kernel):
@@ -243,12 +247,12 @@ class LauncherTask(CodeTask):
 
     IDLE = "nothing is launched or returned"
 
-    def check(self, launcher: Any) -> Verdict:
+    def judge(self, launcher: Any) -> Verdict:
         """Call `launcher` on awkward inputs, with every configuration, and profile its launches."""
         if not inspect.isfunction(launcher):
             names = ", ".join(_parameters(self.answer))
             return Verdict("signature", f"✗ Pass a plain function of ({names}).")
-        return self._judge(launcher)
+        return self._try_all(launcher)
 
     def _call(self, answer: Any, trial: Trial, arguments: Sequence[Any]) -> Any:
         return answer(*arguments)

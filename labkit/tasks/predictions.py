@@ -23,6 +23,9 @@ class Prediction(Task):
     hints: Sequence[str]
     resident: int | None = None  # how many programs run at once, if not as many as on a GPU
 
+    def __post_init__(self) -> None:
+        self.name = self.start.__name__
+
     @classmethod
     def of(cls, *hints: str, **fields: Any) -> Callable[[Any], Self]:
         """A decorator that turns a function which makes the launch into the task of its name."""
@@ -32,7 +35,7 @@ class Prediction(Task):
         """The real figure, and the reason for it."""
         return Markdown(f"{self.saying.format(self.figure(self.launch()))} {self.why}")
 
-    def check(self, guess: Any) -> Verdict:
+    def judge(self, guess: Any) -> Verdict:
         """Run the launch, and show its real figure beside `guess`."""
         if guess is None or guess is ...:
             return Verdict("unsolved", "Not solved yet: put your number in the brackets.")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from IPython.display import display
 
@@ -16,6 +16,9 @@ Cause = Literal[
     "passed", "unsolved", "signature", "error", "out of bounds", "race", "deadlock",
     "input changed", "unwritten", "wrong", "rule", "compile",
 ]  # fmt: skip
+# From the best down. A task that is checked several times keeps its best.
+RESULTS = ("efficient", "right", "wrong", "copied", "unsolved", "not reached", "absent")
+PASSING = RESULTS[:2]
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,12 +47,42 @@ class Verdict:
             display(self.picture)
 
 
+class Grade(NamedTuple):
+    result: str  # one of `RESULTS`
+    details: str = ""  # the cause of a failure, or what makes a right answer slow
+
+
 class Task(ABC):
+    name: str  # in the chapter's `exercises`, and of the reader's function
     hints: Sequence[str]
+    best = Grade("not reached")
     _hints_given = 0
 
+    def check(self, *answers: Any, **named: Any) -> Verdict:
+        """Judge one answer: a kernel, a launcher or a number, whichever the task asks for."""
+        answer, *more = (*answers, *named.values()) or (None,)
+        if more:
+            advice = "Write a number with no comma in it, as in 1024."
+            return Verdict("signature", f"✗ Give one answer, and not {len(more) + 1}. {advice}")
+        verdict = self.judge(answer)
+        grades = self.best, self._grade(answer, verdict)
+        self.best = min(grades, key=lambda grade: RESULTS.index(grade.result))
+        return verdict
+
+    def _grade(self, answer: Any, verdict: Verdict) -> Grade:
+        if answer is getattr(self, "answer", self):
+            return Grade("copied", "the model answer itself was checked")
+        if verdict.efficient:
+            return Grade("efficient")
+        if verdict.passed:
+            return Grade(
+                "right", ", ".join(verdict.scorecard.to_improve if verdict.scorecard else "")
+            )
+        return Grade("unsolved") if verdict.cause == "unsolved" else Grade("wrong", verdict.cause)
+
     @abstractmethod
-    def check(self, answer: Any, /) -> Verdict: ...
+    def judge(self, answer: Any, /) -> Verdict:
+        """The verdict on an answer. Unlike `check`, it leaves the reader's progress as it is."""
 
     @abstractmethod
     def solution(self) -> Markdown: ...

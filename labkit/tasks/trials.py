@@ -25,7 +25,7 @@ class Output:
         if self.start is not None:
             return self.start
         assert self.expected is not None
-        return torch.full(self.expected.shape, torch.nan)
+        return torch.full(self.expected.shape, torch.nan, dtype=self.expected.dtype)
 
 
 class Trial:
@@ -42,12 +42,13 @@ class Trial:
         result: torch.Tensor | None = None,
         scored: bool = False,
         together: bool = False,
+        long: bool = False,
     ) -> None:
         self.arguments = [a.allocate() if isinstance(a, Output) else a for a in arguments]
         self.outputs = {i: a for i, a in enumerate(arguments) if isinstance(a, Output)}
         self.tensors = {i: a for i, a in enumerate(self.arguments) if isinstance(a, torch.Tensor)}
         self.grid = grid if isinstance(grid, tuple) else (grid,)
-        self.result, self.scored, self.together = result, scored, together
+        self.result, self.scored, self.together, self.long = result, scored, together, long
 
     def describe(self, names: Sequence[str]) -> str:
         """A line of sizes, and a line for each tensor as it is now."""

@@ -1,6 +1,10 @@
 import csv
 import json
 import shutil
+import signal
+import subprocess
+import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -8,8 +12,9 @@ import pytest
 
 from labkit.cli import main
 from labkit.lessons.basics import exercises
-from labkit.tasks import grading
+from labkit.tasks import catalogue, grading
 from labkit.tasks.grading import Grades, hand_ins, tables
+from labkit.tasks.task import Grade
 from tests.lessons.notebook_cells import code_cells
 from tools.cells import solution_code
 
@@ -30,6 +35,12 @@ def save(path, *sources, encoding="utf-8"):
     cells = [{"cell_type": "code", "source": [text], "outputs": tick} for text in sources]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"cells": cells, "nbformat": 4}), encoding=encoding)
+
+
+def graded(name, chapter, *passed):
+    tasks = catalogue.tasks()[chapter]
+    results = {task: Grade("right" if task in passed else "unsolved") for task in tasks}
+    return Grades(Path(name), {chapter: results})
 
 
 def grade(*options, status=0):
@@ -59,6 +70,8 @@ def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeyp
     assert [first[task]["result"] for task in ("scale", "sectors", "reverse")] == [
         "efficient", "efficient", "absent",
     ]  # fmt: skip
+    assert list(first)[:3] == ["index_squares", "scale", "sectors"]
+    assert (first["sectors"]["number"], first["sectors"]["title"]) == ("3", "Predict the sectors")
     assert first["scale"]["problem"] == "cell 4 raised ZeroDivisionError: division by zero"
     second = [rows["Zoë/a.ipynb", task]["result"] for task in ("scale", "reverse", "sectors")]
     assert second == ["wrong", "copied", "efficient"]
@@ -109,7 +122,7 @@ def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
 
 def test_an_interruption_keeps_the_grades_so_far(tmp_path, monkeypatch):
     def interrupted(found, seconds):
-        yield Grades(found[0].name, {"basics": {"scale": "right"}})
+        yield graded(found[0].name, "basics", "scale")
         raise KeyboardInterrupt
 
     monkeypatch.chdir(tmp_path)
@@ -138,4 +151,55 @@ def test_bad_arguments_are_refused_before_anything_runs(tmp_path, capsys):
 
 
 def test_a_students_text_cannot_steer_the_terminal():
-    assert "\x1b" not in tables.as_text([Grades("\x1b[2J.ipynb", problem="\x1b[31m")])
+    assert "\x1b" not in tables.as_text([Grades(Path("\x1b[2J.ipynb"), problem="\x1b[31m")])
+
+
+def test_the_totals_add_up_each_readers_chapters_and_nobody_elses():
+    text = tables.as_text(
+        [
+            graded("ann/first.ipynb", "basics", "scale", "sectors"),
+            graded("ann/third.ipynb", "gather", "wide"),
+            graded("flat/bo_00_start_here.ipynb", "basics", "scale"),
+            graded("flat/bo_02_gather_copy.ipynb", "gather", "wide"),
+            graded("flat/cy_00_start_here.ipynb", "basics", "reverse"),
+            graded("own/00_start_here.ipynb", "basics", "scale", "reverse"),
+            graded("own/00_start_here.new.ipynb", "basics", "scale", "sectors"),
+        ]
+    )
+    rows = [line.split() for line in text.partition("the book\n")[2].splitlines()]
+    assert {row[0]: (*row[1:4], row[-3]) for row in rows} == {
+        "ann/*": ("2", "-", "1", "3"),
+        "flat/bo_*.ipynb": ("1", "-", "1", "2"),
+        "flat/cy_*.ipynb": ("1", "-", "-", "1"),
+        "own/*.ipynb": ("3", "-", "-", "3"),
+    }
+    assert rows[0][-1] == str(sum(map(len, catalogue.tasks().values())))
+    assert text.splitlines()[1].split()[1:5] == [".", "~", "~", "."]
+
+
+@pytest.mark.parametrize("width", [60, 80])
+def test_the_tables_fit_the_terminal_and_keep_every_name_whole(width):
+    names = ["a.ipynb", "class.zip/" + "a student of many names/" * 3 + "04_atomics.ipynb"]
+    everyone = [graded(name, "atomics", "runs") for name in names]
+    everyone[1].problem = "cell 3 raised " + "an error " * 20
+    lines = tables.as_text(everyone, width).splitlines()
+    assert max(map(len, lines)) <= width and names[1] in "".join(lines)
+
+
+@pytest.mark.broad
+def test_ctrl_c_ends_the_kernels_and_prints_no_traceback(tmp_path):
+    note = tmp_path / ".pid"
+    save(
+        tmp_path / "a.ipynb",
+        f"import os; print(os.getpid(), file=open('{note}', 'w'))",
+        "while 1: 0",
+    )
+    command = [sys.executable, "-c", "import sys, labkit.cli; sys.exit(labkit.cli.main())"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "grade", tmp_path], **pipes) as grader:
+        while grader.poll() is None and not (note.exists() and note.read_text()):
+            time.sleep(0.1)
+        grader.send_signal(signal.SIGINT)
+        out, err = grader.communicate(timeout=60)
+    assert (grader.returncode, err) == (130, "") and "interruption" in out
+    assert not Path("/proc", note.read_text().strip()).exists()

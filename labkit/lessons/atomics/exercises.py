@@ -10,7 +10,7 @@ import labkit.language as ll
 from labkit import reference
 from labkit.lessons.atomics import figures, inline, steps
 from labkit.lessons.atomics.ptx_task import PtxTask
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import shared_out
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.contention import contention
@@ -322,3 +322,22 @@ def bias_gradient(rng: Rng) -> Trials:
     for batch, side in [(1, 1), (1, 2), (2, 3), (5, 16), (1, 131), (2, 127)]:
         grad = rng.values(batch, side, side)
         yield Trial(grad, result=reference.diagonal_sums(grad))
+
+
+progress = Progress(
+    {
+        "A histogram": histogram,
+        "Predict the queue": queue,
+        "Declare": declare_bins,
+        "Clear": clear_bins,
+        "Add": add_to_bins,
+        "Read out": read_bins,
+        "Barriers": bins_with_barriers,
+        "Predict the total": small_block_total,
+        "Predict the turns": bank_turns,
+        "On the chip": on_chip,
+        "A kernel and its launcher": bias_gradient,
+        "Keep the positives": positives,
+        "Sorted indices": runs,
+    }
+)

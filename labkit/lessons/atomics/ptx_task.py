@@ -62,7 +62,7 @@ class PtxTask(Task):
         """One right answer."""
         return listing(self.name, self.answer, _PIECES if self.answer is inline.by_hand else ())
 
-    def check(self, function: Any) -> Verdict:
+    def judge(self, function: Any) -> Verdict:
         """Run the whole kernel, with `function` in the place of the model answer."""
         try:
             function = jit_function(function)
@@ -72,7 +72,7 @@ class PtxTask(Task):
             wanted = ", ".join(self.answer.arg_names)
             return Verdict("signature", f"✗ Keep the arguments as they were: ({wanted}).")
         is_whole = self.answer is inline.by_hand
-        verdict = _WHOLE_KERNEL.check(function if is_whole else self._kernel_around(function))
+        verdict = _WHOLE_KERNEL.judge(function if is_whole else self._kernel_around(function))
         if verdict.passed or verdict.cause == "signature":
             return verdict
         functions = [function, *_functions_called(function)]

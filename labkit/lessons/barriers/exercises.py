@@ -10,7 +10,7 @@ import triton.language as tl
 
 import labkit.language as ll
 from labkit.sim import Access, Launch
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import Rule, own_block
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.timeline import timeline
@@ -490,3 +490,21 @@ def sums_to_the_end(rng: Rng) -> Trials:
         x = rng.values(n)
         x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
         yield Trial(x, result=x.flip(0).cumsum(0).flip(0))
+
+
+progress = Progress(
+    {
+        "One line": mirror_row,
+        "Two words": pass_number,
+        "Write `signal`": send_block,
+        "Write `wait`": collect_parts,
+        "Write a lock": locked_add,
+        "Predict who gets past": past_the_barrier,
+        "Predict who signals last": waiter,
+        "Two cells at once": champion,
+        "Two phases in one launch": below_top,
+        "A pipe": pipe,
+        "Last one out": last_out,
+        "A kernel and its launcher": sums_to_the_end,
+    }
+)

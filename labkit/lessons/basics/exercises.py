@@ -6,7 +6,7 @@ import triton.language as tl
 
 from labkit.lessons.basics import figures
 from labkit.lessons.basics.steps import add_relu
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.trials import Output, Rng, Trial, Trials, with_gaps
 from labkit.ui.request import request
 
@@ -234,3 +234,19 @@ def requests_for_x() -> None:
 )
 def programs_that_fit() -> None:
     add_relu(torch.ones(1024), torch.ones(1024), BLOCK=1024, num_warps=8)
+
+
+progress = Progress(
+    {
+        "One line": index_squares,
+        "A whole kernel": scale,
+        "Predict the sectors": sectors,
+        "Predict the requests": requests_for_x,
+        "Predict how many fit": programs_that_fit,
+        "Mend the race": add_up,
+        "Reverse": reverse,
+        "A launcher": doubled,
+        "The largest of each row": row_max,
+        "A kernel and its launcher": outer_sum,
+    }
+)

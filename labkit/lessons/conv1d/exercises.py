@@ -14,7 +14,7 @@ from labkit import reference
 from labkit.lessons.conv1d import figures
 from labkit.lessons.conv1d import steps as lesson
 from labkit.sim import Launch
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import Rule, shared_out
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 
@@ -415,3 +415,21 @@ def dilated(rng: Rng) -> Trials:
         spread = torch.zeros((width - 1) * gap + 1)
         spread[::gap] = w
         yield _by_tiles(span, block, x, w, _convolved(x, spread), width, gap, span, block)
+
+
+progress = Progress(
+    {
+        "Write a row by index": replace_row,
+        "Predict the loads": reloaded_rows,
+        "A delay line": delay_line,
+        "Predict the moves": ring_moves,
+        "Mend `y[4]`": two_tap_halo,
+        "Predict the loads with halos": halo_rows,
+        "The ring conv1d": ring_conv1d,
+        "Its launcher": ring_launcher,
+        "A ring of one": difference,
+        "Read a row by index": subtract_row,
+        "A moving maximum": moving_max,
+        "A dilated convolution, in time blocks": dilated,
+    }
+)

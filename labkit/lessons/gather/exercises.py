@@ -9,7 +9,7 @@ import triton.language as tl
 from labkit import reference
 from labkit.lessons.gather import figures, steps
 from labkit.sim import Launch
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials, vast, with_gaps
 
 
@@ -304,3 +304,18 @@ def odd_row_sectors() -> None:
 )
 def short_row_sectors() -> None:
     _copy(steps.tile_of_rows, list(range(0, 160, 10)), 2, BLOCK_R=16, BLOCK_C=2, num_warps=1)
+
+
+progress = Progress(
+    {
+        "Predict the bytes": index_traffic,
+        "Change one line": pick_rows,
+        "Predict an odd row's sectors": odd_row_sectors,
+        "Add one line": wide,
+        "Predict short rows' sectors": short_row_sectors,
+        "Gather from a view": gather,
+        "Short rows, with padding": padded,
+        "Append a token to a paged cache": append,
+        "A whole gather": take_rows,
+    }
+)

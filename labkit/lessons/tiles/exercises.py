@@ -10,7 +10,7 @@ import triton.language as tl
 import labkit.language as ll
 from labkit.lessons.gather.figures import warp_by_warp
 from labkit.lessons.tiles import figures, steps
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import reached_through, shared_out
 from labkit.tasks.trials import Output, Rng, Trial, Trials, vast, with_gaps
 
@@ -313,3 +313,19 @@ def floats_per_thread() -> None:
 )
 def flat_tile_sectors() -> None:
     _one_tile(steps.transposed_tiles, 16, BLOCK_M=1, BLOCK_N=16, num_warps=1)
+
+
+progress = Progress(
+    {
+        "Predict a thread's share": floats_per_thread,
+        "Crop, with a block of pointers": crop_by_pointers,
+        "Crop, with a block pointer": crop_by_window,
+        "Predict the sectors": flat_tile_sectors,
+        "Port it": port_matvec,
+        "Walk along the rows": row_sums,
+        "Port it to a descriptor": ported,
+        "A border of zeros": bordered,
+        "Add a transpose": plus_transpose,
+        "A whole transpose": turned,
+    }
+)

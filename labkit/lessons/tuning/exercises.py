@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from labkit.lessons.tuning.keys import problem_with_key
-from labkit.tasks import KernelTask, LauncherTask, Prediction
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.footprint import touched
 from labkit.ui.request import request
@@ -256,3 +256,17 @@ def column_magnitude(rng: Rng) -> Trials:
         x, start = _activations(rng, *shape), rng.values().item() + 0.5
         x[:2, 0] = 40_000  # two of them are too much for a float16 sum
         yield Trial(x, start, result=start + x.float().abs().sum(0), scored=shape == _SCORED)
+
+
+progress = Progress(
+    {
+        "Predict the missed rows": missed_rows,
+        "Mend it": mended_energy,
+        "Predict the sectors": column_sectors,
+        "Use tiles": tiled_energy,
+        "Predict the atomics": tile_atomics,
+        "Two more traps": tuned_energy,
+        "A promise too many": rolled_vector,
+        "All of it": column_magnitude,
+    }
+)

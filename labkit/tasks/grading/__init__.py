@@ -7,11 +7,12 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from subprocess import DEVNULL
+from threading import Event
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
@@ -24,9 +25,8 @@ from labkit._tables import counted
 from labkit.copies import Version
 from labkit.tasks import catalogue
 from labkit.tasks.grading.hand_ins import HandIn
+from labkit.tasks.task import Grade
 
-# From the best down. A task that is checked several times gets its best.
-RESULTS = ("efficient", "right", "wrong", "copied", "unsolved", "not reached", "absent")
 _MOST_AT_ONCE = 4  # each may take a gigabyte
 # A notebook sees no GPU. Its installers are pointed at a Python that does not exist, so they stop.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PIP_PYTHON": "/no/python", "UV_PYTHON": "/no/python"}
@@ -35,50 +35,49 @@ _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PIP_PYTHON": "/no/python", "UV_PYTH
 @dataclass
 class Grades:
     notebook: Path
-    results: dict[str, dict[str, str]] = field(default_factory=dict)  # by chapter, then by task
-    details: dict[str, str] = field(default_factory=dict)  # by task: the fault, or what is wasted
+    results: dict[str, dict[str, Grade]] = field(default_factory=dict)  # by chapter, then by task
     problem: str = ""  # why it was not graded, or which of its cells did not run to their end
 
 
 def grade_all(hand_ins: Sequence[HandIn], seconds: float) -> Iterator[Grades]:
     names = {chapter: list(tasks) for chapter, tasks in catalogue.tasks().items()}
-    # After a Ctrl-C this pool is not waited for, and nbclient ends its kernels as Python exits.
-    with ThreadPool(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as pool:
-        yield from pool.imap(partial(_grade, names, seconds), hand_ins)
+    stop = Event()
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as pool:
+        try:
+            yield from pool.map(partial(_grade, names, seconds, stop), hand_ins)
+        finally:  # after a Ctrl-C, each thread ends its own kernel, and the pool waits for that
+            stop.set()
 
 
-def _grade(names: dict[str, list[str]], seconds: float, hand_in: HandIn) -> Grades:
+def _grade(names: dict[str, list[str]], seconds: float, stop: Event, hand_in: HandIn) -> Grades:
     if hand_in.problem:
         return Grades(hand_in.name, problem=hand_in.problem)
-    path = hand_in.file
-    try:
-        cells = json.loads(path.read_bytes())["cells"]
-        code = ["".join(cell["source"]) if cell["cell_type"] == "code" else "" for cell in cells]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        problem = f"cannot be read as a notebook ({type(error).__name__}: {error})"
-        return Grades(hand_in.name, problem=problem)
+    code = [text if kind == "code" else "" for kind, text in hand_in.cells]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (log := Path(folder, "verdicts.jsonl")).touch()
-        grades = Grades(hand_in.name, problem=_run(code, path.resolve().parent, log, seconds))
-        verdicts = map(json.loads, log.read_text().split("\n")[:-1])
-    best, text, own_cells = {}, "\n".join(code), Version.of(path).cells
-    for name, result, details in sorted(verdicts, key=lambda each: -RESULTS.index(each[1])):
-        untouched = result == "wrong" and _is_untouched(name, own_cells)
-        best[name], grades.details[name] = ("unsolved", "") if untouched else (result, details)
-    for chapter, tasks in names.items():
-        if f"lessons.{chapter}" in text or best.keys() & tasks:
-            results = grades.results[chapter] = {}
-            for name in tasks:
-                missing = "not reached" if re.search(rf"\b{name}\.check\(", text) else "absent"
-                results[name] = best.get(name, missing)
-    if not grades.results and not grades.problem:
-        grades.problem = "has none of the book's tasks"
-    return grades
+        problem = _run(code, hand_in.file.resolve().parent, log, seconds, stop)
+        logged = dict(map(json.loads, log.read_text().split("\n")[:-1]))
+    text = "\n".join(code)
+
+    def grade_of(task: str) -> Grade:
+        if task not in logged:
+            return Grade("not reached" if re.search(rf"\b{task}\.check\(", text) else "absent")
+        grade = Grade(*logged[task])
+        return Grade("unsolved") if grade.result == "wrong" and _is_untouched(task, code) else grade
+
+    results = {
+        chapter: {task: grade_of(task) for task in tasks}
+        for chapter, tasks in names.items()
+        if f"lessons.{chapter}" in text or logged.keys() & tasks
+    }
+    if not results and not problem:
+        problem = "has none of the book's tasks"
+    return Grades(hand_in.name, results, problem)
 
 
-def _is_untouched(task: str, cells: list[tuple[str, str]]) -> bool:
+def _is_untouched(task: str, code: list[str]) -> bool:
     """Some tasks start from code that runs, and fails its check."""
-    answers = {text for kind, text in cells if kind == "code" and f"def {task}(" in text}
+    answers = {text for text in code if f"def {task}(" in text}
     return bool(answers) and answers <= _our_cells()
 
 
@@ -92,7 +91,7 @@ class _Client(NotebookClient):
         """Outputs are dropped, since a cell that prints for ever would fill the memory."""
 
 
-def _run(code: list[str], modules: Path, log: Path, seconds: float) -> str:
+def _run(code: list[str], modules: Path, log: Path, seconds: float, stop: Event) -> str:
     """Run the cells in a new folder beside the `log` of verdicts. Gives what went wrong."""
     opening = (
         f"import sys; sys.path.append({str(modules)!r}); sys.dont_write_bytecode = True\n"
@@ -120,9 +119,19 @@ def _run(code: list[str], modules: Path, log: Path, seconds: float) -> str:
     manager.transport, manager.ip = "ipc", str(log.with_name("kernel"))
     (scratch := log.with_name("work")).mkdir()
     env = os.environ | _ENVIRONMENT | {"IPYTHONDIR": str(log.parent)}
+
+    async def execute() -> None:
+        options = {"cwd": scratch, "env": env, "stdout": DEVNULL, "stderr": DEVNULL}
+        running = asyncio.create_task(client.async_execute(False, **options))
+        # nbclient cleans up after a cancellation only once it has come to the cells.
+        while not running.done() and not (stop.is_set() and len(started) > 1):
+            await asyncio.wait([running], timeout=0.1)
+        running.cancel()
+        await running
+
     reason = ""
     try:
-        asyncio.run(client.async_execute(cwd=scratch, env=env, stdout=DEVNULL, stderr=DEVNULL))
+        asyncio.run(execute())
     except CellTimeoutError:
         reason = f"still running at the time limit of {seconds:g} s"
     except RuntimeError:  # the kernel has died, or never started

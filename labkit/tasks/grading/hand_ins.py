@@ -17,6 +17,7 @@ class HandIn(NamedTuple):
     name: Path  # as the teacher knows it, which may lead into a zip
     file: Path
     problem: str = ""
+    cells: Sequence[tuple[str, str]] = ()  # the kind and the text of each that is not empty
 
 
 def find(paths: Sequence[Path], scratch: Path) -> list[HandIn]:
@@ -48,7 +49,9 @@ def _at(name: Path, path: Path, scratch: Path, zips_left: int) -> Iterator[HandI
         else:
             inside = list(_at(name, folder, scratch, zips_left - 1))
             yield from inside or [HandIn(name, path, "has no notebooks")]
-    elif path.suffix.lower() == ".ipynb" or Version.of(path).cells:
-        yield HandIn(name, path)
+    elif cells := Version.of(path).cells:
+        yield HandIn(name, path, cells=cells)
+    elif path.suffix.lower() == ".ipynb":
+        yield HandIn(name, path, "is empty, or cannot be read as a notebook")
     else:
         yield HandIn(name, path, "is not a notebook, so it was not graded")
