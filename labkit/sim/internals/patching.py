@@ -1,14 +1,15 @@
 """The one way in which attributes of Triton and PyTorch are replaced, and put back."""
 
 import threading
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
+from functools import wraps
 from typing import Any
 
 import torch
 import triton
 
-Replacements = Mapping[tuple[Any, str], Any]  # by owner and attribute
+Replacements = dict[tuple[Any, str], Any]  # by owner and attribute
 
 _INHERITED = object()
 
@@ -49,6 +50,21 @@ class Patch(AbstractContextManager[None]):
 
     def __exit__(self, *_: object) -> None:
         despite_interrupt(self.restore)
+
+
+def wrapped(wrappers: Replacements) -> Replacements:
+    """Replacements for functions. Each calls its wrapper with the original, and its arguments."""
+
+    def around(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return wrapper(original, *args, **kwargs)
+
+        return call
+
+    # For a name that is gone, the patch raises an error that says so.
+    return {where: around(getattr(*where, None), each) for where, each in wrappers.items()}
 
 
 def in_this_thread(owner: Any, name: str, replacement: Any) -> Patch:

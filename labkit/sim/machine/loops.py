@@ -1,25 +1,11 @@
 """Tells a `while` loop that waits for another program from one that is making progress."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
-
-from labkit.sim.machine.scheduler import Scheduler
-from labkit.sim.options import Options
-from labkit.sim.record import LaunchRecord
+from typing import Any
 
 # The nanoseconds by which a clock jumps, each time that one loop is stuck: from half a minute to
 # decades. A loop that outlasts them all has no timeout.
 _JUMPS = (2**35, 2**48, 2**60)
-
-
-class _Machine(Protocol):
-    launch: LaunchRecord
-    options: Options
-    scheduler: Scheduler
-
-    def count(self, lanes: int) -> None: ...
-
-    def fault(self, kind: str, problem: str) -> Exception: ...
 
 
 class Loop:
@@ -29,7 +15,7 @@ class Loop:
     values again, then so would the next. The program waits until someone else writes.
     """
 
-    def __init__(self, machine: _Machine, same: Callable[[Any, Any], bool]) -> None:
+    def __init__(self, machine: Any, same: Callable[[Any, Any], bool]) -> None:
         self._machine = machine
         self._same = same
         self._program = machine.scheduler.current

@@ -13,11 +13,10 @@ from labkit.sim.access import Access, AccessKind, RelativeAccess
 from labkit.sim.cards import card_of
 from labkit.sim.contiguity import Contiguity
 from labkit.sim.findings import Finding, Stop
-from labkit.sim.internals.interpreter import contract
-from labkit.sim.internals.interpreter.contract import Array, Order, Taint
+from labkit.sim.internals.interpreter.contract import Array, Order, Place, Route, Taint, Unsupported
 from labkit.sim.internals.interpreter.functions import first_line, way_to_memory, whereabouts
-from labkit.sim.internals.interpreter.numerics import Unsupported
-from labkit.sim.internals.interpreter.patches import compiling, explain, interpret
+from labkit.sim.internals.interpreter.mistakes import explain
+from labkit.sim.internals.interpreter.patches import compiling, interpret
 from labkit.sim.internals.ir import ThreadsUnknown
 from labkit.sim.internals.ir.lowering import Layout
 from labkit.sim.machine import atomics, wording
@@ -52,9 +51,12 @@ class _CutShort(Exception):
 
 
 class Machine:
-    """What the interpreter runs a launch on: its `contract.Machine`."""
+    """What the interpreter runs a launch on.
 
-    tape: list[Any] | None = None
+    Pointers come in their block's shape, and other arrays are flat. No mask means all lanes.
+    """
+
+    tape: list[Any] | None = None  # if there is one, each operation is written on it
 
     def __init__(
         self,
@@ -83,7 +85,7 @@ class Machine:
         self._contiguity = Contiguity(launch)
         self._rng = rng
         # The accesses of a launch share one copy of each place, and of each array of offsets.
-        self._places: dict[contract.Place, contract.Place] = {}
+        self._places: dict[Place, Place] = {}
         self._arrays: dict[bytes, bytes] = {}
         self._steps = self._lanes = 0
         launch.buffers, launch.undefined = self.space.buffers, options.undefined
@@ -107,7 +109,7 @@ class Machine:
             raise Stop(Finding("unsupported", text, first_line(launch.kernel)))
         self.scheduler = self._schedule(math.prod(launch.grid))
         try:
-            interpret(launch.kernel, launch.grid, launch.arguments, self, self.shared.watchers)
+            interpret(launch.kernel, launch.grid, launch.arguments, self)
         except Stop:
             raise
         except Exception as error:  # one from inside a program is restated at the kernel's line
@@ -117,7 +119,8 @@ class Machine:
                 compiles = self._host is not None and not isinstance(error, AssertionError)
                 is_ours = isinstance(error, Unsupported) or compiles
                 kind = "unsupported" if is_ours else "invalid-code"
-                raise self.fault(kind, *explained) from None
+                problem, site = explained
+                raise Stop(launch.finding_at(kind, self.program, site, problem)) from None
             raise
 
     def _schedule(self, count: int) -> Scheduler:
@@ -137,7 +140,7 @@ class Machine:
         return self.scheduler.current.id
 
     @property
-    def route(self) -> contract.Route:
+    def route(self) -> Route:
         return self.scheduler.current.route
 
     def site(self) -> Site:
@@ -165,6 +168,7 @@ class Machine:
         self._stores_unknown = True
 
     def mark_if_unknown(self, pointers: Ints) -> int:
+        """The mark for values that come from these addresses, or 0 if they are known."""
         if not (self._host and self._host.unknown):
             return 0
         owners = map(self.space.owner, _ends(pointers))
@@ -173,9 +177,11 @@ class Machine:
         self.unknown_cause = cause
         return self.taints.mark(Taint.UNKNOWN)
 
-    def fault(self, kind: str, problem: str, site: Site | None = None) -> Stop:
-        """Ends the launch with a finding at `site`, or else at the running program's line."""
-        return Stop(self.launch.finding_at(kind, self.program, site or self.site(), problem))
+    def fault(self, kind: str, problem: str, *cure: str, **facts: Any) -> Stop:
+        """What to raise to end the launch, with a finding at the running program's line."""
+        return Stop(
+            self.launch.finding_at(kind, self.program, self.site(), problem, *cure, **facts)
+        )
 
     def warn(self, kind: str, problem: str) -> None:
         self.report(self.launch.finding_at(kind, self.program, self.site(), problem))
@@ -189,16 +195,11 @@ class Machine:
         reached = self._host.within_reach(tensor) if self._host else tensor
         return self.space.add(name, reached).pointer + tensor.data_ptr() - reached.data_ptr()
 
-    def to_addresses(self, pointers: Ints) -> Ints:
-        return self.space.to_addresses(pointers)
-
-    def to_pointers(self, addresses: Ints) -> Ints:
-        return self.space.to_pointers(addresses)
-
     def computed(self) -> None:
-        """Arithmetic has no limit of its own."""
+        """Called for each arithmetic operation, which has no limit of its own."""
 
     def combined(self) -> None:
+        """Called for each reduction or scan."""
         self._contiguity.lanes_combine = True
 
     def for_loop(self, values: range) -> Iterator[int]:
@@ -206,7 +207,8 @@ class Machine:
             self.count(0)
             yield value
 
-    def while_loop(self, same: Callable[[Any, Any], bool], trips: object = None) -> contract.Loop:
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: object = None) -> Any:
+        """`same` compares two states of its variables. `trips()` foresees its length, if known."""
         return Loop(self, same)
 
     def count(self, lanes: int) -> None:
@@ -263,6 +265,7 @@ class Machine:
     def load(
         self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
     ) -> Array | None:
+        """Fill the unmasked lanes of `out`. Gives their marks, if any cannot be trusted."""
         marks = None
         for access, lanes in self._check("load", pointers, mask, out.itemsize, order):
             memory, cells = access.buffer.cells(access.byte_offsets, out.dtype)
@@ -402,7 +405,13 @@ class Machine:
             if buffer := self.space.owner(tag << TAG_SHIFT):
                 yield buffer, mine & on
             elif (mine & on).any():
-                raise Stop(wording.unknown_address(self.launch, self.program, self.site()))
+                raise self.fault(
+                    "out-of-bounds",
+                    "uses an address that is in none of the kernel's tensors.",
+                    "If it comes from a table of pointers, declare the tensors that the table "
+                    "points to: labkit.simulate(tensors=[...]). If they are declared, check that "
+                    "the table has each one's data_ptr() whole, as an int64.",
+                )
 
 
 def _ends(values: Ints) -> tuple[int, int]:

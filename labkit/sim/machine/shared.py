@@ -12,12 +12,9 @@ import torch
 
 from labkit.sim.cards import WARP
 from labkit.sim.compiled import STATIC_SHARED
-from labkit.sim.findings import Stop
-from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Taint
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Taint, Unsupported
 from labkit.sim.internals.interpreter.functions import whereabouts
-from labkit.sim.machine import wording
 from labkit.sim.memory import Buffer
-from labkit.sim.ptx import UnknownPtx
 from labkit.sim.ptx.formats import storage
 
 _BINS = "shared bins"  # the name of what `labkit.language.shared_bins` makes
@@ -103,14 +100,19 @@ class SharedMemory:
     def array_at(self, addresses: Ints, width: int) -> SharedArray:
         """The array that some accesses are meant for, if they are all inside it."""
         if not self._arrays:
-            raise UnknownPtx("shared memory that no inline PTX has declared")
+            raise Unsupported("shared memory that no inline PTX has declared")
         first = int(addresses[0])
         array = min(self._arrays, key=lambda each: abs(each.address - first))
         offsets = addresses - array.address
         if (outside := offsets[(offsets < 0) | (offsets > array.size - width)]).size:
-            machine = self._machine
-            where = machine.launch, machine.program, machine.site()
-            raise Stop(wording.outside_array(*where, array.buffer.name, outside[0], array.size))
+            raise self._machine.fault(
+                "out-of-bounds",
+                f"accesses byte {outside[0]:,} of its {array.buffer.name}, which has "
+                f"{array.size:,} bytes.",
+                "If the lane should take part, mend its address, which counts bytes, or the "
+                "array's size. If not, switch it off with a predicate.",
+                argument=array.buffer.name,
+            )
         return array
 
     def _expect_bins(self, dtype: Any, copies: int, **_: Any) -> None:
@@ -118,6 +120,9 @@ class SharedMemory:
 
     def _check_bins(self, base: Array, index: Array, mask: Array, COUNT: int, **_: Any) -> None:
         if (outside := index[mask.astype(bool) & ((index < 0) | (index >= COUNT))]).size:
-            machine, name = self._machine, self.array_at(base, 1).buffer.name
-            where = machine.launch, machine.program, machine.site()
-            raise Stop(wording.no_such_bin(*where, name, int(outside[0]), COUNT))
+            name, first = self.array_at(base, 1).buffer.name, int(outside[0])
+            problem = f"adds to bin {first} of its {name}, but they run from 0 to {COUNT - 1}."
+            cure = (
+                "If the lane should count, mend its index or make more bins. If not, mask it off."
+            )
+            raise self._machine.fault("out-of-bounds", problem, cure, argument=name, index=(first,))

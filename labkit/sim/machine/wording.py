@@ -115,37 +115,6 @@ def _past_the_end(access: Access, outside: int) -> str:
     )
 
 
-def no_such_bin(
-    launch: LaunchRecord, program: int, site: Site, bins: str, index: int, count: int
-) -> Finding:
-    problem = f"adds to bin {index} of its {bins}, but they run from 0 to {count - 1}."
-    cure = "If the lane should count, mend its index or make more bins. If not, mask it off."
-    return launch.finding_at(
-        "out-of-bounds", program, site, problem, cure, argument=bins, index=(index,)
-    )
-
-
-def outside_array(
-    launch: LaunchRecord, program: int, site: Site, array: str, offset: int, size: int
-) -> Finding:
-    problem = f"accesses byte {offset:,} of its {array}, which has {size:,} bytes."
-    cure = (
-        "If the lane should take part, mend its address, which counts bytes, or the array's size. "
-        "If not, switch it off with a predicate."
-    )
-    return launch.finding_at("out-of-bounds", program, site, problem, cure, argument=array)
-
-
-def unknown_address(launch: LaunchRecord, program: int, site: Site) -> Finding:
-    problem = "uses an address that is in none of the kernel's tensors."
-    cure = (
-        "If it comes from a table of pointers, declare the tensors that the table points to: "
-        "labkit.simulate(tensors=[...]). If they are declared, check that the table has each "
-        "one's data_ptr() whole, as an int64."
-    )
-    return launch.finding_at("out-of-bounds", program, site, problem, cure)
-
-
 def misaligned(launch: LaunchRecord, access: Access) -> Finding:
     problem = (
         f"{VERBS[access.kind]} {access.width} bytes of {access.argument} at an address that is "

@@ -5,11 +5,3 @@ a NumPy array for each register. `arithmetic` has the tables of the instructions
 `formats` has their types and rounding, and `memory` has the loads, stores and atomics.
 `constraints` says which registers a call's values go in.
 """
-
-import numpy as np
-
-EVERYONE = np.ones((1, 1), bool)  # as a mask of threads, it is known by its identity
-
-
-class UnknownPtx(Exception):
-    """This is PTX that the simulator cannot run. The message names it, and reads on from "uses"."""

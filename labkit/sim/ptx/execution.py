@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labkit.sim.cards import WARP, card_of
-from labkit.sim.internals.interpreter.contract import Array, Mask, Taint
-from labkit.sim.ptx import EVERYONE, UnknownPtx, memory
+from labkit.sim.internals.interpreter.contract import Array, Mask, Taint, Unsupported
+from labkit.sim.ptx import memory
 from labkit.sim.ptx.arithmetic import operation
 from labkit.sim.ptx.formats import storage, unsigned
+from labkit.sim.ptx.memory import EVERYONE
 from labkit.sim.ptx.parsing import Code, Operand, Statement, constant, names_in
 
 _NOBODY = np.zeros((1, 1), bool)
@@ -169,7 +170,7 @@ class Threads:
         if operand == "_":
             return
         if operand not in self.dtypes:
-            raise UnknownPtx(f"the PTX register `{operand}`, declared in some other text")
+            raise Unsupported(f"the PTX register `{operand}`, declared in some other text")
         values, before = resized(values, self.dtypes[operand]), self.values.get(operand)
         if on is not EVERYONE:
             if before is None and operand[0] == "$" and self.machine.tracks_taint and not on.all():
@@ -198,7 +199,7 @@ class Threads:
         if found := operation(mnemonic):
             target, *sources = statement.operands
             if len(sources) != len(found.sources):
-                raise UnknownPtx(f"the PTX instruction `{mnemonic}` with {len(sources)} sources")
+                raise Unsupported(f"the PTX instruction `{mnemonic}` with {len(sources)} sources")
             args = list(map(self.read, sources, found.sources))
             result, marks = found.function(*args), self.marks_of(sources)
             if name == "selp" and marks is not None:  # what it does not choose does not matter
@@ -219,7 +220,7 @@ class Threads:
         elif not _NO_EFFECT.match(mnemonic):
             kinds = next((v for form, v in _FENCES.items() if re.fullmatch(form, mnemonic)), None)
             if kinds is None:
-                raise UnknownPtx(f"the PTX instruction `{mnemonic}`")
+                raise Unsupported(f"the PTX instruction `{mnemonic}`")
             for kind in kinds:
                 self.machine.route.fences[kind].append(len(self.machine.launch.accesses))
 
@@ -227,7 +228,7 @@ class Threads:
         reduces = bool(statement.writes)
         counts = statement.operands[2:-1] if reduces else statement.operands[1:]
         if not on.all() or any((self.read(n, "u32") != self.shape[1]).any() for n in counts):
-            raise UnknownPtx(f"the PTX instruction `{statement.mnemonic}` for only some threads")
+            raise Unsupported(f"the PTX instruction `{statement.mnemonic}` for only some threads")
         self.machine.route.barriers += 1
         if reduces:
             votes = self.read(statement.operands[-1], "pred")
@@ -241,7 +242,7 @@ class Threads:
     def _branch(self, next_line: int, label: str, taken: Mask) -> int:
         """The threads that are furthest behind go on, and the others wait for them."""
         if label not in self.code.labels:
-            raise UnknownPtx(f"the PTX label `{label}`, declared in some other text")
+            raise Unsupported(f"the PTX label `{label}`, declared in some other text")
         for at, threads in ((self.code.labels[label], taken), (next_line, self._live & ~taken)):
             if threads.any():
                 self._parted[at] = self._parted.get(at, _NOBODY) | threads
@@ -278,5 +279,5 @@ class Threads:
             known |= {f"%tid.{axis}": 0, f"%ntid.{axis}": threads[i]}
             known |= {f"%ctaid.{axis}": ids[i], f"%nctaid.{axis}": grid[i]}
         if name not in known:
-            raise UnknownPtx(f"the PTX register `{name}`")
+            raise Unsupported(f"the PTX register `{name}`")
         return np.array([[known[name]]])

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labkit.sim.internals.interpreter.contract import Array, Mask, Order, Spread
+from labkit.sim.internals.interpreter.contract import Array, Mask, Order, Spread, Unsupported
 from labkit.sim.memory import TAG_SHIFT
-from labkit.sim.ptx import EVERYONE, UnknownPtx
 from labkit.sim.ptx.formats import FLOATS, is_float, is_type, storage
 from labkit.sim.ptx.parsing import Statement
 
+EVERYONE = np.ones((1, 1), bool)  # as a mask of threads, it is known by its identity
 NAMES = ("ld", "ldu", "st", "atom", "red")
 _UPDATES = {"add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"}
 _SEMANTICS = {"relaxed", "acquire", "release", "acq_rel"}
@@ -37,7 +37,7 @@ def _form(mnemonic: str) -> _Form:
     types, vectors = set(filter(is_type, given)), given & {"v2", "v4", "v8"}
     known = types | vectors | _UPDATES | _SEMANTICS | _SCOPES | {"volatile", "shared"}
     if len(types) != 1 or given - known:
-        raise UnknownPtx(f"the PTX instruction `{mnemonic}`")
+        raise Unsupported(f"the PTX instruction `{mnemonic}`")
     order = None
     if name in ("atom", "red") or given & {"volatile", *_SEMANTICS}:
         scope = "cta" if "shared" in given else min(given & _SCOPES, default="gpu")
@@ -72,7 +72,7 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
         marks = array.touch(starts, on, size, reads=form.opcode != "st")
         starts = array.pointers(np.where(on, starts, array.address))
     elif not (used >> TAG_SHIFT).all():  # it came as an integer, and not as a pointer
-        starts = machine.to_pointers(np.where(on, starts, used[0]))
+        starts = machine.space.to_pointers(np.where(on, starts, used[0]))
     # The record shows values, such as a flag's, in the tensor's own dtype.
     own = machine.space.owner(starts.item(on.argmax()))
     if own and own.itemsize == dtype.itemsize and form.update in (None, "xchg", "cas"):

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.ptx import UnknownPtx
+from labkit.sim.internals.interpreter.contract import Array, Unsupported
 from labkit.sim.ptx.formats import encode, is_float, is_type, storage
 
 # A register or a number; or several, as in `{a, b}` and `p|q`; or the terms of `[base + 4]`.
@@ -67,7 +66,7 @@ def parse(text: str) -> Code:
         elif parts := _STATEMENT.fullmatch(statement):
             found.append((parts, scope))
         elif statement or unended:
-            raise UnknownPtx(f"the PTX `{statement or unended}`")
+            raise Unsupported(f"the PTX `{statement or unended}`")
     code.statements = [_statement(*each) for each in found]  # only now are all the labels known
     code.writes = frozenset().union(*(each.writes for each in code.statements))
     return code
@@ -81,7 +80,7 @@ def _declare(name: str, scope: ChainMap[str, str]) -> str:
 def _declaration(text: str, scope: ChainMap[str, str], code: Code) -> None:
     form = re.fullmatch(r"\.(\w+)\s*(?:\.align\s+\d+\s*)?\.(\w+)\s+([^.=]*)", text)
     if not form or not is_type(form[2]):
-        raise UnknownPtx(f"the PTX declaration `{text}`")
+        raise Unsupported(f"the PTX declaration `{text}`")
     for name, count, sizes in re.findall(r"([\w$%]+)\s*(?:<(\d+)>)?((?:\[.*?\])*)", form[3]):
         if form[1] == "shared":
             size = np.prod([_number(each) for each in re.findall(r"\[(.*?)\]", sizes)])
@@ -140,4 +139,4 @@ def _number(text: str) -> Any:
     try:
         return value(ast.parse(python.replace("WARP_SZ", "32"), mode="eval").body)
     except (SyntaxError, ValueError, KeyError):
-        raise UnknownPtx(f"the PTX operand `{text}`") from None
+        raise Unsupported(f"the PTX operand `{text}`") from None

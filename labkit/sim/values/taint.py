@@ -1,10 +1,9 @@
 """Where each tainted value arose, and what is said when one reaches a result."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from labkit.sim.findings import Finding, Stop
+from labkit.sim.findings import Stop
 from labkit.sim.internals.interpreter.contract import TAINT_SHIFT, Array, Taint
-from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
 
 _RESULTS = {
@@ -116,23 +115,10 @@ class _Origin(NamedTuple):
     details: str
 
 
-class _Machine(Protocol):
-    launch: LaunchRecord
-
-    @property
-    def program(self) -> int: ...
-
-    def site(self) -> Site: ...
-
-    def report(self, finding: Finding) -> None: ...
-
-    def unknown_reaches(self, result: str) -> None: ...
-
-
 class Taints:
-    """One launch's `contract.Taints`."""
+    """Hands out the marks of one launch, and reports those that reach a result."""
 
-    def __init__(self, machine: _Machine, on_fake_gpu: bool) -> None:
+    def __init__(self, machine: Any, on_fake_gpu: bool) -> None:
         self._machine, self._on_fake_gpu = machine, on_fake_gpu
         self._origins: list[_Origin] = []
         self._numbers: dict[tuple[Taint, Site], int] = {}
@@ -140,6 +126,7 @@ class Taints:
         self._cures: dict[int, str] = {}  # by mark, where more is known than its taint
 
     def mark(self, taint: Taint, details: str = "") -> int:
+        """A mark for lanes that become tainted at the running program's line."""
         site = self._machine.site()
         if (taint, site) not in self._numbers:
             self._numbers[taint, site] = _LAST - len(self._origins)
@@ -147,10 +134,12 @@ class Taints:
         return taint << TAINT_SHIFT | self._numbers[taint, site]
 
     def reduced(self, marks: Array, reduction: str) -> None:
+        """These marks, some perhaps 0, have gone into a "sum", a "maximum" or a "minimum"."""
         for mark in set(marks[marks >> TAINT_SHIFT == Taint.MASKED].tolist()):
             self._cures.setdefault(mark, _NEUTRAL[reduction])
 
     def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
+        """These marks, some perhaps 0, have reached a stored value, an address or a branch."""
         machine, unknown = self._machine, marks >= Taint.UNKNOWN << TAINT_SHIFT
         if unknown.any():
             machine.unknown_reaches(result)

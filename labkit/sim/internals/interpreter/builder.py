@@ -1,17 +1,16 @@
 """Sends the interpreter's memory operations to the simulated machine."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from labkit.sim.internals.interpreter.contract import Array, Ints, Machine, Mask, Order
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order
 from labkit.sim.internals.interpreter.marks import is_unknown
 from labkit.sim.internals.interpreter.numerics import Arithmetic, as_tf32, numpy_dtype
 from labkit.sim.internals.interpreter.syntax import same
+from labkit.sim.internals.patching import Patch
 
 _OPERATIONS = {"fadd": "add", "umax": "max", "umin": "min"}  # the values' type says the rest
 _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
@@ -45,7 +44,7 @@ def live_lanes(mask: Any, pointers: Any) -> Mask | None:
 class Builder(Arithmetic):
     """Cache hints, whose number varies with Triton's version, are accepted and ignored."""
 
-    machine: Machine
+    machine: Any  # the launch's `machine.Machine`
 
     @property
     def grid_idx(self) -> tuple[int, int, int]:
@@ -67,18 +66,18 @@ class Builder(Arithmetic):
         return super().create_dot(a, b, acc)
 
     def create_ptr_to_int(self, pointers: Any, dtype: Any) -> Any:
-        addresses = self.machine.to_addresses(pointers.data.view(np.int64))
+        addresses = self.machine.space.to_addresses(pointers.data.view(np.int64))
         return TensorHandle(addresses.astype(numpy_dtype(dtype)), dtype.scalar)
 
     def create_int_to_ptr(self, addresses: Any, dtype: Any) -> Any:
-        pointers = self.machine.to_pointers(addresses.data.astype(np.int64))
+        pointers = self.machine.space.to_pointers(addresses.data.astype(np.int64))
         return TensorHandle(pointers.view(np.uint64), dtype.scalar)
 
     def create_load(self, pointers: Any, *hints: Any) -> Any:
         return self.create_masked_load(pointers, None, None, *hints)
 
     def create_store(self, pointers: Any, values: Any, *hints: Any) -> None:
-        self.create_masked_store(pointers, values, None)
+        self.store(pointers, None, values, None)
 
     def create_masked_load(
         self, pointers: Any, mask: Any, other: Any, *hints: Any, **named: Any
@@ -87,45 +86,30 @@ class Builder(Arithmetic):
         return self.load(pointers, mask, other, Order() if volatile else None)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
-        self.machine.store(
-            _pointers(pointers), live_lanes(mask, pointers), flat_lanes(values, pointers), None
-        )
+        self.store(pointers, mask, values, None)
 
     def create_atomic_load(self, pointers: Any, mask: Any, sem: Any, scope: Any) -> Any:
         return self.load(pointers, mask, None, _order(sem, scope))
 
     def create_atomic_store(self, pointers: Any, values: Any, mask: Any, *order: Any) -> None:
-        lanes = flat_lanes(values, pointers)
-        self.machine.store(_pointers(pointers), live_lanes(mask, pointers), lanes, _order(*order))
+        self.store(pointers, mask, values, _order(*order))
 
     def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
         name = _OPERATIONS.get(op.name.lower(), op.name.lower())
-        return self._atomic(
-            name, pointers, live_lanes(mask, pointers), values, _order(*order), None
-        )
+        return self.atomic(name, pointers, mask, values, _order(*order), None)
 
     def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
-        return self._atomic(
-            "cas", pointers, None, values, _order(*order), flat_lanes(compare, pointers)
-        )
+        wanted = flat_lanes(compare, pointers)
+        return self.atomic("cas", pointers, None, values, _order(*order), wanted)
 
     def create_descriptor_reduce(self, op: Any, descriptor: Any, values: Any, index: Any) -> None:
-        pointers, mask = descriptor.materialize_pointers(index)
-        with self._through_descriptor():
-            self._atomic(
-                op.name.lower(), pointers, live_lanes(mask, pointers), values, Order(), None
-            )
+        with Patch({(self.machine.route, "in_descriptor"): True}):
+            pointers, mask = descriptor.materialize_pointers(index)
+            self.atomic(op.name.lower(), pointers, mask, values, Order(), None)
 
     def create_descriptor_store(self, *args: Any) -> None:
-        with self._through_descriptor():
+        with Patch({(self.machine.route, "in_descriptor"): True}):
             super().create_descriptor_store(*args)
-
-    @contextmanager
-    def _through_descriptor(self) -> Iterator[None]:
-        route = self.machine.route
-        route.in_descriptor = True
-        yield
-        route.in_descriptor = False
 
     def create_assume(self, condition: Any) -> None:
         if not (condition.data | is_unknown(condition)).all():
@@ -146,6 +130,8 @@ class Builder(Arithmetic):
             done = done | (seen.data == expected.data)
         return TensorHandle(done, tl.int1)
 
+    # Every access comes down to `load`, `store` or `atomic`, which subclasses extend.
+
     def load(self, pointers: Any, mask: Any, other: Any, order: Order | None) -> Any:
         dtype = pointers.get_element_ty()
         out = np.zeros(pointers.data.shape, numpy_dtype(dtype))
@@ -163,9 +149,12 @@ class Builder(Arithmetic):
             return np.array(dtype.get_int_max_value()).astype(numpy_dtype(dtype))
         return np.array(value).astype(numpy_dtype(dtype))
 
-    def _atomic(
-        self, op: str, pointers: Any, mask: Mask | None, values: Any, order: Order, compare: Any
-    ) -> Any:
-        lanes = flat_lanes(values, pointers)
-        found = self.machine.atomic(op, _pointers(pointers), mask, lanes, order, compare)
+    def store(self, pointers: Any, mask: Any, values: Any, order: Order | None) -> None:
+        on, lanes = live_lanes(mask, pointers), flat_lanes(values, pointers)
+        self.machine.store(_pointers(pointers), on, lanes, order)
+
+    def atomic(self, op: str, pointers: Any, mask: Any, values: Any, *how: Any) -> Any:
+        """`how` is the order, and what a compare-and-swap compares with."""
+        on, lanes = live_lanes(mask, pointers), flat_lanes(values, pointers)
+        found = self.machine.atomic(op, _pointers(pointers), on, lanes, *how)
         return TensorHandle(found.reshape(pointers.data.shape), values.dtype.scalar)

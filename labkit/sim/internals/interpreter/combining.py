@@ -11,61 +11,50 @@ from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, interpr
 
 from labkit.sim.internals.interpreter.contract import Array
 from labkit.sim.internals.interpreter.marks import is_unknown, marks_of, put_marks
+from labkit.sim.internals.interpreter.numerics import as_tuple, plain
 from labkit.sim.internals.interpreter.taint import derive
 
-_EVERY_LANE_COUNTS = "triton.language.standard"  # of the combining functions in this module
-_REDUCTIONS = {"sum": "sum", "max": "maximum", "min": "minimum"}  # by a part of such a one's name
+_REDUCTIONS = {"sum": "sum", "max": "maximum", "min": "minimum"}  # by a part of Triton's name
 # Triton's own call the combining function once for each lane, which takes far longer.
 _REDUCE_BY_LANE, _SCAN_BY_LANE = ReduceOps.generic_reduce, ScanOps.generic_scan
 
 
-def reducing(original: Callable[..., Any]) -> Callable[..., Any]:
-    def reduce_(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
-        interpreter_builder.machine.combined()
-        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
-        if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and lane by lane is slow
-            run = partial(_xor, axis=_plain(axis), keep_dims=bool(keep_dims))
-        _note_reduction(input, _plain(axis), combine_fn.fn)
-        results = _combine(run, input, combine_fn, lambda marks: marks.max(_plain(axis)))
+def reduction(
+    original: Any, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any
+) -> Any:
+    axis = plain(axis)
+    run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
+    if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and NumPy's is quicker
+        run = partial(_xor, axis=axis, keep_dims=bool(keep_dims))
+    _note_reduction(as_tuple(input)[0].handle.marks, axis, _name_in_triton(combine_fn))
 
-        def spread(layer: Array, shape: tuple[int, ...]) -> Array:
-            kept = [
-                1 if _plain(axis) is None or i == _plain(axis) % len(shape) else n
-                for i, n in enumerate(shape)
-            ]
-            return np.broadcast_to(layer.reshape(kept), shape)
+    def back(layer: Array, shape: tuple[int, ...]) -> Array:
+        kept = [1 if axis is None or i == axis % len(shape) else n for i, n in enumerate(shape)]
+        return np.broadcast_to(layer.reshape(kept), shape)
 
-        return _taped(results, input, combine_fn, spread)
-
-    return reduce_
+    return _combine(run, input, combine_fn, lambda marks: marks.max(axis), back)
 
 
-def _note_reduction(blocks: Any, axis: int | None, combine: Any) -> None:
+def _note_reduction(marks: Array | None, axis: int | None, name: str) -> None:
     """Say where marked lanes are mixed with sound ones, since the cure depends on the reduction."""
-    marks = (blocks[0] if isinstance(blocks, tuple | tl.tuple) else blocks).handle.marks
-    if marks is not None and combine.__module__ == _EVERY_LANE_COUNTS:
-        for part, reduction in _REDUCTIONS.items():
-            if part in combine.__name__:
-                mixed = marks * (marks == 0).any(axis, keepdims=True)
-                interpreter_builder.machine.taints.reduced(mixed, reduction)
+    for part, reduction in _REDUCTIONS.items():
+        if marks is not None and part in name:
+            mixed = marks * (marks == 0).any(axis, keepdims=True)
+            interpreter_builder.machine.taints.reduced(mixed, reduction)
 
 
-def scanning(original: Callable[..., Any]) -> Callable[..., Any]:
-    def scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
-        def along(marks: Array) -> Array:
-            turned = (_plain(axis),) if reverse else ()
-            return np.flip(np.maximum.accumulate(np.flip(marks, turned), _plain(axis)), turned)
+def scan(
+    original: Any, input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any
+) -> Any:
+    def running(ufunc: np.ufunc, lanes: Array, backwards: bool) -> Array:
+        turned = (plain(axis),) if backwards else ()
+        return np.flip(ufunc.accumulate(np.flip(lanes, turned), plain(axis)), turned)
 
-        interpreter_builder.machine.combined()
-        run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), reverse=reverse)
-
-        def spread(layer: Array, shape: tuple[int, ...]) -> Array:
-            turned = () if reverse else (_plain(axis),)
-            return np.flip(np.flip(layer, turned).cumsum(_plain(axis)), turned)
-
-        return _taped(_combine(run, input, combine_fn, along), input, combine_fn, spread)
-
-    return scan
+    run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), reverse=reverse)
+    on = partial(running, np.maximum, backwards=reverse)
+    return _combine(
+        run, input, combine_fn, on, lambda lanes, _: running(np.add, lanes, not reverse)
+    )
 
 
 def reduce_by_halves(self: Any, blocks: Any) -> Any:
@@ -97,39 +86,27 @@ def scan_by_doubling(self: Any, blocks: Any) -> Any:
 
 def _combined(operation: Any, blocks: Any, left: list[Array], right: list[Array]) -> list[Array]:
     operands = map(operation.to_tensor, left + right, [each.dtype for each in blocks] * 2)
-    results = operation.combine_fn.fn(*operands)
-    results = results if isinstance(results, tuple | tl.tuple) else (results,)
-    values = [each.handle.data if isinstance(each, tl.tensor) else _plain(each) for each in results]
+    values = map(plain, as_tuple(operation.combine_fn.fn(*operands)))
     return [np.full_like(like, value) for like, value in zip(left, values, strict=True)]
 
 
 def flip(x: Any, dim: Any = None) -> Any:
     """Triton's own swaps lanes by sums of bits, which would mix all their marks."""
-    axis = -1 if _plain(dim) is None else _plain(dim)
+    axis = -1 if plain(dim) is None else plain(dim)
     flipped = TensorHandle(np.flip(x.handle.data, axis).copy(), x.handle.dtype)
     if interpreter_builder.machine.tape is not None:
         interpreter_builder.moved(flipped, x.handle, lambda lanes: np.flip(lanes, axis))
     return tl.tensor(put_marks(flipped, np.flip(marks_of(x.handle), axis)), x.type)
 
 
-def _taped(results: Any, blocks: Any, combine_fn: Any, spread: Callable[..., Array]) -> Any:
-    if interpreter_builder.machine.tape is not None:
-        made, given = (
-            [each.handle for each in (side if isinstance(blocks, tuple | tl.tuple) else [side])]
-            for side in (results, blocks)
-        )
-        name = combine_fn.__name__ if combine_fn.fn.__module__ == _EVERY_LANE_COUNTS else ""
-        is_reduction = made[0].data.size < given[0].data.size
-        is_extreme = is_reduction and ("max" in name or "min" in name)
-        how = "sum" if name == "_sum_combine" else "extreme" if is_extreme else "combine"
-        interpreter_builder.combined(made, given, how, partial(spread, shape=given[0].data.shape))
-    return results
+def _name_in_triton(combine_fn: Any) -> str:
+    """In Triton's own combining functions every lane counts. A kernel's own gives ""."""
+    return combine_fn.__name__ if combine_fn.fn.__module__ == tl.standard.__name__ else ""
 
 
 def _rewritten(combine_fn: Any) -> Any:
     """Triton would call its bare Python, in which an `if` does not look at its condition."""
-    is_tritons = combine_fn.fn.__module__ == _EVERY_LANE_COUNTS
-    return combine_fn if is_tritons else SimpleNamespace(fn=combine_fn)
+    return combine_fn if _name_in_triton(combine_fn) else SimpleNamespace(fn=combine_fn)
 
 
 def _xor(blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
@@ -137,29 +114,24 @@ def _xor(blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
     return (ReduceOps(axis, None, keep_dims).to_tensor(data, blocks[0].dtype),)
 
 
-def _plain(value: Any) -> Any:
-    return tl.core._unwrap_if_constexpr(value)
-
-
-def _combine(
-    run: Callable[[Any], Any], blocks: Any, combine_fn: Any, along: Callable[[Array], Array]
-) -> Any:
-    several = isinstance(blocks, tuple | tl.tuple)
-    blocks = tuple(blocks) if several else (blocks,)
-    results = run(blocks)
-    if interpreter_builder.machine.tracks_taint:
-        operands = [block.handle for block in blocks]
-        for result in results:
-            shape = result.handle.data.shape
-
-            def spread(arrays: Sequence[Array], shape: Any = shape) -> Array:
-                return np.reshape(along(reduce(np.maximum, arrays)), shape)
-
-            derive(result.handle, operands, spread)
-        marked = any(result.handle.marks is not None for result in results)
-        if marked and combine_fn.fn.__module__ != _EVERY_LANE_COUNTS:
-            _clear_unaffected(results, run(tuple(map(_disturbed, blocks))))
-    return results if several else results[0]
+def _combine(run: Callable[[Any], Any], input: Any, combine_fn: Any, on: Any, back: Any) -> Any:
+    """`on` takes marks from the lanes to the result, and `back` takes a signal the other way."""
+    machine, name = interpreter_builder.machine, _name_in_triton(combine_fn)
+    machine.combined()
+    results = run(blocks := as_tuple(input))
+    made, given = ([each.handle for each in side] for side in (results, blocks))
+    shape = made[0].data.shape
+    for each in made if machine.tracks_taint else ():
+        derive(each, given, lambda arrays: np.reshape(on(reduce(np.maximum, arrays)), shape))
+    if not name and any(each.marks is not None for each in made):
+        _clear_unaffected(results, run(tuple(map(_disturbed, blocks))))
+    if machine.tape is not None:
+        is_extreme = made[0].data.size < given[0].data.size and ("max" in name or "min" in name)
+        how = "sum" if name == "_sum_combine" else "extreme" if is_extreme else "combine"
+        interpreter_builder.combined(
+            made, given, how, lambda lanes: back(lanes, given[0].data.shape)
+        )
+    return results if isinstance(input, tuple | tl.tuple) else results[0]
 
 
 def _disturbed(block: Any) -> Any:

@@ -1,18 +1,20 @@
-"""What the interpreter asks of the simulated GPU, and the terms in which it asks."""
+"""The terms that the interpreter shares with the machine, and with all that reads its record."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+
+class Unsupported(AttributeError):
+    """A kernel uses something that the simulator cannot run. The message reads on from "uses"."""
 
 
 class Place(NamedTuple):
@@ -41,7 +43,7 @@ class Spread(NamedTuple):
     threads: Mask | None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Route:
     """Where one program is in its kernel, and the way that it has come."""
 
@@ -99,93 +101,3 @@ class Taint(IntEnum):
 
 
 TAINT_SHIFT = 20  # a mark has its taint from this bit up, and its origin below
-
-
-class Taints(Protocol):
-    def mark(self, taint: Taint, details: str = "") -> int:
-        """A mark for lanes that become tainted at the running program's line."""
-
-    def reduced(self, marks: Array, reduction: str) -> None:
-        """These marks, some perhaps 0, have gone into a "sum", a "maximum" or a "minimum"."""
-
-    def reach(self, marks: Array, result: Literal["value", "address", "branch"]) -> None:
-        """These marks, some perhaps 0, have reached a stored value, an address or a branch."""
-
-
-class Loop(Protocol):
-    def trip(self, state: object, has_timeout: bool = False) -> bool:
-        """Called before each test of a `while` loop's condition. False ends the loop."""
-
-
-class Machine(Protocol):
-    """Pointers come in their block's shape; other arrays are flat. No mask means all lanes."""
-
-    undefined: float  # what a masked load with no `other` gives
-    tracks_taint: bool  # whether lanes carry marks
-    tape: list[Any] | None  # if there is one, each operation is written on it
-    has_tf32: bool
-    arch: int  # such as 90
-
-    @property
-    def taints(self) -> Taints: ...
-
-    @property
-    def program(self) -> int:
-        """The number of the running program."""
-
-    @property
-    def route(self) -> Route:
-        """That of the running program."""
-
-    def run(self, body: Callable[[], object]) -> None:
-        """Call `body` once for each program."""
-
-    def fault(self, kind: str, problem: str) -> Exception:
-        """What to raise to end the launch, with a finding at the running program's line."""
-
-    def warn(self, kind: str, problem: str) -> None:
-        """Note a probable mistake at that line, and go on."""
-
-    def pointer_to(self, name: str, tensor: torch.Tensor) -> int: ...
-
-    def to_addresses(self, pointers: Ints) -> Ints: ...
-
-    def to_pointers(self, addresses: Ints) -> Ints: ...
-
-    def load(
-        self, pointers: Ints, mask: Mask | None, out: Array, order: Order | None
-    ) -> Array | None:
-        """Fill the unmasked lanes of `out`. Gives marks, if any of them was never written."""
-
-    def store(
-        self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None
-    ) -> None: ...
-
-    def atomic(
-        self,
-        op: str,
-        pointers: Ints,
-        mask: Mask | None,
-        values: Array,
-        order: Order,
-        compare: Array | None = None,
-    ) -> Array: ...
-
-    def mark_if_unknown(self, pointers: Ints) -> int:
-        """The mark for values that come from these addresses, or 0 if they are known."""
-
-    def computed(self) -> None:
-        """Called for each arithmetic operation."""
-
-    def combined(self) -> None:
-        """Called for each reduction or scan."""
-
-    def for_loop(self, values: range) -> Iterator[int]: ...
-
-    def while_loop(
-        self, same: Callable[[Any, Any], bool], trips: Callable[[], int] | None = None
-    ) -> Loop:
-        """`same` says whether two states of the loop's variables are certainly equal.
-
-        If the loop counts in even steps, `trips` works out about how many it will take.
-        """

@@ -11,7 +11,7 @@ import copy
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -79,25 +79,15 @@ def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]
     return python
 
 
-def site_among(frames: Iterator[tuple[FrameType, int]]) -> Site | None:
-    """The innermost kernel line among `frames`, passing over library code if there is other."""
-    site = None
-    for frame, line in frames:
-        if source := frame.f_globals.get(_SOURCE):
-            site = source.site(line)
-            if not source.is_library:
-                break
-    return site
-
-
-def is_kernel_frame(frame: FrameType) -> bool:
-    return _SOURCE in frame.f_globals
+def source_of(frame: FrameType) -> Source | None:
+    """None if the frame is not running a jitted function."""
+    return frame.f_globals.get(_SOURCE)
 
 
 def in_library() -> bool:
     """Whether the running program is in a function of Triton's or labkit's own."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return bool(next(filter(is_kernel_frame, frames)).f_globals[_SOURCE].is_library)
+    sources = (source_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(filter(None, sources)).is_library
 
 
 def whereabouts(route: Route) -> tuple[Site, Place]:
@@ -142,18 +132,19 @@ def first_line(function: Any, down: int = 0) -> Site:
     return source.site(source.line_of_def + down)
 
 
-def _call(helper: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(f"__{helper}__", ast.Load()), list(args), [])
+def _call(helper: str, at: ast.AST, *args: ast.expr) -> ast.Call:
+    """A call of one of `syntax.py`'s helpers, which stands in the source where `at` does."""
+    return ast.copy_location(ast.Call(ast.Name(f"__{helper}__", ast.Load()), [*args], []), at)
 
 
-def _lazy(value: ast.expr) -> ast.Lambda:
-    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
+def _lazy(value: ast.expr, *parameters: str) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [*map(ast.arg, parameters)], None, [], [], None, []), value)
 
 
-def _comparison(op: ast.cmpop) -> ast.Lambda:
-    """Such as `lambda a, b: a < b`."""
+def _link(op: ast.cmpop, operand: ast.expr) -> ast.Tuple:
+    """One link of a chain of comparisons, such as `(lambda a, b: a < b, lambda: operand)`."""
     body = ast.Compare(ast.Name("a", ast.Load()), [op], [ast.Name("b", ast.Load())])
-    return ast.Lambda(ast.arguments([], [ast.arg("a"), ast.arg("b")], None, [], [], None, []), body)
+    return ast.Tuple([_lazy(body, "a", "b"), _lazy(operand)], ast.Load())
 
 
 def _names(node: ast.AST, context: type) -> set[str]:
@@ -164,102 +155,56 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._constants: set[str] = set()  # declared `name: tl.constexpr`, and assigned later
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        self.generic_visit(node)
-        if not self._constants & _names(node.targets[0], ast.Store):
-            node.value = _call("assigned", node.value)
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        """Rewrite what a node holds, and then the node itself."""
+        is_dropped = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        name = ast.Constant(ast.unparse(node.value.func) if is_dropped else "")  # type: ignore[attr-defined]
+        match super().generic_visit(node):
+            case ast.AnnAssign(target, annotation, value) if "constexpr" in ast.unparse(annotation):
+                self._constants |= set() if value else _names(target, ast.Store)
+            case ast.Assign([target, *_]) if self._constants & _names(target, ast.Store):
+                pass
+            case ast.Assign(value=value) | ast.AnnAssign(value=value) as statement if value:
+                statement.value = _call("assigned", node, value)
+            case ast.Expr(ast.Call(function) as call) if is_dropped:
+                call.func = _call("unused", function, function, name)
+            case ast.For(iter=items) as loop if not isinstance(items, ast.Call):
+                loop.iter = _call("not_a_range", items, ast.Constant(ast.unparse(items)))
+            case ast.If(test) as statement:
+                statement.test = _call("branch", test, test)
+            case ast.Attribute(value, "value" | "type", ast.Load()) as attribute:
+                attribute.value = _call("boxed", node, value, ast.Constant(attribute.attr))
+            case ast.ListComp(_, [first, *_]) as comprehension:
+                first.iter = _call("unrolled", node, first.iter)
+                return _call("tuple", node, comprehension)
+            case ast.List(items, context):
+                return ast.copy_location(ast.Tuple(items, context), node)
+            case ast.BoolOp(op, operands):
+                is_and = ast.Constant(isinstance(op, ast.And))
+                return _call("logical", node, is_and, *map(_lazy, operands))
+            case ast.Compare(left, ops, operands) if len(ops) > 1:
+                return _call("chained", node, left, *map(_link, ops, operands))
+            case ast.IfExp(test, first, second):
+                return _call("choose", test, test, _lazy(first), _lazy(second))
+            case ast.UnaryOp(ast.Not(), operand):
+                return _call("negated", node, operand)
+            case ast.Assert(test, message):
+                check = _call("check", node, test, message or ast.Constant(""))
+                return ast.copy_location(ast.Expr(check), node)
         return node
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        self.generic_visit(node)
-        if "constexpr" in ast.unparse(node.annotation):
-            self._constants |= set() if node.value else _names(node.target, ast.Store)
-        elif node.value:
-            node.value = _call("assigned", node.value)
-        return node
-
-    def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        name = ast.unparse(node.value.func) if isinstance(node.value, ast.Call) else ""
-        self.generic_visit(node)
-        if name and isinstance(call := node.value, ast.Call):
-            call.func = ast.copy_location(_call("unused", call.func, ast.Constant(name)), call.func)
-        return node
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.iter, ast.Call):
-            name = ast.Constant(ast.unparse(node.iter))
-            node.iter = ast.copy_location(_call("not_a_range", name), node.iter)
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        if node.attr in ("value", "type") and isinstance(node.ctx, ast.Load):
-            node.value = ast.copy_location(
-                _call("boxed", node.value, ast.Constant(node.attr)), node
-            )
-        return node
-
-    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        self.generic_visit(node)
-        node.generators[0].iter = _call("unrolled", node.generators[0].iter)
-        return ast.copy_location(_call("tuple", node), node)
-
-    def visit_List(self, node: ast.List) -> ast.AST:
-        self.generic_visit(node)
-        return ast.copy_location(ast.Tuple(node.elts, node.ctx), node)
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        self.generic_visit(node)
-        is_and = ast.Constant(isinstance(node.op, ast.And))
-        return ast.copy_location(_call("logical", is_and, *map(_lazy, node.values)), node)
-
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        if len(node.ops) == 1:
-            return node
-        links = [
-            ast.Tuple([_comparison(op), _lazy(operand)], ast.Load())
-            for op, operand in zip(node.ops, node.comparators, strict=True)
-        ]
-        return ast.copy_location(_call("chained", node.left, *links), node)
-
-    def visit_If(self, node: ast.If) -> ast.AST:
-        self.generic_visit(node)
-        node.test = ast.copy_location(_call("branch", node.test), node.test)
-        return node
-
-    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        self.generic_visit(node)
-        chosen = _call("choose", node.test, _lazy(node.body), _lazy(node.orelse))
-        return ast.copy_location(chosen, node.test)
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.op, ast.Not):
-            return ast.copy_location(_call("negated", node.operand), node)
-        return node
-
-    def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        self.generic_visit(node)
-        check = _call("check", node.test, node.msg or ast.Constant(""))
-        return ast.copy_location(ast.Expr(check), node)
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         names = ast.Tuple([ast.Constant(name) for name in _loop_state(node)], ast.Load())
         fixed = ast.Constant(_fixed_condition(node))
         counting = [_lazy(self.visit(found))] if (found := _counting(node)) else []
         self.generic_visit(node)
-        watch = f"__loop_{node.lineno}__"
-        new = ast.copy_location(_call("watch", names, fixed, *counting), node.test)
-        start = ast.Assign([ast.Name(watch, ast.Store())], new)
-        variables = ast.Call(ast.Name("__locals__", ast.Load()), [], [])
-        trip = ast.Call(ast.Name(watch, ast.Load()), [variables], [])
-        test = ast.BoolOp(ast.And(), [trip, _call("goes_on", node.test)])
-        node.test = ast.copy_location(test, node.test)
-        end = ast.Expr(
-            ast.Call(ast.Attribute(ast.Name(watch, ast.Load()), "end", ast.Load()), [], [])
-        )
+        test, watch = node.test, f"loop_{node.lineno}"
+        new = _call("Watch", test, names, fixed, *counting)
+        start = ast.Assign([ast.Name(f"__{watch}__", ast.Store())], new)
+        trip = _call(watch, test, _call("locals", test))
+        both = ast.BoolOp(ast.And(), [trip, _call("goes_on", test, test)])
+        node.test = ast.copy_location(both, test)
+        end = ast.Expr(_call("end", node, trip.func))
         return [ast.copy_location(start, node), node, ast.copy_location(end, node)]
 
 

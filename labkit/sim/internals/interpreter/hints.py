@@ -14,6 +14,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from labkit.sim.internals.interpreter.contract import Ints, Mask, Taint
 from labkit.sim.internals.interpreter.marks import marks_of, put_marks
+from labkit.sim.internals.interpreter.numerics import as_tuple, plain
 
 _WIDEST = 16  # no load or store takes more bytes, so a promise beyond this is seldom used
 _ALIGNED = 64  # as the CPU's allocations are; a GPU's are more so
@@ -55,21 +56,17 @@ _PROMISES: dict[str, tuple[Test, str]] = {
 NAMES = tuple(_PROMISES)
 
 
-def tested(name: str, original: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def hint(input: Any, values: Any) -> Any:
-        values = values if isinstance(values, list | tuple | tl.tuple) else [values]
-        values = [tl.core._unwrap_if_constexpr(value) for value in values]
-        original(input, values)  # refuses the wrong number of them
-        if (
-            isinstance(input, tl.tensor)
-            and input.handle.data.dtype.kind in "iu"
-            and all(isinstance(value, int) and value > 0 for value in values)
-            and interpreter_builder.machine.tracks_taint
-        ):
-            _mark(name, input, values)
-        return input
-
-    return hint
+def tested(name: str, original: Callable[[Any, Any], Any], input: Any, values: Any) -> Any:
+    values = [*map(plain, as_tuple(values))]
+    original(input, values)  # refuses the wrong number of them
+    if (
+        isinstance(input, tl.tensor)
+        and input.handle.data.dtype.kind in "iu"
+        and all(isinstance(value, int) and value > 0 for value in values)
+        and interpreter_builder.machine.tracks_taint
+    ):
+        _mark(name, input, values)
+    return input
 
 
 def _mark(name: str, block: Any, values: list[int]) -> None:
@@ -91,6 +88,4 @@ def _mark(name: str, block: Any, values: list[int]) -> None:
     grave = false & test(data, [math.gcd(value, _WIDEST) for value in promised], step)
     for taint, lanes in ((Taint.LOOSE_HINT, false), (Taint.HINT, grave)):
         marks = np.where(lanes, interpreter_builder.machine.taints.mark(taint, what), marks)
-    put_marks(
-        block.handle, marks
-    )  # in place: the compiler applies a hint to every use of the value
+    put_marks(block.handle, marks)  # in place: the compiler applies a hint to each use

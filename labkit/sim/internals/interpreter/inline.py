@@ -9,20 +9,19 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from labkit.sim.cards import WARP
-from labkit.sim.internals.interpreter.contract import Array, Ints, Taint
+from labkit.sim.internals.interpreter.contract import Array, Ints, Taint, Unsupported
 from labkit.sim.internals.interpreter.functions import in_library
 from labkit.sim.internals.interpreter.marks import has_taint, put_marks
-from labkit.sim.internals.interpreter.numerics import Unsupported, numpy_dtype
+from labkit.sim.internals.interpreter.numerics import numpy_dtype, plain
 from labkit.sim.internals.interpreter.taint import derive
 from labkit.sim.internals.ir.lowering import Layout
-from labkit.sim.ptx import UnknownPtx, memory
+from labkit.sim.ptx import memory
 from labkit.sim.ptx.constraints import Register, registers_of
 from labkit.sim.ptx.execution import Threads, needs_threads, resized, step_of
 from labkit.sim.ptx.formats import storage, unsigned
 from labkit.sim.ptx.parsing import Code, parse
 
 _FROM_PTX = "labkit.ptx"
-_plain = tl.core._unwrap_if_constexpr
 
 
 class _Form(NamedTuple):
@@ -41,7 +40,7 @@ def _form(text: str, letters: str, results: Any, inputs: Any, pack: int, size: i
     found, count = registers_of(text, letters, results, inputs, pack, size), len(results)
     bits = {register.name: register.bits for each in found for register in each}
     if (pack > 1 and 1 in results + inputs) or 128 in bits.values():
-        raise UnknownPtx("inline PTX with packed masks, or a 128-bit register")
+        raise Unsupported("inline PTX with packed masks, or a 128-bit register")
     code = parse(text)
     written = code.writes - {register.name for each in found[:count] for register in each}
     return _Form(
@@ -70,23 +69,20 @@ def _dealt(layout: Layout | None, size: int, pack: int) -> tuple[Ints, Ints]:
 def inline_asm_elementwise(
     asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: Any, pack: Any, **_: Any
 ) -> Any:
-    dtype = _plain(dtype)
-    dtypes = [dtype] if isinstance(dtype, tl.dtype) else list(map(_plain, dtype))
+    dtype = plain(dtype)
+    dtypes = [dtype] if isinstance(dtype, tl.dtype) else list(map(plain, dtype))
     inputs = [a if type(a) is tl.tensor else interpreter_semantic.to_tensor(a) for a in args]
     shapes = {each.handle.data.shape for each in inputs if each.type.is_block()}
     shape = list(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
-    try:
-        handles = [each.handle for each in inputs]
-        call = _Call(_plain(asm), _plain(constraints), handles, dtypes, shape, _plain(pack))
-        if _plain(is_pure) and call.writes_memory:
-            interpreter_builder.machine.warn(
-                "pure-ptx",
-                "has inline PTX that writes memory, and calls it pure. The compiler drops such a "
-                "call if its result is unused, and may merge or move it. Pass is_pure=False.",
-            )
-        results = call.run()
-    except UnknownPtx as error:
-        raise Unsupported(str(error)) from None
+    handles = [each.handle for each in inputs]
+    call = _Call(plain(asm), plain(constraints), handles, dtypes, shape, plain(pack))
+    if plain(is_pure) and call.writes_memory:
+        interpreter_builder.machine.warn(
+            "pure-ptx",
+            "has inline PTX that writes memory, and calls it pure. The compiler drops such a "
+            "call if its result is unused, and may merge or move it. Pass is_pure=False.",
+        )
+    results = call.run()
     if interpreter_builder.machine.tape is not None:
         alike = [each for each in handles if each.data.shape == results[0].data.shape]
         interpreter_builder.mixed(results, alike, len(alike) < len(handles) or call.touches_memory)
@@ -165,7 +161,7 @@ class _Call:
                 held[position] = resized(bits, held.dtype)
         flat = held.ravel()[self._first]
         if width == 8 and dtype.is_int() and any(each.dtype.is_ptr() for each in self._inputs):
-            result.data.flat = self._machine.to_addresses(flat.view(np.int64))
+            result.data.flat = self._machine.space.to_addresses(flat.view(np.int64))
         else:
             result.data = flat.view(result.data.dtype).reshape(result.data.shape)
         if self._machine.tracks_taint and (self._threads.marks or self._layout or self._pack > 1):
@@ -203,7 +199,7 @@ def _step(code: Code, name: str) -> int:
     """A thread's repeats run side by side here, so all that they can hand on is a count."""
     first, *others = (each for each in code.statements if name in each.writes)
     if others or code.labels or (step := step_of(first)) is None:
-        raise UnknownPtx(
+        raise Unsupported(
             f"inline PTX that changes its input {name}, which a block's elements share"
         )
     return step

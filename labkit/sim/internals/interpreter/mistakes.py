@@ -1,6 +1,7 @@
-"""The cause behind a Python error in a kernel, where the line shows a common mistake."""
+"""Restates a Python error from inside a kernel, with its cause if that is a common mistake."""
 
 import re
+import traceback
 from difflib import get_close_matches
 from types import FrameType, ModuleType
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+
+from labkit.sim.internals.interpreter.contract import Unsupported
+from labkit.sim.internals.interpreter.functions import source_of
+from labkit.sim.source import Site
 
 # By a pattern in the error, and one in the line.
 _CAUSES = {
@@ -28,7 +33,25 @@ _CAUSES = {
 }
 
 
-def cause(frame: FrameType, line: str, error: Exception) -> str:
+def explain(error: Exception) -> tuple[str, Site] | None:
+    """What an error comes to, and the kernel's own line. None if it is not from a program."""
+    in_kernel, called = [], ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if source := source_of(frame):
+            in_kernel.append((source, frame, source.site(line)))
+            called = ""
+        elif frame.f_globals["__name__"] == tl.core.__name__ and frame.f_code.co_name != "wrapper":
+            called = called or frame.f_code.co_qualname
+    if not in_kernel:
+        return None
+    _, frame, site = next((at for at in in_kernel[::-1] if not at[0].is_library), in_kernel[0])
+    if not isinstance(error, Unsupported):
+        return _cause(frame, site.text, error), site
+    problem = f"uses {str(error) or called or 'this operation'}, which the simulator cannot run."
+    return f"{problem} labkit.compile can still compile it.", site
+
+
+def _cause(frame: FrameType, line: str, error: Exception) -> str:
     """What went wrong on a `line` of the kernel's own `frame`. It reads on from "program 3"."""
     line, said = line.partition("#")[0], f"{type(error).__name__}: {error}".rstrip(": ")
     for (in_error, in_line), problem in _CAUSES.items():

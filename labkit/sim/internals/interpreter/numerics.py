@@ -16,6 +16,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from labkit.sim.internals.interpreter import libdevice
+from labkit.sim.internals.interpreter.contract import Unsupported
 from labkit.sim.internals.interpreter.marks import marks_of, put_marks
 from labkit.sim.ptx.arithmetic import high_product, larger, quotient, smaller
 from labkit.sim.ptx.formats import to_integers, unsigned
@@ -30,10 +31,6 @@ _FLOATS = {
 }
 
 
-class Unsupported(AttributeError):
-    """The kernel used an operation that has no CPU version."""
-
-
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     scalar = dtype.scalar
     return _named_dtype("uint64" if isinstance(scalar, tl.pointer_type) else scalar.name)
@@ -45,6 +42,21 @@ def _named_dtype(name: str) -> np.dtype[Any]:
         raise Unsupported(f"the type {name}")
     dtype: np.dtype[Any] = np.dtype(_FLOATS.get(name, "bool" if name == "int1" else name))
     return dtype
+
+
+def scalar(value: Any, dtype: Any) -> Any:
+    return tl.tensor(TensorHandle(np.array([value]).astype(numpy_dtype(dtype)), dtype), dtype)
+
+
+def plain(value: Any) -> Any:
+    """A block's array, or a constant's Python value."""
+    is_block = isinstance(value, tl.tensor)
+    return value.handle.data if is_block else tl.core._unwrap_if_constexpr(value)
+
+
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    """For the places where Triton takes or gives either one value or several."""
+    return tuple(values) if isinstance(values, list | tuple | tl.tuple) else (values,)
 
 
 def reduce_sum(self: Any, block: Any) -> Any:
@@ -95,13 +107,13 @@ def as_tf32(block: Any) -> Any:
     return TensorHandle(kept.view(np.float32), block.dtype)
 
 
-def dot_scaled(original: Callable[..., Any]) -> Callable[..., Any]:
+def dot_scaled(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """Triton expects the names of the formats as the compiler gives them."""
 
     def boxed(value: Any) -> Any:
         return tl.constexpr(value) if isinstance(value, str) else value
 
-    return lambda *a, **named: original(*map(boxed, a), **{k: boxed(v) for k, v in named.items()})
+    return original(*map(boxed, args), **{name: boxed(value) for name, value in named.items()})
 
 
 def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> Any:
@@ -216,8 +228,7 @@ class Arithmetic(InterpreterBuilder):
     def create_grid_dependency_wait(self) -> None:
         """Here a launch always ends before the next starts."""
 
-    def create_grid_dependency_launch_dependents(self) -> None:
-        """Launches never overlap here, so there is no later one to start early."""
+    create_grid_dependency_launch_dependents = create_grid_dependency_wait
 
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, args: list[Any], result_type: Any, pure: bool

@@ -1,6 +1,5 @@
 """Points `triton.language` at the interpreter for the length of one launch, and back."""
 
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -21,45 +20,32 @@ from labkit.sim.internals.interpreter import (
     functions,
     hints,
     inline,
-    mistakes,
     numerics,
     shortcuts,
     syntax,
 )
 from labkit.sim.internals.interpreter.builder import Builder
-from labkit.sim.internals.interpreter.contract import Machine
 from labkit.sim.internals.interpreter.marks import is_unknown
+from labkit.sim.internals.interpreter.numerics import plain, scalar
 from labkit.sim.internals.interpreter.recording import RecordingBuilder
 from labkit.sim.internals.interpreter.taint import TaintingBuilder
-from labkit.sim.internals.interpreter.values import plain, scalar
 from labkit.sim.internals.launches import language_lock
-from labkit.sim.internals.patching import Patch, despite_interrupt
+from labkit.sim.internals.patching import Patch, Replacements, despite_interrupt, wrapped
 from labkit.sim.internals.tensors import tensor_behind
-from labkit.sim.source import Site
 
+_REFLECTED = "lshift", "rshift", "mod", "and", "or", "xor"  # as in `1 << CONSTANT`
 # The attributes that Triton lacks, in some or all of its releases. Any other must be there.
-_ADDED = {
-    "marks", "is_bits", "__get__", "__getattr__", "__setitem__", "__index__", "__bool__",
-    "__rlshift__", "__rrshift__", "__rmod__", "__rand__", "__ror__", "__rxor__",
-}  # fmt: skip
+_ADDED = {"marks", "is_bits", "__get__", "__getattr__", "__setitem__", "__index__", "__bool__"}
+_ADDED |= {f"__r{name}__" for name in _REFLECTED}
 _running: dict[int, Callable[..., Any]] = {}  # this launch's functions, by id of their JITFunction
 
 
 def interpret(
-    kernel: Any,
-    grid: tuple[int, ...],
-    arguments: Mapping[str, Any],
-    machine: Machine,
-    watchers: Mapping[Any, Any],
+    kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, Any], machine: Any
 ) -> None:
-    """Run a launch on `machine`.
-
-    The `watchers` get the arguments of each call to a jitted function, by its module and name.
-    """
+    """Run a launch on a `machine.Machine`."""
     check_options(kernel, dict(arguments))
     with language_lock, _interpreting(machine, grid, arguments):
-        interpreter.interpreter_builder.substitutes = {_name(tl.flip): combining.flip}
-        interpreter.interpreter_builder.watchers = watchers
         values = {}
         for p in kernel.params:
             value = arguments[p.name]
@@ -69,26 +55,7 @@ def interpret(
         machine.run(partial(_python(kernel), **values))
 
 
-def explain(error: Exception) -> tuple[str, Site] | None:
-    """What an error from inside a program comes to, and the kernel's own line. Or None."""
-    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    site = functions.site_among(iter(frames))
-    if site is None:
-        return None
-    if not isinstance(error, numerics.Unsupported):
-        own = next(f for f, n in frames if (f.f_code.co_filename, n) == (site.file, site.line))
-        return mistakes.cause(own, site.text, error), site
-    called = "this operation"
-    for frame, _ in frames:
-        if functions.is_kernel_frame(frame):
-            break
-        if frame.f_globals["__name__"] == tl.core.__name__ and frame.f_code.co_name != "wrapper":
-            called = frame.f_code.co_qualname
-    problem = f"uses {str(error) or called}, which the simulator cannot run."
-    return f"{problem} labkit.compile can still compile it.", site
-
-
-def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> Any:
+def _argument(machine: Any, name: str, value: Any, annotation: str = "") -> Any:
     """A launch argument as the kernel sees it."""
     if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)) is not None:
         pointer = machine.pointer_to(name, tensor) + value.data_ptr() - tensor.data_ptr()
@@ -112,17 +79,13 @@ def _argument(machine: Machine, name: str, value: Any, annotation: str = "") -> 
     raise TypeError(f"{name} is a {type(value).__name__}; a kernel takes torch tensors and numbers")
 
 
-def _name(function: Any) -> tuple[str, str]:
-    return function.fn.__module__, function.fn.__qualname__
-
-
 def _python(function: Any) -> Callable[..., Any]:
-    function = interpreter.interpreter_builder.substitutes.get(_name(function), function)
-    if not isinstance(function, JITFunction):
-        return lambda *args, **named: function(*map(tl.core._unwrap_if_constexpr, args), **named)
+    if function is tl.flip:
+        return combining.flip
     if id(function) not in _running:
         _running[id(function)] = functions.as_python(function, syntax.NAMES, _adapted)
-        if watcher := interpreter.interpreter_builder.watchers.get(_name(function)):
+        name = function.fn.__module__, function.fn.__qualname__
+        if watcher := interpreter.interpreter_builder.machine.shared.watchers.get(name):
             _running[id(function)] = partial(_watched, watcher, function, _running[id(function)])
     return _running[id(function)]
 
@@ -171,44 +134,8 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
         for name, function in vars(cuda.libdevice).items():
             if callable(function) and hasattr(generic, name):
                 scope.set_attr(generic, name, function)
-        for owner in (tl, tl.core):
-            scope.set_attr(owner, "range", syntax.run_time_range)
-            scope.set_attr(owner, "static_range", syntax.static_range)
-            scope.set_attr(owner, "device_assert", syntax.check)
-            scope.set_attr(owner, "map_elementwise", syntax.map_elementwise)
-            scope.set_attr(owner, "dot_scaled", numerics.dot_scaled(owner.dot_scaled))
-            scope.set_attr(owner, "inline_asm_elementwise", inline.inline_asm_elementwise)
-            scope.set_attr(owner, "dot", syntax.dot(owner.dot))
-            make = syntax.descriptor(owner.make_tensor_descriptor)
-            scope.set_attr(owner, "make_tensor_descriptor", make)
-            for name in hints.NAMES:
-                scope.set_attr(owner, name, hints.tested(name, getattr(owner, name)))
-        reduce, scan = combining.reducing(tl.reduce), combining.scanning(tl.associative_scan)
-        for owner in (tl, tl.core):
-            scope.set_attr(owner, "reduce", reduce)
-            scope.set_attr(owner, "associative_scan", scan)
-        for name in ("lshift", "rshift", "mod", "and", "or", "xor"):  # as in `1 << CONSTANT`
-            scope.set_attr(tl.constexpr, f"__r{name}__", syntax.reflected(name))
-        scope.set_attr(tl.constexpr, "__getattr__", syntax.of_dtype)
-        scope.set_attr(interpreter.TensorHandle, "marks", None)
-        scope.set_attr(interpreter.TensorHandle, "is_bits", False)  # if so, it may wrap and narrow
-        scope.set_attr(tl.tensor, "__init__", shortcuts.sharing_shapes(tl.tensor.__init__))
-        scope.set_attr(tl.tensor, "T", property(lambda self: tl.permute(self, (1, 0))))
-        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        scope.set_attr(tl.tensor, "__getitem__", syntax.subscript(tl.tensor.__getitem__))
-        scope.set_attr(tl.tensor, "__setitem__", syntax.assign_item)
-        scope.set_attr(tl.tensor, "__bool__", lambda self: True)  # Triton's own `if other`
-        semantic, name = interpreter.interpreter_semantic, "binary_op_type_checking_impl"
-        scope.set_attr(semantic, name, shortcuts.matching_operands(getattr(semantic, name)))
-        scope.set_attr(interpreter, "_get_np_dtype", numerics.numpy_dtype)
-        scope.set_attr(interpreter.ReduceOps, "sum", numerics.reduce_sum)
-        scope.set_attr(interpreter.ScanOps, "cumsum", numerics.running_sum)
-        scope.set_attr(interpreter.ReduceOps, "generic_reduce", combining.reduce_by_halves)
-        scope.set_attr(interpreter.ScanOps, "generic_scan", combining.scan_by_doubling)
-        scope.set_attr(JITFunction, "__call__", lambda self, *a, **k: _python(self)(*a, **k))
-        scope.set_attr(JITFunction, "__get__", _bind)
         changed = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
-        changed[tl.tensor, "T"] = vars(tl.tensor)["T"]
+        changed |= _replacements()
     finally:
         scope.restore()
         for name in vars(tl.tensor).keys() - own:  # inherited ones come back as the class's own
@@ -218,6 +145,48 @@ def _patch() -> tuple[Patch, dict[int, Any]]:
     return Patch(changed, adds=_ADDED), by_id
 
 
+def _replacements() -> Replacements:
+    """What takes the place of the interpreter's own patches, or adds to them."""
+    language: dict[str, Any] = {
+        "range": syntax.run_time_range,
+        "static_range": syntax.static_range,
+        "device_assert": syntax.check,
+        "map_elementwise": syntax.map_elementwise,
+        "inline_asm_elementwise": inline.inline_asm_elementwise,
+    }
+    wrappers: dict[str, Any] = {
+        "dot": syntax.dot,
+        "dot_scaled": numerics.dot_scaled,
+        "make_tensor_descriptor": syntax.descriptor,
+        "reduce": combining.reduction,
+        "associative_scan": combining.scan,
+        **{name: partial(hints.tested, name) for name in hints.NAMES},
+    }
+    language |= {name: partial(each, getattr(tl, name)) for name, each in wrappers.items()}
+    semantic, matching = interpreter.interpreter_semantic, "binary_op_type_checking_impl"
+    return {
+        **{(owner, name): each for owner in (tl, tl.core) for name, each in language.items()},
+        **{(tl.constexpr, f"__r{name}__"): syntax.reflected(name) for name in _REFLECTED},
+        (tl.constexpr, "__getattr__"): syntax.of_dtype,
+        (interpreter.TensorHandle, "marks"): None,
+        (interpreter.TensorHandle, "is_bits"): False,  # if so, it may wrap and narrow
+        (tl.tensor, "__init__"): shortcuts.sharing_shapes(tl.tensor.__init__),
+        (tl.tensor, "T"): property(lambda self: tl.permute(self, (1, 0))),
+        (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
+        **wrapped({(tl.tensor, "__getitem__"): syntax.subscript}),
+        (tl.tensor, "__setitem__"): syntax.refuse_indexing,
+        (tl.tensor, "__bool__"): lambda self: True,  # Triton's own `if other`
+        (semantic, matching): partial(shortcuts.matching_operands, getattr(semantic, matching)),
+        (interpreter, "_get_np_dtype"): numerics.numpy_dtype,
+        (interpreter.ReduceOps, "sum"): numerics.reduce_sum,
+        (interpreter.ScanOps, "cumsum"): numerics.running_sum,
+        (interpreter.ReduceOps, "generic_reduce"): combining.reduce_by_halves,
+        (interpreter.ScanOps, "generic_scan"): combining.scan_by_doubling,
+        (JITFunction, "__call__"): lambda self, *args, **named: _python(self)(*args, **named),
+        (JITFunction, "__get__"): _bind,
+    }
+
+
 def _bind(function: Any, instance: Any, _: type | None = None) -> Any:
     """Makes `block.sum()` work, where `sum` is itself a `@triton.jit` function."""
     return function if instance is None else MethodType(function, instance)
@@ -225,7 +194,7 @@ def _bind(function: Any, instance: Any, _: type | None = None) -> Any:
 
 @contextmanager
 def _interpreting(
-    machine: Machine, grid: tuple[int, ...], arguments: Mapping[str, Any]
+    machine: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]
 ) -> Iterator[None]:
     builder = interpreter.interpreter_builder
     patch, own_type, own_state = _patch()[0], type(builder), dict(vars(builder))

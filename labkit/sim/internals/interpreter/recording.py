@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -53,9 +53,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 class RecordingBuilder(Builder):
-    machine: Any
     _description: Sequence[Any] = ()  # the descriptor or block pointer in use, and its offsets
-    _mask: Any = None  # of the atomic that is under way
 
     def record(
         self, result: Any, op: str, operands: Sequence[Any], pull: Pull | None = None
@@ -96,10 +94,8 @@ class RecordingBuilder(Builder):
             sides = [np.nan_to_num(each.data.astype(np.float64)) for each in (a, b)]
             left, right = (np.stack([s, s != 0, np.ones_like(s)]).swapaxes(-1, -2) for s in sides)
             to_a, to_b = signal @ right, left @ signal
-            to_a[COUNTS], to_b[COUNTS] = (
-                to_a[COUNTS] * (sides[0] != 0),
-                to_b[COUNTS] * (sides[1] != 0),
-            )
+            to_a[COUNTS] *= sides[0] != 0
+            to_b[COUNTS] *= sides[1] != 0
             return [to_a, to_b, scaled(signal, 1, acc.data != 0)]
 
         self.record(result := super().create_dot(a, b, acc, *options), "dot", [a, b, acc], pull)
@@ -156,20 +152,14 @@ class RecordingBuilder(Builder):
         self._accessed(result, "load", pointers, mask, other)
         return result
 
-    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
-        super().create_masked_store(pointers, values, mask)
+    def store(self, pointers: Any, mask: Any, values: Any, order: Any) -> None:
+        super().store(pointers, mask, values, order)
         self._accessed(None, "store", pointers, mask, values)
 
-    def _atomic(self, op: str, pointers: Any, mask: Any, values: Any, *more: Any) -> Any:
-        found = super()._atomic(op, pointers, mask, values, *more)
-        self._accessed(None, "store", pointers, self._mask, values).is_exact = op == "add"
+    def atomic(self, op: str, pointers: Any, mask: Any, values: Any, *how: Any) -> Any:
+        found = super().atomic(op, pointers, mask, values, *how)
+        self._accessed(None, "store", pointers, mask, values).is_exact = op == "add"
         self.record(found, "atomic", [pointers]).is_opaque = True
-        return found
-
-    def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
-        self._mask = mask
-        found = super().create_atomic_rmw(op, pointers, values, mask, *order)
-        self._mask = None
         return found
 
     def _accessed(self, result: Any, op: str, pointers: Any, mask: Any, values: Any) -> Node:
@@ -190,6 +180,55 @@ class RecordingBuilder(Builder):
         if result is None:
             node.data = flat_lanes(values, pointers).reshape(shape)
         return node
+
+    # Each of these stands for all the operations in one of the lists, and is given its name.
+
+    def _computing(self, name: str, *args: Any) -> Any:
+        result, operands = getattr(Builder, name)(self, *args), [*_handles(args)]
+        op = getattr(args[-1], "__name__", name.removeprefix("create_")).strip("_")
+
+        def pull(signal: Signal) -> list[Signal]:
+            if result.data.dtype == bool or not signal[WEIGHT].any():
+                return [only_seen(signal, _shape(each)) for each in operands]
+            return [
+                scaled(signal, _slope(name, args, i), each.data != 0 if op == "add" else True)
+                for i, each in enumerate(operands)
+            ]
+
+        self.record(result, op, operands, pull)
+        return result
+
+    def _moving(self, name: str, *args: Any) -> Any:
+        """The lanes' numbers are moved just as the values are."""
+        result, operands = getattr(Builder, name)(self, *args), [*_handles(args)]
+
+        def pull(signal: Signal) -> Iterator[Signal]:
+            for operand in operands:
+                numbered = [
+                    TensorHandle(_lanes(a) if a is operand else np.full(_shape(a), -1), tl.int64)
+                    if type(a) is TensorHandle
+                    else a
+                    for a in args
+                ]
+                lanes = getattr(Arithmetic, name)(_PLAIN, *numbered).data
+                yield gathered(signal, lanes, _shape(operand))
+
+        self.record(result, "move", operands, lambda signal: [*pull(signal)])
+        return result
+
+    def _describing(self, name: str, *args: Any) -> Any:
+        result = getattr(Builder, name)(self, *args)
+        if self.machine.has_started:  # a descriptor among the arguments is made before that
+            op = "index" if "range" in name or "program" in name else "address"
+            self.record(result, op, [*_handles(args)])
+        return result
+
+    def _through_a_description(self, name: str, description: Any, *args: Any, **named: Any) -> Any:
+        offsets = [each for each in args if isinstance(each, list)]
+        self._description = [description, *_handles(offsets)]
+        result = getattr(Builder, name)(self, description, *args, **named)
+        self._description = []
+        return result
 
 
 def _lanes(value: Any) -> Array:
@@ -220,75 +259,11 @@ def _slope(name: str, args: Sequence[Any], operand: int) -> Array | float:
     return 1.0
 
 
-def _computing(name: str) -> Callable[..., Any]:
-    def operation(self: RecordingBuilder, *args: Any) -> Any:
-        result, operands = getattr(Builder, name)(self, *args), [*_handles(args)]
-        op = getattr(args[-1], "__name__", name.removeprefix("create_")).strip("_")
-
-        def pull(signal: Signal) -> list[Signal]:
-            if result.data.dtype == bool or not signal[WEIGHT].any():
-                return [only_seen(signal, _shape(each)) for each in operands]
-            return [
-                scaled(signal, _slope(name, args, i), each.data != 0 if op == "add" else True)
-                for i, each in enumerate(operands)
-            ]
-
-        self.record(result, op, operands, pull)
-        return result
-
-    return operation
-
-
-def _moving(name: str) -> Callable[..., Any]:
-    """The lanes' numbers are moved just as the values are."""
-
-    def operation(self: RecordingBuilder, *args: Any) -> Any:
-        result, operands = getattr(Builder, name)(self, *args), [*_handles(args)]
-
-        def pull(signal: Signal) -> Iterator[Signal]:
-            for operand in operands:
-                numbered = [
-                    TensorHandle(_lanes(a) if a is operand else np.full(_shape(a), -1), tl.int64)
-                    if type(a) is TensorHandle
-                    else a
-                    for a in args
-                ]
-                lanes = getattr(Arithmetic, name)(_PLAIN, *numbered).data
-                yield gathered(signal, lanes, _shape(operand))
-
-        self.record(result, "move", operands, lambda signal: [*pull(signal)])
-        return result
-
-    return operation
-
-
-def _describing(name: str) -> Callable[..., Any]:
-    def operation(self: RecordingBuilder, *args: Any) -> Any:
-        result = getattr(Builder, name)(self, *args)
-        if self.machine.has_started:  # a descriptor among the arguments is made before that
-            op = "index" if "range" in name or "program" in name else "address"
-            self.record(result, op, [*_handles(args)])
-        return result
-
-    return operation
-
-
-def _through_a_description(name: str) -> Callable[..., Any]:
-    def operation(self: RecordingBuilder, description: Any, *args: Any, **named: Any) -> Any:
-        offsets = [each for each in args if isinstance(each, list)]
-        self._description = [description, *_handles(offsets)]
-        result = getattr(Builder, name)(self, description, *args, **named)
-        self._description = []
-        return result
-
-    return operation
-
-
-for _names, _wrap in (
-    (_COMPUTING, _computing),
-    (MOVES, _moving),
-    (_DESCRIBING, _describing),
-    (_THROUGH_A_DESCRIPTION, _through_a_description),
+for _names, _method in (
+    (_COMPUTING, RecordingBuilder._computing),
+    (MOVES, RecordingBuilder._moving),
+    (_DESCRIBING, RecordingBuilder._describing),
+    (_THROUGH_A_DESCRIPTION, RecordingBuilder._through_a_description),
 ):
     for _name in _names:
-        setattr(RecordingBuilder, _name, _wrap(_name))
+        setattr(RecordingBuilder, _name, partialmethod(_method, _name))

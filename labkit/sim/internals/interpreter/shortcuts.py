@@ -11,23 +11,19 @@ _TAKE_INTEGERS = ("int32", "int64", "fp32")  # a small Python integer takes on s
 _NEVER_PROMOTED = (*_TAKE_INTEGERS, "int1", "uint32", "uint64")
 
 
-def matching_operands(original: Callable[..., Any]) -> Callable[..., Any]:
+def matching_operands(original: Any, lhs: Any, rhs: Any, *args: Any, **named: Any) -> Any:
     """Gives two operands one type and shape, if the left one's will plainly do."""
-
-    def match(lhs: Any, rhs: Any, *args: Any, **named: Any) -> Any:
-        if type(lhs) is tl.tensor and (name := lhs.dtype.name) in _NEVER_PROMOTED:
-            if type(rhs) is int and abs(rhs) < 2**24 and name in _TAKE_INTEGERS:
-                full = TensorHandle(np.full_like(lhs.handle.data, rhs), lhs.dtype)
-                return lhs, tl.tensor(full, lhs.type)
-            if type(rhs) is tl.tensor and rhs.dtype.name == name:
-                if rhs.shape is lhs.shape:
-                    return lhs, rhs
-                if lhs.type.is_block() and not rhs.type.is_block():
-                    splat = interpreter_builder.create_splat(lhs.type, rhs.handle)
-                    return lhs, tl.tensor(splat, lhs.type)
-        return original(lhs, rhs, *args, **named)
-
-    return match
+    if type(lhs) is tl.tensor and (name := lhs.dtype.name) in _NEVER_PROMOTED:
+        if type(rhs) is int and abs(rhs) < 2**24 and name in _TAKE_INTEGERS:
+            full = TensorHandle(np.full_like(lhs.handle.data, rhs), lhs.dtype)
+            return lhs, tl.tensor(full, lhs.type)
+        if type(rhs) is tl.tensor and rhs.dtype.name == name:
+            if rhs.shape is lhs.shape:
+                return lhs, rhs
+            if lhs.type.is_block() and not rhs.type.is_block():
+                splat = interpreter_builder.create_splat(lhs.type, rhs.handle)
+                return lhs, tl.tensor(splat, lhs.type)
+    return original(lhs, rhs, *args, **named)
 
 
 def sharing_shapes(original: Callable[..., None]) -> Callable[..., None]:

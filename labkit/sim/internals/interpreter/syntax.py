@@ -13,7 +13,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder, interp
 from labkit.sim.internals.interpreter.contract import Place, on_trip
 from labkit.sim.internals.interpreter.functions import whereabouts
 from labkit.sim.internals.interpreter.marks import is_unknown
-from labkit.sim.internals.interpreter.values import scalar
+from labkit.sim.internals.interpreter.numerics import as_tuple, plain, scalar
 
 
 def assigned(value: Any) -> Any:
@@ -103,27 +103,20 @@ def unused(function: Any, name: str) -> Any:
     return function
 
 
-def subscript(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def get_item(block: Any, index: Any) -> Any:
-        for item in index if isinstance(index, tuple | tl.tuple) else (index,):
-            whole_axis = all(getattr(item, end, 0) is None for end in ("start", "stop", "step"))
-            if not whole_axis and getattr(item, "value", item) is not None:
-                raise _not_indexable(block)
-        return original(block, index)
-
-    return get_item
+def subscript(original: Callable[[Any, Any], Any], block: Any, index: Any) -> Any:
+    for item in as_tuple(index):
+        whole_axis = all(getattr(item, end, 0) is None for end in ("start", "stop", "step"))
+        if not whole_axis and getattr(item, "value", item) is not None:
+            refuse_indexing(block)
+    return original(block, index)
 
 
-def assign_item(block: Any, *_: Any) -> None:
-    raise _not_indexable(block)
-
-
-def _not_indexable(block: Any) -> TypeError:
+def refuse_indexing(block: Any, *_: Any) -> NoReturn:
     if block.dtype.is_ptr():
-        return TypeError(
+        raise TypeError(
             "a pointer cannot be indexed. Use tl.load(ptr + i) and tl.store(ptr + i, x)"
         )
-    return TypeError(
+    raise TypeError(
         "a block cannot be indexed, sliced or assigned to. Build a new one with tl.where"
     )
 
@@ -223,9 +216,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
     for start in range(0, blocks[0].size, pack):
         pairs = zip(args, blocks, strict=True)
         lanes = [scalar(x, a.dtype) for a, block in pairs for x in block.flat[start : start + pack]]
-        returned = scalar_fn(*lanes)
-        several = isinstance(returned, tuple | tl.tuple)
-        calls.append([assigned(value) for value in (returned if several else [returned])])
+        calls.append([*map(assigned, as_tuple(scalar_fn(*lanes)))])
     shape = list(blocks[0].shape) if any(arg.type.is_block() for arg in args) else None
     results = []
     for first in range(0, len(calls[0]), pack):
@@ -236,57 +227,38 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def dot(original: Callable[..., Any]) -> Callable[..., Any]:
-    def warning_of_tf32(
-        input: Any,
-        other: Any,
-        acc: Any = None,
-        input_precision: Any = None,
-        allow_tf32: Any = None,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
-        result = original(input, other, acc, input_precision, allow_tf32, *args, **options)
-        said = input_precision, allow_tf32, knobs.language.fp32_default
-        unsaid = all(tl.core._unwrap_if_constexpr(value) is None for value in said)
-        machine = interpreter_builder.machine
-        if unsaid and input.dtype == tl.float32 and machine.has_tf32:
-            machine.warn(
-                "tf32",
-                "multiplies float32 blocks with tl.dot and names no precision, so it gets TF32, "
-                'which keeps about 3 decimal digits. Pass input_precision="ieee" for all 7, or '
-                '"tf32" if 3 will do.',
-            )
-        return result
-
-    return warning_of_tf32
+def dot(original: Callable[..., Any], input: Any, *args: Any, **named: Any) -> Any:
+    result, machine = original(input, *args, **named), interpreter_builder.machine
+    said = *args[2:4], *map(named.get, ("input_precision", "allow_tf32"))
+    unsaid = all(plain(value) is None for value in (*said, knobs.language.fp32_default))
+    if unsaid and input.dtype == tl.float32 and machine.has_tf32:
+        machine.warn(
+            "tf32",
+            "multiplies float32 blocks with tl.dot and names no precision, so it gets TF32, "
+            'which keeps about 3 decimal digits. Pass input_precision="ieee" for all 7, or '
+            '"tf32" if 3 will do.',
+        )
+    return result
 
 
-def descriptor(original: Callable[..., Any]) -> Callable[..., Any]:
+def descriptor(original: Any, base: Any, shape: Any, strides: Any, *args: Any, **named: Any) -> Any:
     """The compiler makes a constant of an argument that is 1, and the last stride must be one."""
-
-    def make(base: Any, shape: Any, strides: Any, *args: Any, **options: Any) -> Any:
-        *outer, last = strides
-        if isinstance(last, tl.tensor):
-            last = tl.constexpr(last.handle.data.item())
-        return original(base, shape, [*outer, last], *args, **options)
-
-    return make
+    *outer, last = strides
+    if isinstance(last, tl.tensor):
+        last = tl.constexpr(last.handle.data.item())
+    return original(base, shape, [*outer, last], *args, **named)
 
 
-def _extreme(python: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def extreme(*values: Any) -> Any:
-        if any(isinstance(value, tl.tensor) for value in values):
-            return functools.reduce(getattr(tl, name), values)
-        if isinstance(values[0], tuple) and any(isinstance(v, tl.tensor) for v in values[0]):
-            raise interpreter_builder.machine.fault(
-                "invalid-code",
-                f"gives {python.__name__} a tuple of blocks, which the compiler refuses. Combine "
-                f"them with tl.{name}, in a loop over tl.static_range.",
-            )
-        return python(*values)
-
-    return extreme
+def _extreme(python: Callable[..., Any], name: str, *values: Any) -> Any:
+    if any(isinstance(value, tl.tensor) for value in values):
+        return functools.reduce(getattr(tl, name), values)
+    if isinstance(values[0], tuple) and any(isinstance(v, tl.tensor) for v in values[0]):
+        raise interpreter_builder.machine.fault(
+            "invalid-code",
+            f"gives {python.__name__} a tuple of blocks, which the compiler refuses. Combine "
+            f"them with tl.{name}, in a loop over tl.static_range.",
+        )
+    return python(*values)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -336,23 +308,13 @@ class Watch:
         self._route.trips = self._outer
 
 
-NAMES: dict[str, Any] = {
-    "__assigned__": assigned,
-    "__boxed__": boxed,
-    "__branch__": branch,
-    "__chained__": chained,
-    "__choose__": choose,
-    "__not_a_range__": not_a_range,
-    "__check__": check,
-    "__goes_on__": goes_on,
-    "__locals__": locals,
-    "__logical__": logical,
-    "__negated__": negated,
-    "__tuple__": tuple,
-    "__unrolled__": unrolled,
-    "__unused__": unused,
-    "__watch__": Watch,
-    "max": _extreme(max, "maximum"),
-    "min": _extreme(min, "minimum"),
+# A rewritten kernel calls these by their own names, between double underscores.
+_HELPERS = (
+    assigned, boxed, branch, chained, check, choose, goes_on, locals, logical, negated, not_a_range,
+    tuple, unrolled, unused, Watch, Watch.end,
+)  # fmt: skip
+NAMES: dict[str, Any] = {f"__{helper.__name__}__": helper for helper in _HELPERS} | {
+    "max": functools.partial(_extreme, max, "maximum"),
+    "min": functools.partial(_extreme, min, "minimum"),
     "range": run_time_range,
 }

@@ -199,22 +199,15 @@ class TaintingBuilder(Builder):
             put_marks(result, _lane_by_lane(found).reshape(result.data.shape)) if found else result
         )
 
-    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *hints: Any) -> None:
+    def store(self, pointers: Any, mask: Any, values: Any, order: Order | None) -> None:
         self._check_write(pointers, mask, values)
-        super().create_masked_store(pointers, values, mask)
+        super().store(pointers, mask, values, order)
 
-    def create_atomic_rmw(self, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
+    def atomic(self, op: str, pointers: Any, mask: Any, values: Any, *how: Any) -> Any:
         self._check_write(pointers, mask, values)
-        return self._found(super().create_atomic_rmw(op, pointers, values, mask, *order), pointers)
-
-    def create_atomic_cas(self, pointers: Any, compare: Any, values: Any, *order: Any) -> Any:
-        self._check_write(pointers, None, values)
-        return self._found(super().create_atomic_cas(pointers, compare, values, *order), pointers)
-
-    def _found(self, result: Any, pointers: Any) -> Any:
-        """What an atomic found in memory, marked if that is unknown."""
+        found = super().atomic(op, pointers, mask, values, *how)
         mark = self.machine.mark_if_unknown(pointers.data.view(np.int64))
-        return put_marks(result, np.full(result.data.shape, mark)) if mark else result
+        return put_marks(found, np.full(found.data.shape, mark)) if mark else found
 
     def _check_write(self, pointers: Any, mask: Any, values: Any) -> None:
         if pointers.marks is values.marks is getattr(mask, "marks", None) is None:
@@ -277,7 +270,4 @@ def _moving(name: str) -> Callable[..., Any]:
 for _name in (*LANE_BY_LANE, *MOVES):
     if not hasattr(Builder, _name):  # marks would be lost in whatever has taken its place
         raise changed(f"Triton's interpreter has no {_name}")
-for _name in LANE_BY_LANE:
-    setattr(TaintingBuilder, _name, _computing(_name))
-for _name in MOVES:
-    setattr(TaintingBuilder, _name, _moving(_name))
+    setattr(TaintingBuilder, _name, _moving(_name) if _name in MOVES else _computing(_name))
