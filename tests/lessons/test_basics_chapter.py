@@ -66,7 +66,7 @@ def test_the_kernels_compile_for_a_t4():
         (kernels["racy_sum"], x, x, 8, 8),
         (kernels["double_rows"], x, x, 4, 4, 1, 512),
         (exercises.index_squares.answer, x, 8, 512),
-        (exercises.outer_sum.kernel, x, x, x, 2, 4, 16, 64),
+        (exercises.outer_sum_tiles, x, x, x, 2, 4, 16, 64),
     ]:
         assert labkit.compile(kernel, *arguments, arch="sm_75").opcodes()["STG"]
 

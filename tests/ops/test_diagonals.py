@@ -105,7 +105,9 @@ def test_offsets_past_32_bits(device, strides):
 @pytest.mark.sweep
 @pytest.mark.broad
 def test_deterministic_sums_agree_on_every_schedule():
-    grad, config = torch.randn(6, 16, 16), {"BLOCK_M": 4, "BLOCK_N": 4, "TILES": 2}
+    # Programs add in float64, so rounding to float32 would hide the order of their adds.
+    grad = torch.randn(6, 16, 16, dtype=torch.float64)
+    config = {"BLOCK_M": 4, "BLOCK_N": 4, "TILES": 2}
 
     def results(**options):
         for seed in range(4):
