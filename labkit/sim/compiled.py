@@ -7,7 +7,7 @@ from typing import Any
 
 from labkit.sim.cards import card_of
 from labkit.sim.internals.compiler import compile_offline
-from labkit.sim.internals.ir.assembly import disassemble, load_width
+from labkit.sim.internals.ir.assembly import access_width, disassemble
 
 STATIC_SHARED = 48 * 1024  # bytes: the most that a kernel gets without asking for more
 
@@ -59,7 +59,7 @@ class Compiled:
     def load_width(self) -> int:
         """Bytes that a thread gets from one global load: the width that carries the most bytes."""
         loads = [text for _, text in self._instructions if _opcode(text) in ("LDG", "LDGSTS")]
-        widths = Counter(map(load_width, loads))
+        widths = Counter(map(access_width, loads))
         return max(widths, key=lambda width: (width * widths[width], width), default=0)
 
     def opcodes(self, *, loop: bool = False) -> Counter[str]:

@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from labkit.sim.internals.interpreter.contract import Ints, Mask, Place
+from labkit.sim.internals.ir.assembly import Sass
 from labkit.sim.internals.ir.lowering import Layout
+from labkit.sim.internals.ir.ttgir import Op
 
 # A "stores" barrier is a wait until the descriptor stores made so far have reached memory.
 Barrier = Literal["program", "warp", "stores"]
@@ -90,6 +92,14 @@ Step = Instruction | Barrier | Loop | Branch | list["Step"]
 LOADED = "<loaded>"  # among an instruction's inputs: a value from memory
 
 
+class Assembled(NamedTuple):
+    """The machine code, whose lines are those of the TTGIR operations that it came from."""
+
+    code: list[Sass]
+    body: list[Op]
+    accesses: dict[int, Instruction]  # by line
+
+
 @dataclass
 class Outline:
     warps: int
@@ -100,3 +110,4 @@ class Outline:
     inline_layouts: dict[Place | None, set[Layout]] = field(default_factory=dict)  # of inline PTX
     # The calls that load, as written. The compiler drops a load that is unused or repeated.
     droppable: set[tuple[int, int]] = field(default_factory=set)
+    assembled: Assembled | None = None

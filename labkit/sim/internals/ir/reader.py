@@ -17,6 +17,7 @@ from labkit.sim.internals.ir.liveness import Liveness
 from labkit.sim.internals.ir.lowering import LAID_OUT, Layout, Lowered, lower
 from labkit.sim.internals.ir.outline import (
     LOADED,
+    Assembled,
     Barrier,
     Branch,
     Instruction,
@@ -100,8 +101,9 @@ class _Reader:
         kernel = next(op for op in functions if op.name == "tt.func")
         self._find_users(kernel.regions[0], ops)
         self._find_inputs(kernel, ops)
-        if lowered.kernel:
-            self._find_assembled(lowered.kernel.asm["cubin"], ops)
+        code = assembly.read(lowered.kernel.asm["cubin"]) if lowered.kernel else []
+        if code:
+            self._find_assembled(code, ops)
 
         by_place = defaultdict(list)
         for instruction in self._instructions.values():
@@ -110,6 +112,11 @@ class _Reader:
         self.outline = Outline(
             warps, lowered.kernel, self._steps(kernel.regions[0]), dict(by_place), loops
         )
+        if code:
+            for op in ops:
+                op.place, op.lowered = self._place(op.numbers), []
+            accesses = {op.line: each for op, each in self._instructions.items()}
+            self.outline.assembled = Assembled(code, kernel.regions[0], accesses)
         for op, layout in layouts.items():
             if op.name == _INLINE and layout:
                 self.outline.inline_layouts.setdefault(self._place(op.numbers), set()).add(layout)
@@ -192,8 +199,8 @@ class _Reader:
                 inputs.update(zip(op.arguments[1:], known[3:], strict=True))
             inputs.update(dict.fromkeys(op.results, frozenset().union(*known)))
 
-    def _find_assembled(self, cubin: bytes, ops: list[Op]) -> None:
-        loads = assembly.loads_by_line(cubin)
+    def _find_assembled(self, code: list[assembly.Sass], ops: list[Op]) -> None:
+        loads = assembly.loads_by_line(code)
         stores = {op.line: each for op, each in self._instructions.items() if each.opcode != "ld"}
         loading = {op.line for op, i in self._instructions.items() if i.opcode in ("ld", "")}
         if loads.keys() - loading:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from labkit.sim.internals.interpreter.contract import Place
 from labkit.sim.internals.ir import ThreadsUnknown
 from labkit.sim.internals.ir.lowering import NUMBERED
 
@@ -29,6 +30,7 @@ class Op:
     arguments: list[str] = field(default_factory=list)  # of a loop's body
     regions: list[list["Op"]] = field(default_factory=list)
     numbers: tuple[int, ...] = ()  # of its place in the source, the outermost call first
+    place: Place | None = None  # what those numbers stand for
     lowered: list[str] = field(default_factory=list)  # its accesses and barriers, in LLVM's dialect
 
 
