@@ -17,11 +17,10 @@ from triton.runtime import JITFunction, driver
 from triton.testing import do_bench, do_bench_cudagraph
 
 import labkit
-from labkit.sim.internals.fake_gpu import opened, unseen
-from labkit.sim.internals.fake_gpu.self_test import Bystander
+from labkit.sim.internals.fake_gpu import Observer, opened, unseen
 
 
-class Log(Bystander):
+class Log(Observer):
     def __init__(self):
         self.calls, self.findings = [], []
 
@@ -253,6 +252,11 @@ def test_streams_memory_and_seeds(log):
         first = torch.rand_like(x)
     assert torch.equal(first, torch.rand_like(x))
     assert isinstance(torch.default_generator, torch.Generator)
+    torch.cuda.manual_seed_all(5)
+    states, first = torch.cuda.get_rng_state_all(), torch.rand_like(x)
+    torch.cuda.set_rng_state_all(states)
+    assert torch.equal(first, torch.rand_like(x)) and torch.cuda.initial_seed() == 5
+    assert torch.accelerator.memory_reserved() == torch.cuda.memory_allocated() > 0
 
 
 def test_a_kernel_is_neither_interpreted_nor_really_launched(log, monkeypatch):

@@ -147,7 +147,7 @@ def test_a_private_name_that_is_gone_is_an_error_at_once(monkeypatch):
 
 
 def test_a_hook_that_no_longer_acts_is_an_error_at_once(monkeypatch):
-    monkeypatch.setattr(mode, "_placing_gradients", lambda original: original)
+    monkeypatch.delitem(mode.WRAPPERS, (torch.autograd, "_engine_run_backward"))
     with pytest.raises(RuntimeError, match="does not reach into a backward pass"):
         self_test.run_once.__wrapped__(lifetime._opened)
 

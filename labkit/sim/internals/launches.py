@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, Protocol
+from types import CodeType
+from typing import Any
 
 import torch
 from triton.compiler import ASTSource
@@ -16,24 +17,15 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from labkit.sim.internals.autotuner import TunedCall
-from labkit.sim.internals.patching import Patch, despite_interrupt
-
-
-class Handler(Protocol):
-    def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-        """The arguments come by name. The grid is None if the kernel is only to be compiled."""
-
-    def tune(self, call: TunedCall) -> Any:
-        """Called in place of `launch` for a `@triton.autotune` kernel."""
-
+from labkit.sim.internals.patching import Patch, despite_interrupt, wrapped
 
 # Interpreting rewires `triton.language` for the whole process, and widgets have a thread of
 # their own. Whoever interprets or compiles holds this.
 language_lock = threading.RLock()
 
+Handler = Any  # it has the two methods that `Calls` has
 _handlers: dict[int, list[Handler]] = {}  # by thread, innermost last
 _open_to_all: list[Handler] = []
-_originals: dict[tuple[Any, str], Any] = {}  # as they were when the patch was last applied
 _patches: list[Patch] = []  # the one that is in place, while there is any handler
 
 
@@ -49,20 +41,18 @@ def intercepting(handler: Handler, other_threads: bool = False) -> Iterator[None
             _handlers.setdefault(thread, []).append(handler)
             _open_to_all.extend([handler] * other_threads)
             if not _patches:
-                patch = Patch(_REPLACEMENTS)
-                _originals.update({where: getattr(*where) for where in _REPLACEMENTS})
-                _patches.append(patch)
-                patch.apply()
-                _await_compiles_under_way()
+                reading = ASTSource.make_ir.__code__
+                _patches.append(Patch(wrapped(_WRAPPERS)))
+                _patches[0].apply()
+                _await_compiles_under_way(reading)
         yield
         _release(handler, thread)  # if Ctrl-C comes before the `finally`, this has been done
     finally:
         despite_interrupt(partial(_release, handler, thread))
 
 
-def _await_compiles_under_way() -> None:
+def _await_compiles_under_way(reading: CodeType) -> None:
     """Wait for any compile that another thread began before the patch, and so without the lock."""
-    reading = _originals[ASTSource, "make_ir"].__code__
     while any(
         frame.f_code is reading
         for thread, top in sys._current_frames().items()
@@ -92,9 +82,11 @@ class Calls:
         self.tuned: list[TunedCall] = []
 
     def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
+        """The arguments come by name. The grid is None if the kernel is only to be compiled."""
         self.launches.append((kernel, grid, arguments))
 
     def tune(self, call: TunedCall) -> None:
+        """Called in place of `launch` for a `@triton.autotune` kernel."""
         self.tuned.append(call)
 
 
@@ -137,12 +129,12 @@ def jit_function(kernel: Any) -> Any:
     return inner
 
 
-def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _run(original: Any, self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     handler = _handler_for(args, kwargs)
     if handler is None:
         with language_lock:
-            return _originals[JITFunction, "run"](self, *args, grid=grid, warmup=warmup, **kwargs)
+            return original(self, *args, grid=grid, warmup=warmup, **kwargs)
     for hook in self.pre_run_hooks:
         hook(*args, **kwargs)
     options = {name: kwargs.pop(name) for name in list(kwargs) if name not in self.arg_names}
@@ -164,11 +156,11 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         raise _without_our_frames(error) from error.__cause__
 
 
-def _run_tuned(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_tuned(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     handler = _handler_for(args, kwargs)
     if handler is None:
-        return _originals[Autotuner, "run"](self, *args, **kwargs)
+        return original(self, *args, **kwargs)
     try:
         return handler.tune(TunedCall(self, args, kwargs))
     except Exception as error:
@@ -180,18 +172,18 @@ def _without_our_frames(error: Exception) -> Exception:
     return error.with_traceback(None) if hasattr(error, "site") else error
 
 
-def _make_ir(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_ir(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler reads a kernel through `triton.language`, so no launch may be interpreting."""
     with language_lock:
-        return _originals[ASTSource, "make_ir"](self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
 
-def _call(self: Any, *_: Any, **__: Any) -> None:
+def _call(original: Any, self: Any, /, *_: Any, **__: Any) -> None:
     __tracebackhide__ = True
     raise RuntimeError(f"a kernel is launched with a grid, as in {self.__name__}[(4,)](...)")
 
 
-_REPLACEMENTS = {
+_WRAPPERS = {
     (JITFunction, "__call__"): _call,
     (JITFunction, "run"): _run,
     (Autotuner, "run"): _run_tuned,

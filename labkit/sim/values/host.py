@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from labkit.sim.findings import Finding
-from labkit.sim.internals.fake_gpu import Operation
+from labkit.sim.internals.fake_gpu import Observer, Operation
 from labkit.sim.internals.tensors import ByIdentity, is_plain, tensors_in, whole_storage
 from labkit.sim.races.history import History
 from labkit.sim.source import callers_site
@@ -21,13 +21,13 @@ _TAKING_VALUES = {
 _RESTRIDING = torch.as_strided, torch.Tensor.as_strided
 
 
-class HostMemory:
+class HostMemory(Observer):
     """The fake GPU's `Observer`. Its findings go to `report`, and each operation to `keep`."""
 
     def __init__(
         self, report: Callable[[Iterable[Finding]], None], keep: Callable[[Operation], Any]
     ) -> None:
-        self.report, self.keep = report, keep
+        self._report, self._keep = report, keep
         self.unwritten, self.unknown, self.history = Unwritten(), unknown.Unknown(), History()
         self.outputs = Outputs(self.unwritten)
         self.timed = defaultdict[object, float](float)  # by kernel: its share of the limits so far
@@ -36,6 +36,9 @@ class HostMemory:
         self._addressed: Any = ByIdentity()
         self._calls_by_line: Counter[str] = Counter()
         self._restrided: Any = ByIdentity()  # the views from `as_strided` that have a stride of 0
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        self._report(findings)
 
     def lose(self, tensor: torch.Tensor, cause: str) -> None:
         """From now on the values of a tensor are unknown, and so is which of them are written."""
@@ -75,7 +78,7 @@ class HostMemory:
         cause = self.unknown.cause(operation.reads)
         if cause and operation.needs_values:
             self.report([unknown.needed(cause, callers_site())])
-        kept = self.keep(operation)
+        kept = self._keep(operation)
         try:
             result = operation.allocate() if cause else operation.run()
         except NotImplementedError:  # PyTorch cannot tell the results' shapes without values

@@ -1,8 +1,7 @@
 """One torch call, run on the CPU, with its results placed where a GPU would have left them."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from labkit.sim.internals.fake_gpu import autocast, cpu_gaps
+from labkit.sim.internals.fake_gpu import cpu_gaps
 from labkit.sim.internals.fake_gpu.placement import (
     PINNED,
+    first_gpu,
     gpu_at,
     gpu_of,
     place_new,
@@ -30,6 +30,7 @@ from labkit.sim.internals.fake_gpu.state import (
     unseen,
 )
 from labkit.sim.internals.fake_gpu.streams import current_stream
+from labkit.sim.internals.patching import Patch
 from labkit.sim.internals.tensors import tensors_in
 
 _CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
@@ -38,13 +39,8 @@ _AFTER_THE_DEVICE = re.compile(r",\s+(size|dtype|grad_fn|requires_grad)=|\)$")
 _COPY = "A copy between the CPU and the GPU"
 
 
-@contextmanager
-def making(call: Call | None) -> Iterator[None]:
-    outer, selected.call = selected.call, call
-    try:
-        yield
-    finally:
-        selected.call = outer
+def making(call: Call | None) -> Patch:
+    return Patch({(selected, "call"): call})
 
 
 def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,20 +62,14 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif constructs and not (function in _CONVERTERS and args and torch.is_tensor(args[0])):
         place = None
     else:
-        place = next((gpu for gpu in map(gpu_at, inputs) if gpu is not None), None)
-    casts, call = place is not None and torch.is_autocast_enabled("cuda"), function
-    if place is not None:
-        if getattr(function, "__name__", "").startswith("fft_"):
-            call = partial(cpu_gaps.fft, function)
-        if function is torch.nn.functional.one_hot:
-            call = cpu_gaps.one_hot
-        if function in _CONVERTERS and len(on_host) == len(inputs):
-            current_stream(place).synchronize(_COPY)
+        place = first_gpu(inputs)
+    on_gpu = place is not None
+    if on_gpu and function in _CONVERTERS and len(on_host) == len(inputs):
+        current_stream(place).synchronize(_COPY)
     if kwargs.get("pin_memory"):
         kwargs, place = kwargs | {"pin_memory": False}, PINNED
-    context = Call(None if place == PINNED else place, (*on_host,))
-    with making(context), autocast.on_the_cpu() if casts else nullcontext():
-        result = call(*(autocast.widened(function, args) if casts else args), **kwargs)
+    with making(Call(None if place == PINNED else place, (*on_host,))):
+        result = cpu_gaps.call(function, args, kwargs) if on_gpu else function(*args, **kwargs)
         if device is not None and function in (torch.as_tensor, torch.asarray):
             # They share the memory of a tensor or an array wherever they can.
             borrowed = not inputs and not result.untyped_storage().resizable()
@@ -181,16 +171,13 @@ def _fetched(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _to_numpy(function: Any) -> Callable[..., Any]:
-    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (gpu := gpu_of(tensor)) is not None and not kwargs.get("force"):
-            raise TypeError(
-                f"can't convert cuda:{gpu} device type tensor to numpy. Use Tensor.cpu() to copy "
-                "the tensor to host memory first."
-            )
-        return function(_to(tensor, "cpu"), *args, **kwargs)
-
-    return call
+def _to_numpy(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if (gpu := gpu_of(tensor)) is not None and not kwargs.get("force"):
+        raise TypeError(
+            f"can't convert cuda:{gpu} device type tensor to numpy. Use Tensor.cpu() to copy "
+            "the tensor to host memory first."
+        )
+    return function(_to(tensor, "cpu"), *args, **kwargs)
 
 
 def _repr(tensor: Tensor, **options: Any) -> str:
@@ -204,17 +191,13 @@ def _format(tensor: Tensor, spec: str) -> str:
     return _repr(tensor) if tensor.ndim and not spec else format(tensor, spec)
 
 
-def _naming_a_gpu(function: Any) -> Callable[..., Any]:
+def _naming_a_gpu(function: Any, *args: Any, **kwargs: Any) -> Any:
     """For a function that takes a bare number to mean the machine's own accelerator."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) is int:
-            args = (f"cuda:{args[0]}", *args[1:])
-        if type(kwargs.get("device")) is int:
-            kwargs["device"] = f"cuda:{kwargs['device']}"
-        return function(*args, **kwargs)
-
-    return call
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return function(*args, **kwargs)
 
 
 def _getter(name: str) -> object:
@@ -238,9 +221,8 @@ _SPECIAL: dict[object, Callable[..., Any]] = {
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
     Tensor.tolist: lambda tensor: _fetched(tensor).tolist(),
-    **{function: _to_numpy(function) for function in (Tensor.numpy, Tensor.__array__)},
+    **{each: partial(_to_numpy, each) for each in (Tensor.numpy, Tensor.__array__)},
     Tensor.__repr__: _repr,
     Tensor.__format__: _format,
-    torch.device: _naming_a_gpu(torch.device),
-    torch._C._nn._parse_to: _naming_a_gpu(torch._C._nn._parse_to),
+    **{each: partial(_naming_a_gpu, each) for each in (torch.device, torch._C._nn._parse_to)},
 }

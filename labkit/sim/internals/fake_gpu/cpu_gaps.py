@@ -1,5 +1,6 @@
-"""Operations that PyTorch has for a GPU, and that its CPU build lacks or runs far too slowly."""
+"""What PyTorch does on a GPU, and its CPU build lacks, does otherwise or runs far too slowly."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ _HALVES = torch.float16, torch.bfloat16
 # A GPU accumulates these in float32. Few CPUs have instructions for them in 16 bits.
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+# CUDA's autocast runs these in float32, and the CPU's leaves them as they are.
+_IN_FLOAT32 = {
+    *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "softplus"),
+    *("log", "log10", "log1p", "log2", "pow", "__pow__", "__rpow__", "reciprocal", "rsqrt"),
+    *("sum", "cumsum", "cumprod", "logsumexp", "softmax", "log_softmax", "softmin"),
+    *("norm", "dist", "renorm", "normalize", "cosine_similarity", "layer_norm", "group_norm"),
+}
 
 
 def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -34,7 +42,24 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     report("unsupported", f"The fake GPU cannot run {name}, as PyTorch's CPU build says: {reason}")
 
 
-def fft(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make one of the program's calls as a GPU would. The CPU's autocast stands in for CUDA's."""
+    __tracebackhide__ = True
+    name = getattr(function, "__name__", "")
+    if name.startswith("fft_"):
+        function = partial(_fft, function)
+    elif function is torch.nn.functional.one_hot:
+        function = _one_hot
+    if not torch.is_autocast_enabled("cuda"):
+        return function(*args, **kwargs)
+    with torch.autocast("cpu"):
+        torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))  # even float32
+        if name in _IN_FLOAT32:
+            args = [a.float() if torch.is_tensor(a) and a.dtype in _HALVES else a for a in args]
+        return function(*args, **kwargs)
+
+
+def _fft(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The CPU refuses a transform in 16 bits before it comes down to any operator."""
     result = function(*_widened(args), **kwargs)
     if args and getattr(args[0], "dtype", None) in (torch.float16, torch.complex32):
@@ -42,7 +67,7 @@ def fft(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """The CPU's takes the classes' range to the host, to check it. A GPU's does not wait."""
     if num_classes < 0:
         return torch.nn.functional.one_hot(tensor)

@@ -1,7 +1,8 @@
 """What takes the place of `torch.cuda`, `torch.accelerator` and their like.
 
 A module that is imported under the fake GPU may keep what it finds there. So each replacement
-hands over to the original once no fake GPU is open.
+hands over to the original once no fake GPU is open. What PyTorch builds on these in Python, such
+as `memory_allocated` on `memory_stats`, is left as it is.
 """
 
 import functools
@@ -15,14 +16,13 @@ from torch._subclasses import fake_tensor
 from labkit.sim.internals.fake_gpu import devices, generators, graphs, placement, streams
 from labkit.sim.internals.fake_gpu.state import (
     DEVICES,
-    Replacements,
     answer,
     gpus,
     index_or_current,
     note,
     selected,
 )
-from labkit.sim.internals.patching import changed
+from labkit.sim.internals.patching import Replacements, changed
 
 _CUDA_VERSION = "12.8"  # claimed by a build of torch that has none
 RAW_STREAM = "_cuda_getCurrentRawStream"  # launchers call it, and a CPU build lacks it
@@ -30,10 +30,6 @@ RAW_STREAM = "_cuda_getCurrentRawStream"  # launchers call it, and a CPU build l
 
 def _allocated(device: Any = None) -> int:
     return placement.allocated[index_or_current(device)]
-
-
-def _peak(device: Any = None) -> int:
-    return placement.peak[index_or_current(device)]
 
 
 def _reset_peak(device: Any = None) -> None:
@@ -44,17 +40,13 @@ def _memory_stats(device: Any = None) -> dict[str, int]:
     stats = defaultdict[str, int](int)
     for kind in ("allocated", "reserved", "active", "requested"):
         stats[f"{kind}_bytes.all.current"] = _allocated(device)
-        stats[f"{kind}_bytes.all.peak"] = _peak(device)
+        stats[f"{kind}_bytes.all.peak"] = placement.peak[index_or_current(device)]
     return stats
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:
     total = devices.properties(device).total_memory
     return total - _allocated(device), total
-
-
-def _seed(seed: int) -> None:
-    torch.default_generator.manual_seed(int(seed))
 
 
 def _device_module(device: Any = None) -> Any:
@@ -90,43 +82,27 @@ _CUDA: dict[str, Any] = {
     "current_device": lambda: selected.device,
     "set_device": devices.set_device,
     "device": devices.Device,
-    "device_of": devices.DeviceOf,
+    "device_of": lambda obj: devices.Device(placement.gpu_of(obj)),
     "get_device_properties": devices.properties,
-    "get_device_name": lambda device=None: devices.properties(device).name,
-    "get_device_capability": lambda device=None: divmod(gpus[-1].card.arch, 10),
     "get_arch_list": lambda: [f"sm_{gpus[-1].card.arch}"],
-    "is_bf16_supported": lambda including_emulation=True: (
-        including_emulation or gpus[-1].card.arch >= 80
-    ),
-    "is_tf32_supported": lambda: gpus[-1].card.arch >= 80,
     "Stream": streams.Stream,
     "Event": streams.Event,
-    "stream": streams.StreamContext,
-    "StreamContext": streams.StreamContext,
     "current_stream": streams.current_stream,
     "default_stream": streams.default_stream,
     "set_stream": streams.set_stream,
     "synchronize": streams.synchronize,
     "CUDAGraph": graphs.Graph,
-    "graph": graphs.Capture,
+    "graph": graphs.capturing,
     "graph_pool_handle": graphs.pool_handle,
     "is_current_stream_capturing": lambda: streams.current_stream().is_capturing(),
     "make_graphed_callables": lambda callables, *args, **options: callables,
-    **dict.fromkeys(("memory_allocated", "memory_reserved"), _allocated),
-    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _peak),
-    **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), _reset_peak),
+    "reset_peak_memory_stats": _reset_peak,
     **dict.fromkeys(("mem_get_info", "get_memory_info"), _free_and_total),
     "memory_stats": _memory_stats,
     "memory_summary": answer("A fake GPU has no allocator to summarise."),
-    **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
-    "initial_seed": lambda: generators.default(0).initial_seed(),
-    "get_rng_state": lambda device=None: generators.default(0).get_state(),
-    "set_rng_state": lambda new_state, device=None: generators.default(0).set_state(new_state),
-    "get_rng_state_all": lambda: [torch.cuda.get_rng_state() for _ in range(DEVICES)],
-    "set_rng_state_all": lambda new_states: torch.cuda.set_rng_state(next(iter(new_states))),
 }
 _ACCELERATOR: dict[str, Any] = {
-    **{name: value for name, value in _CUDA.items() if name != "get_device_capability"},
+    **_CUDA,
     "current_accelerator": lambda check_available=False: torch.device("cuda"),
     **dict.fromkeys(("current_device_index", "current_device_idx"), _CUDA["current_device"]),
     **dict.fromkeys(("set_device_index", "set_device_idx"), devices.set_device),

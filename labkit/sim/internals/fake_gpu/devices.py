@@ -1,43 +1,17 @@
 """The cards' properties, and the choice of the current one."""
 
 import uuid
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from labkit.sim.internals.fake_gpu.placement import gpu_of
 from labkit.sim.internals.fake_gpu.state import gpu_index, gpus, index_or_current, selected
 
 
-@dataclass(frozen=True)
-class Properties:
-    """As `torch.cuda.get_device_properties` gives them."""
-
-    name: str
-    major: int
-    minor: int
-    total_memory: int
-    multi_processor_count: int
-    max_threads_per_multi_processor: int
-    shared_memory_per_multiprocessor: int
-    shared_memory_per_block_optin: int
-    L2_cache_size: int
-    clock_rate: int  # kHz
-    memory_clock_rate: int
-    memory_bus_width: int
-    gcnArchName: str
-    uuid: uuid.UUID
-    shared_memory_per_block: int = 48 * 1024
-    regs_per_multiprocessor: int = 65_536
-    max_threads_per_block: int = 1024
-    warp_size: int = 32
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-
-
-def properties(device: Any = None) -> Properties:
+def properties(device: Any = None) -> SimpleNamespace:
+    """As `torch.cuda.get_device_properties` gives them. Clock rates are in kHz."""
     card = gpus[-1].card
     name = f"NVIDIA {card.model} (fake)"
-    return Properties(
+    return SimpleNamespace(
         name=name,
         major=card.arch // 10,
         minor=card.arch % 10,
@@ -52,6 +26,12 @@ def properties(device: Any = None) -> Properties:
         memory_bus_width=card.bus_bits,
         gcnArchName=name,
         uuid=uuid.UUID(int=index_or_current(device)),
+        shared_memory_per_block=48 * 1024,
+        regs_per_multiprocessor=65_536,
+        max_threads_per_block=1024,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
     )
 
 
@@ -79,8 +59,3 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         selected.device = self.prev_idx
-
-
-class DeviceOf(Device):
-    def __init__(self, obj: Any) -> None:
-        super().__init__(gpu_of(obj))

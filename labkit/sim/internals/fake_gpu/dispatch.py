@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from labkit.sim.internals.autograd import is_in_backward
 from labkit.sim.internals.fake_gpu import operators, streams
 from labkit.sim.internals.fake_gpu.operations import Operation, traits
-from labkit.sim.internals.fake_gpu.placement import gpu_at, mark, place_new, storage_of
+from labkit.sim.internals.fake_gpu.placement import first_gpu, gpu_at, mark, place_new, storage_of
 from labkit.sim.internals.fake_gpu.state import as_device, gpus, report, selected, unseen
 from labkit.sim.internals.tensors import tensors_in
 
@@ -114,7 +114,7 @@ def _is_composite(operator: Any) -> bool:
 
 def _gpu_for(storages: list[object]) -> int | None:
     """The GPU that an operator with these tensors would run on."""
-    gpu = next((gpu for gpu in map(gpu_at, storages) if gpu is not None), None)
+    gpu = first_gpu(storages)
     if _is_autograds():
         selected.gradients_gpu = gpu if storages else selected.gradients_gpu
         return selected.gradients_gpu
@@ -127,9 +127,9 @@ def _submit(operation: Operation, storages: list[object]) -> Any:
         return gpus[-1].observer.operate(operation)
     _refuse_mixing(operation, storages)
     stream = streams.current_stream(operation.gpu)
-    waits = operation.needs_values and any(gpu_at(each) is not None for each in storages)
+    waits = operation.needs_values and first_gpu(storages) is not None
     if operation.name == "copy_" and not operation.named.get("non_blocking"):
-        waits = any(storage is each for storage in storages for each in _on_host())
+        waits = _any_on_host(storages)
     if stream.is_capturing() and not waits:
         return _capture(operation)
     if waits:
@@ -175,8 +175,9 @@ def _capture(operation: Operation) -> Any:
     return result
 
 
-def _on_host() -> tuple[object, ...]:
-    return selected.call.on_host if selected.call else ()
+def _any_on_host(storages: list[object]) -> bool:
+    on_host = selected.call.on_host if selected.call else ()
+    return any(storage is each for storage in storages for each in on_host)
 
 
 def _refuse_mixing(operation: Operation, storages: list[object]) -> None:
@@ -186,7 +187,7 @@ def _refuse_mixing(operation: Operation, storages: list[object]) -> None:
     if operation.name == "index":  # indices may be on the CPU
         storages = storages if gpu_at(storages[0]) is None else storages[:1]
     places = {f"cuda:{gpu}" for gpu in map(gpu_at, storages) if gpu is not None}
-    if any(storage is each for storage in storages for each in _on_host()):
+    if _any_on_host(storages):
         places.add("cpu")
     if len(places) > 1:
         report(

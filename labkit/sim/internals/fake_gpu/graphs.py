@@ -1,11 +1,13 @@
 """CUDA graphs. A capture runs nothing and lists its work, and each replay runs that list."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from labkit.sim.internals.fake_gpu import streams
 from labkit.sim.internals.fake_gpu.state import answer, report
-from labkit.sim.internals.fake_gpu.streams import Stream, StreamContext, current_stream
+from labkit.sim.internals.fake_gpu.streams import Stream, current_stream
 
 _pools = itertools.count(1)
 
@@ -54,20 +56,15 @@ class Graph:
         return self._pool
 
 
-class Capture(StreamContext):
+@contextmanager
+def capturing(
+    cuda_graph: Graph, pool: Any = None, stream: Any = None, *args: Any, **options: Any
+) -> Iterator[None]:
     """`torch.cuda.graph`."""
-
-    def __init__(
-        self, cuda_graph: Graph, pool: Any = None, stream: Any = None, *args: Any, **options: Any
-    ) -> None:
-        super().__init__(stream or Stream())
-        self.cuda_graph = cuda_graph
-
-    def __enter__(self) -> None:
-        streams.synchronize()
-        super().__enter__()
-        self.cuda_graph.capture_begin()
-
-    def __exit__(self, *_: object) -> None:
-        self.cuda_graph.capture_end()
-        super().__exit__()
+    streams.synchronize()
+    with stream or Stream():
+        cuda_graph.capture_begin()
+        try:
+            yield
+        finally:
+            cuda_graph.capture_end()

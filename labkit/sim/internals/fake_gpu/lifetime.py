@@ -1,7 +1,7 @@
 """Puts the fake GPU in place, and takes all of it away again."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -21,7 +21,7 @@ from labkit.sim.internals.fake_gpu import (
     triton_driver,
 )
 from labkit.sim.internals.fake_gpu.state import FakeGpu, Observer, gpus, selected
-from labkit.sim.internals.patching import Patch, despite_interrupt
+from labkit.sim.internals.patching import Patch, despite_interrupt, wrapped
 
 _lock = threading.Condition()  # held to open or close a fake GPU, and told when one has closed
 _patches: list[Patch] = []  # the one that is in place, while any fake GPU is open
@@ -52,27 +52,28 @@ def no_other_fake_gpu() -> Iterator[None]:
 
 @contextmanager
 def _opened(arch: str, observer: Observer) -> Iterator[None]:
-    gpu, restorers = FakeGpu(card_of(arch), observer), [_remember_thread()]
+    gpu = FakeGpu(card_of(arch), observer)
+    # The thread gets back its default device, and whatever it had selected.
+    own = [(torch._GLOBAL_DEVICE_CONTEXT, "device_context"), (_device, "CURRENT_DEVICE")]
+    own += [(selected, name) for name in vars(selected)]
+    choices = Patch({where: getattr(*where, None) for where in own}, adds=["device_context"])
     try:
         with _lock:
             gpus.append(gpu)
             if not _patches:
-                found = cuda.replacements() | mode.replacements() | placement.replacements()
-                found |= processes.replacements() | triton_driver.replacements()
-                found |= operators.replacements()
-                _patches.append(Patch(found, adds=[cuda.RAW_STREAM]))
+                found = wrapped(mode.WRAPPERS | operators.WRAPPERS | processes.WRAPPERS)
+                found |= cuda.replacements() | placement.replacements()
+                _patches.append(Patch(found | triton_driver.replacements(), [cuda.RAW_STREAM]))
                 _patches[0].apply()
                 operators.keep_composites_whole()
             _forget_the_card()
-        restorers.append(mode.watch())
-        yield
+        with choices, mode.watching():
+            yield
     finally:
-        despite_interrupt(partial(_close, gpu, restorers))
+        despite_interrupt(partial(_close, gpu))
 
 
-def _close(gpu: FakeGpu, restorers: list[Callable[[], None]]) -> None:
-    for restore in restorers:
-        restore()
+def _close(gpu: FakeGpu) -> None:
     with _lock:
         if gpu in gpus:
             gpus.remove(gpu)
@@ -85,21 +86,6 @@ def _close(gpu: FakeGpu, restorers: list[Callable[[], None]]) -> None:
             streams.forget()
         _forget_the_card()
         _lock.notify_all()
-
-
-def _remember_thread() -> Callable[[], None]:
-    """Gives a function that brings back this thread's default device and selections."""
-    default_device = Patch(
-        {(torch._GLOBAL_DEVICE_CONTEXT, "device_context"): None, (_device, "CURRENT_DEVICE"): None},
-        adds=["device_context"],
-    )
-    selections = dict(vars(selected))
-
-    def restore() -> None:
-        default_device.restore()
-        vars(selected).update(selections)
-
-    return restore
 
 
 def _forget_the_card() -> None:

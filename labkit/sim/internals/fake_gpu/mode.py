@@ -5,9 +5,10 @@ backward pass and the body of a custom operator would each run without it.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import thread as pools
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from labkit.sim.internals.fake_gpu import calls, dispatch, operators, streams
 from labkit.sim.internals.fake_gpu.devices import Device
 from labkit.sim.internals.fake_gpu.placement import gpu_of, put
-from labkit.sim.internals.fake_gpu.state import Replacements, gpus, selected, unseen
+from labkit.sim.internals.fake_gpu.state import gpus, selected, unseen
+from labkit.sim.internals.patching import Replacements, despite_interrupt
 from labkit.sim.internals.tensors import tensors_in
 
 
@@ -47,16 +49,10 @@ class _Mode(TorchFunctionMode):
         return result
 
 
-_MODE = _Mode()
-
-
-def stack() -> list[Any]:
-    return list(_get_current_function_mode_stack())
-
-
-def watch() -> Callable[[], None]:
-    """Put this thread on the fake GPU. Gives a function that brings back its modes as they were."""
-    modes, was_on = stack(), selected.on_fake_gpu
+@contextmanager
+def watching() -> Iterator[None]:
+    """Put this thread on the fake GPU, and afterwards bring back its modes as they were."""
+    modes, was_on = _get_current_function_mode_stack(), selected.on_fake_gpu
     adds_dispatch = not was_on and _DISPATCH not in _get_current_dispatch_mode_stack()
 
     def restore() -> None:
@@ -68,104 +64,75 @@ def watch() -> Callable[[], None]:
             torch._C._pop_torch_dispatch_stack(None)
         selected.on_fake_gpu = was_on
 
-    selected.on_fake_gpu = True
-    if _MODE not in modes:
-        torch._C._push_on_torch_function_stack(_MODE)
-    if adds_dispatch:
-        torch._C._push_on_torch_dispatch_stack(_DISPATCH)
-    return restore
-
-
-@contextmanager
-def watching() -> Iterator[None]:
-    restore = watch()
     try:
+        selected.on_fake_gpu = True
+        if _MODE not in modes:
+            torch._C._push_on_torch_function_stack(_MODE)
+        if adds_dispatch:
+            torch._C._push_on_torch_dispatch_stack(_DISPATCH)
         yield
     finally:
-        restore()
+        despite_interrupt(restore)
 
 
-_DISPATCH = dispatch.Mode(watching)
+_MODE, _DISPATCH = _Mode(), dispatch.Mode(watching)
 
 
-def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with watching():
-            return function(*args, **kwargs)
-
-    return call
+def _watched(function: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with watching():
+        return function(*args, **kwargs)
 
 
-def _watched_unless_in_a_pool(start: Callable[[Any], None]) -> Callable[[Any], None]:
+def _watched_unless_in_a_pool(start: Any, thread: Any) -> Any:
     """A pool's thread may serve for longer than the fake GPU, so it is watched job by job."""
-
-    def call(thread: Any) -> None:
-        in_a_pool = getattr(thread, "_target", None) is pools._worker
-        (start if in_a_pool else _watched(start))(thread)
-
-    return call
+    in_a_pool = getattr(thread, "_target", None) is pools._worker
+    return start(thread) if in_a_pool else _watched(start, thread)
 
 
-def _with_watched_hooks(push: Callable[..., None]) -> Callable[..., None]:
+def _with_watched_hooks(push: Any, pack: Any, unpack: Any) -> None:
     """Hooks for saved tensors, such as a checkpoint's, run in the middle of another call."""
-    return lambda pack, unpack: push(_watched(pack), _watched(unpack))
+    push(partial(_watched, pack), partial(_watched, unpack))
 
 
-def _first_gpu(values: Any) -> int | None:
-    return next((gpu for gpu in map(gpu_of, tensors_in(values)) if gpu is not None), None)
+def _placing_gradients(run: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    for output, gradient in zip(outputs, gradients, strict=False):
+        if (gpu := gpu_of(output)) is not None:
+            put(gradient, gpu)
+            streams.await_every_stream(gpu)
+        selected.gradients_gpu = gpu
+    with watching(), calls.making(None):
+        return run(outputs, gradients, *args, **kwargs)
 
 
-def _placing_gradients(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    def call(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        for output, gradient in zip(outputs, gradients, strict=False):
-            if (gpu := _first_gpu([output])) is not None:
-                put(gradient, gpu)
-                streams.await_every_stream(gpu)
-            selected.gradients_gpu = gpu
-        with watching(), calls.making(None):
-            return run_backward(outputs, gradients, *args, **kwargs)
-
-    return call
-
-
-def _on_the_gradients_gpu(backward: Callable[..., Any]) -> Callable[..., Any]:
+def _on_the_gradients_gpu(backward: Any, node: Any, *gradients: Any) -> Any:
     """The zeros that autograd makes for an unused output go where the other gradients are."""
-
-    def call(node: Any, *gradients: Any) -> Any:
-        __tracebackhide__ = True
-        if (gpu := _first_gpu(gradients)) is not None:
-            for gradient in tensors_in(gradients):
-                if gpu_of(gradient) is None:
-                    put(gradient, gpu)
-        with Device(gpu):
-            return backward(node, *gradients)
-
-    return call
+    __tracebackhide__ = True
+    if (gpu := gpu_of(gradients)) is not None:
+        for gradient in tensors_in(gradients):
+            if gpu_of(gradient) is None:
+                put(gradient, gpu)
+    with Device(gpu):
+        return backward(node, *gradients)
 
 
-def _never_a_real_gpu(handle: Callable[..., Any]) -> Callable[..., Any]:
+def _never_a_real_gpu(
+    handle: Any, context: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
     """A default device's mode may lie under ours, which has then acted on it already."""
-
-    def call(context: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if context.device.type == "cuda" and _MODE not in stack():
-            return function(*args, **kwargs or {})
-        return handle(context, function, types, args, kwargs)
-
-    return call
+    if context.device.type == "cuda" and _MODE not in _get_current_function_mode_stack():
+        return function(*args, **kwargs or {})
+    return handle(context, function, types, args, kwargs)
 
 
-def replacements() -> Replacements:
-    wrappers: Replacements = {
-        (threading.Thread, "_bootstrap_inner"): _watched_unless_in_a_pool,
-        (pools._WorkItem, "run"): _watched,
-        (torch.autograd, "_engine_run_backward"): _placing_gradients,
-        (torch._C._autograd, "_push_saved_tensors_default_hooks"): _with_watched_hooks,
-        (BackwardCFunction, "apply"): _on_the_gradients_gpu,
-        (DeviceContext, "__torch_function__"): _never_a_real_gpu,
-    }
-    if hasattr(BackwardCFunction, "apply_boxed"):  # from PyTorch 2.12
-        wrappers[BackwardCFunction, "apply_boxed"] = _on_the_gradients_gpu
-    # For a name that is gone, the patch raises an error that says so.
-    return {where: wrap(getattr(*where, None)) for where, wrap in wrappers.items()}
+WRAPPERS: Replacements = {
+    (threading.Thread, "_bootstrap_inner"): _watched_unless_in_a_pool,
+    (pools._WorkItem, "run"): _watched,
+    (torch.autograd, "_engine_run_backward"): _placing_gradients,
+    (torch._C._autograd, "_push_saved_tensors_default_hooks"): _with_watched_hooks,
+    (BackwardCFunction, "apply"): _on_the_gradients_gpu,
+    (DeviceContext, "__torch_function__"): _never_a_real_gpu,
+}
+if hasattr(BackwardCFunction, "apply_boxed"):  # from PyTorch 2.12
+    WRAPPERS[BackwardCFunction, "apply_boxed"] = _on_the_gradients_gpu

@@ -9,8 +9,7 @@ from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 
 from labkit.sim.internals.fake_gpu.placement import gpu_of
-from labkit.sim.internals.fake_gpu.state import Replacements
-from labkit.sim.internals.tensors import tensors_in
+from labkit.sim.internals.patching import Replacements
 
 _whole: dict[str, Any] = {}  # our own registrations, by the program's that called for each
 
@@ -29,7 +28,7 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     casts = DispatchKey.AutocastCUDA  # the dispatcher would pass over it, for CPU tensors
     is_cast = torch.is_autocast_enabled("cuda") and operator.has_kernel_for_dispatch_key(casts)
-    if is_cast and any(gpu_of(each) is not None for each in tensors_in((*args, *kwargs.values()))):
+    if is_cast and gpu_of(*args, *kwargs.values()) is not None:
         return operator.redispatch(torch._C.DispatchKeySet(casts), *args, **kwargs)
     return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
@@ -71,8 +70,7 @@ def keep_composites_whole() -> None:
 
 def _whole_on_a_gpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    places = map(gpu_of, tensors_in((*args, *kwargs.values())))
-    if python_body(operator, any(gpu is not None for gpu in places)) != DispatchKey.CUDA:
+    if python_body(operator, gpu_of(*args, *kwargs.values()) is not None) != DispatchKey.CUDA:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with torch._C._AutoDispatchBelowAutograd():
         return call(operator, args, kwargs)
@@ -83,11 +81,9 @@ def forget() -> None:
         _whole.popitem()[1].reset()
 
 
-def replacements() -> Replacements:
-    register = torch.library.Library.impl
+def _registering(register: Any, *args: Any, **kwargs: Any) -> None:
+    register(*args, **kwargs)
+    keep_composites_whole()
 
-    def impl(*args: Any, **kwargs: Any) -> None:
-        register(*args, **kwargs)
-        keep_composites_whole()
 
-    return {(torch.library.Library, "impl"): impl}
+WRAPPERS: Replacements = {(torch.library.Library, "impl"): _registering}

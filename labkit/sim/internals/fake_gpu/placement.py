@@ -1,12 +1,14 @@
 """Which GPU a tensor claims to be on. Its storage is marked, so that all its views agree."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
-from labkit.sim.internals.fake_gpu.state import DEVICES, Replacements, gpu_index, unseen
+from labkit.sim.internals.fake_gpu.state import DEVICES, gpu_index, unseen
+from labkit.sim.internals.patching import Replacements
 from labkit.sim.internals.tensors import tensors_in
 
 PINNED = -1  # a place on the host
@@ -43,9 +45,14 @@ def gpu_at(storage: object) -> int | None:
     return None if (place := place_of(storage)) == PINNED else place
 
 
-def gpu_of(tensor: torch.Tensor) -> int | None:
+def first_gpu(storages: Iterable[object]) -> int | None:
+    return next((gpu for gpu in map(gpu_at, storages) if gpu is not None), None)
+
+
+def gpu_of(*values: Any) -> int | None:
+    """That of the first tensor among these values that is on a GPU."""
     with unseen():
-        return gpu_at(storage_of(tensor))
+        return first_gpu(map(storage_of, tensors_in(values)))
 
 
 def place_new(result: Any, place: int, inputs: list[object]) -> None:

@@ -17,21 +17,6 @@ from labkit.sim.internals.fake_gpu.state import Observer
 from labkit.sim.internals.patching import changed
 
 
-class Bystander:
-    """An observer that lets everything run, and keeps nothing."""
-
-    def answer(self, *_: object) -> Any:
-        return NotImplemented
-
-    def called(self, *_: object) -> None:
-        pass
-
-    def operate(self, operation: Any) -> Any:
-        return operation.run()
-
-    made = report = called
-
-
 @cache
 def run_once(opened: Callable[[str, Observer], AbstractContextManager[None]]) -> None:
     reached: set[str] = set()
@@ -51,8 +36,8 @@ def run_once(opened: Callable[[str, Observer], AbstractContextManager[None]]) ->
             note("a backward pass", gradient)
             return gradient
 
-    apply, nobody = Probe.apply, Bystander()
-    with opened("sm_90", nobody), torch.inference_mode(False), torch.enable_grad():
+    apply = Probe.apply  # as a program may bind it, before the fake GPU is in place
+    with opened("sm_90", Observer()), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(2, device="cuda", requires_grad=True)
         (2 * apply(x)).sum().backward()
         (thread := threading.Thread(target=note, args=("a thread", x))).start()

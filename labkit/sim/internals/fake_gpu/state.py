@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,20 +14,23 @@ from labkit.sim.source import callers_site
 
 DEVICES = 4
 
-Replacements = dict[tuple[Any, str], Any]  # by owner and attribute
 
+class Observer:
+    """Follows the program's use of PyTorch, on any thread. Each method runs inside `unseen()`.
 
-class Observer(Protocol):
-    """Follows the program's use of PyTorch, on any thread. Each method runs inside `unseen()`."""
+    This one lets everything run, and keeps nothing.
+    """
 
     def answer(self, function: Any, args: Any) -> Any:
         """What a call is to give without being made, or else `NotImplemented`."""
+        return NotImplemented
 
     def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """A call has been made."""
 
     def operate(self, operation: Any) -> Any:
         """Carry out one `Operation`, of those that the calls come down to, and give its result."""
+        return operation.run()
 
     def made(self, storages: Iterable[object]) -> None:
         """An operator whose body is the program's own has made these for its results."""

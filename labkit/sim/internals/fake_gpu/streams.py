@@ -9,7 +9,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import torch
 
 from labkit.sim.internals.fake_gpu.state import as_device, index_or_current, report, selected, timed
 
@@ -122,7 +124,7 @@ class Stream:
         self.device_index = self.device.index
         self.cuda_stream = self.stream_id = next(_numbers) if stream_id is None else stream_id
         self._id: StreamId = self.device_index, self.stream_id
-        self._contexts: list[StreamContext] = []
+        self._contexts: list[Any] = []
 
     @property
     def queue(self) -> _Queue:
@@ -170,12 +172,12 @@ class Stream:
         return hash(self._id)
 
     def __enter__(self) -> "Stream":
-        self._contexts.append(StreamContext(self))
+        self._contexts.append(torch.cuda.stream(cast(Any, self)))
         self._contexts[-1].__enter__()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._contexts.pop().__exit__()
+    def __exit__(self, *error: object) -> None:
+        self._contexts.pop().__exit__(*error)
 
 
 def default_stream(device: Any = None) -> Stream:
@@ -201,16 +203,3 @@ def await_every_stream(gpu: int) -> None:
     current = current_stream(gpu).queue
     for queue in list(_queues.values()):
         _learn(current.clock, queue.clock)
-
-
-class StreamContext:
-    def __init__(self, stream: Stream | None) -> None:
-        self.stream = stream
-
-    def __enter__(self) -> None:
-        self._before = selected.device, selected.streams
-        set_stream(self.stream)
-
-    def __exit__(self, *_: object) -> None:
-        if self.stream is not None:
-            selected.device, selected.streams = self._before

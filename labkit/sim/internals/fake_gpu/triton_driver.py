@@ -2,20 +2,19 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton.testing
 from triton import knobs, runtime
 from triton._C.libtriton import nvidia
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaDriver, ty_to_cpp
+from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import ASTSource
 
 from labkit.sim.internals.fake_gpu import streams
 from labkit.sim.internals.fake_gpu.state import report, selected, timed
+from labkit.sim.internals.patching import Patch, Replacements, wrapped
 
 
 class _Utils:
@@ -54,24 +53,17 @@ def _refuse_direct_launch() -> None:
     )
 
 
-def _unless_for_inductor(initialise: Callable[..., None]) -> Callable[..., None]:
+def _unless_for_inductor(initialise: Any, *args: Any, **kwargs: Any) -> None:
     """Inductor compiles its kernels itself, and has a launcher of its own."""
-
-    def call(*args: Any, **kwargs: Any) -> None:
-        if sys._getframe(1).f_globals["__name__"].startswith("torch._inductor"):
-            _refuse_direct_launch()
-        initialise(*args, **kwargs)
-
-    return call
+    if sys._getframe(2).f_globals["__name__"].startswith("torch._inductor"):
+        _refuse_direct_launch()
+    initialise(*args, **kwargs)
 
 
-@contextmanager
-def _timing() -> Iterator[None]:
-    outer, selected.is_timing = selected.is_timing, True
-    try:
-        yield
-    finally:
-        selected.is_timing = outer
+def _timing(work: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with Patch({(selected, "is_timing"): True}):
+        return work(*args, **kwargs)
 
 
 class _Driver(CudaDriver):
@@ -84,13 +76,6 @@ class _Driver(CudaDriver):
     def launcher_cls(self) -> Any:
         _refuse_direct_launch()
 
-    def is_active(self) -> bool:
-        return True
-
-    def get_current_target(self) -> Any:
-        major, minor = self.get_device_capability()
-        return GPUTarget("cuda", 10 * major + minor, 32)
-
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
         return torch.cuda.get_device_capability(device)
 
@@ -100,29 +85,14 @@ class _Driver(CudaDriver):
     def set_current_device(self, device: int) -> None:
         torch.cuda.set_device(device)
 
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cuda", self.get_current_device())
-
     def get_current_stream(self, device: int | None = None) -> int:
         # A real launch asks this first. If it went on, its kernel would remember our target.
         if sys._getframe(1).f_globals["__name__"] == "triton.runtime.jit":
             raise RuntimeError("a fake GPU can launch a kernel only inside a simulation")
         return int(torch.cuda.current_stream(device).cuda_stream)
 
-    def get_device_interface(self) -> Any:
-        return torch.cuda
-
-    def map_python_to_cpp_type(self, ty: str) -> str:
-        return str(ty_to_cpp(ty))
-
-    def get_benchmarker(self) -> Any:
-        return triton.testing.do_bench
-
     def get_empty_cache_for_benchmark(self) -> torch.Tensor:
         return torch.empty(0, dtype=torch.int32, device="cuda")
-
-    def clear_cache(self, cache: torch.Tensor) -> None:
-        """There is no cache to clear."""
 
     def run_once(
         self,
@@ -138,8 +108,7 @@ class _Driver(CudaDriver):
             tensor.grad = None
         timed(name)
         streams.synchronize()
-        with _timing():
-            work()
+        _timing(work)
         streams.synchronize()
         if quantiles is not None:
             return math.nan if len(quantiles) == 1 else [math.nan] * len(quantiles)
@@ -161,16 +130,15 @@ def _do_bench_cudagraph(
     return driver.run_once("do_bench_cudagraph", fn, grad_to_none, quantiles, return_mode)
 
 
-def replacements() -> dict[tuple[Any, str], Any]:
-    """What to put in place, by owner and attribute."""
+def replacements() -> Replacements:
     driver = _Driver()
     never = property(lambda _: False, lambda _, value: None, lambda _: None)
     found = {
         (runtime.driver, "_active"): driver,
         (runtime.driver, "_default"): driver,
         (type(knobs.runtime), "interpret"): never,
-        (ASTSource, "__init__"): _unless_for_inductor(ASTSource.__init__),
-        (triton.testing.Mark, "run"): _timing()(triton.testing.Mark.run),  # that of perf_report
+        **wrapped({(ASTSource, "__init__"): _unless_for_inductor}),
+        **wrapped({(triton.testing.Mark, "run"): _timing}),  # that of perf_report
         (nvidia.cublas, "CublasLt"): _Cublas,
     }
     for ours in (_do_bench, _do_bench_cudagraph):
