@@ -134,8 +134,7 @@ def _compile(launch: LaunchRecord, options: Options) -> Compiled:
     try:
         return launch.compile(launch.arch)
     except refusals.ERRORS as error:
-        refusal = refusals.explain(launch.kernel, error)
+        refusal = refusals.explain(launch.kernel, error, heading)
     if not refusal.skippable:
         stop_at_mistake()
-    text = f"{heading}.\n{refusal.site}\n{refusal.reason}"
-    raise Stop(Finding("compile", text, refusal.site, skippable=refusal.skippable))
+    raise Stop(refusal)

@@ -21,6 +21,7 @@ from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
 from labkit.sim.values.host import HostMemory
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 _ROUNDING = 0.05  # of the largest value: results that differ by less may both be right
 
 
@@ -61,7 +62,6 @@ class Autotuner:
 
     def tune(self, call: TunedCall, seed: int, host: HostMemory, options: Options) -> Any:
         """Run the call with each configuration, and for its results, with the first that fits."""
-        __tracebackhide__ = True
         if self._winner is not None:
             *preferred, last = sorted(call.configs, key=lambda c: describe(c) != self._winner)
             for config in preferred:
@@ -115,7 +115,6 @@ class Autotuner:
         self, config: Any, seed: int, may_skip: bool = False
     ) -> Iterator[ConfigurationRun]:
         """With `may_skip`, the `with` block ends quietly if the card refuses the configuration."""
-        __tracebackhide__ = True
         self._thread.trial = trial = ConfigurationRun(describe(config), seed, may_skip)
         try:
             yield trial

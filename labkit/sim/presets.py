@@ -1,6 +1,7 @@
 """`labkit.simulate` and `labkit.check`: sessions that raise for an error, and issue warnings."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -40,23 +41,7 @@ def simulate(
         OutOfBoundsError, RaceError, DeadlockError: From the launch that is at fault.
         KernelError: For a launch past a limit, or one that cannot be simulated.
     """
-    options = Options(
-        arch=arch,
-        seed=seed,
-        resident=resident,
-        shuffle=shuffle,
-        undefined=undefined,
-        tensors=tensors,
-        max_steps=max_steps,
-        max_lanes=max_lanes,
-        keeps_values=keeps_values,
-        max_record=None,
-        fake_gpu=False,
-        heeds_comments=True,
-        stops_at_race=strict,
-        warns=True,
-    )
-    return Session(options)
+    return _preset(**locals(), max_record=None, fake_gpu=False)
 
 
 def check(
@@ -83,22 +68,11 @@ def check(
     Raises:
         KernelError: From a launch that is certainly wrong on a GPU, or cannot be simulated.
     """
-    options = Options(
-        arch=arch,
-        seed=seed,
-        resident=resident,
-        shuffle=shuffle,
-        tensors=tensors,
-        max_steps=max_steps,
-        max_lanes=max_lanes,
-        keeps_values=keeps_values,
-        max_record=max_record,
-        samples=True,
-        heeds_comments=True,
-        stops_at_race=strict,
-        warns=True,
-    )
-    return Session(options)
+    return _preset(**locals(), samples=True)
+
+
+def _preset(strict: bool, **options: Any) -> Session:
+    return Session(Options(**options, stops_at_race=strict, heeds_comments=True, warns=True))
 
 
 def run_on(tensor: torch.Tensor) -> AbstractContextManager[object]:

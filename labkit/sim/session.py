@@ -35,6 +35,7 @@ from labkit.sim.source import callers_site
 from labkit.sim.trace import Launch, Trace
 from labkit.sim.values.host import HostMemory
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 Listener = Callable[[Launch | None, list[Finding]], None]
 
 
@@ -67,7 +68,6 @@ def put_on_fake_gpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _report_to_current(findings: Iterable[Finding]) -> None:
-    __tracebackhide__ = True
     if (found := list(findings)) and (session := current()):
         session.report(found)
 
@@ -143,7 +143,6 @@ class Session(AbstractContextManager[Trace]):
 
     def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp:
         """Triton's `kernel[grid](...)` arrives here. With no grid it is only a warm-up."""
-        __tracebackhide__ = True
         if grid is not None:
             with fake_gpu.unseen():
                 launch = Launch(kernel, admission.grid_sizes(grid), arguments, self.arch)
@@ -179,14 +178,12 @@ class Session(AbstractContextManager[Trace]):
 
     def tune(self, call: TunedCall) -> Any:
         """The call of a `@triton.autotune` kernel arrives here."""
-        __tracebackhide__ = True
         if self._host and call.is_timed:
             return self._autotuner.tune(call, self._rng.getrandbits(32), self._host, self.options)
         return call.run(call.configs[0])
 
     def report(self, findings: Iterable[Finding], launch: Launch | None = None) -> None:
         """Record findings in this session and those around it, and raise for one that is fatal."""
-        __tracebackhide__ = True
         found = list(
             map(with_comment_heeded, findings) if self.options.heeds_comments else findings
         )

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
+
 
 class TunedCall:
     def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -27,7 +29,6 @@ class TunedCall:
 
     def run(self, config: Any) -> Any:
         """The launch whose results the caller gets."""
-        __tracebackhide__ = True
         self.tuner.best_config = config
         self.prepare(config)
         return self._launch(config)
@@ -40,7 +41,6 @@ class TunedCall:
     @contextmanager
     def trial(self, config: Any) -> Iterator[None]:
         """A launch that Triton would time. Inside the block, `restore_value` has not acted yet."""
-        __tracebackhide__ = True
         named = self.arguments | config.all_kwargs()
         self.prepare(config)
         self.tuner.pre_hook(named)
@@ -61,7 +61,6 @@ class TunedCall:
         self.tuner.pre_hook(self.arguments | config.all_kwargs(), reset_only=True)
 
     def _launch(self, config: Any) -> Any:
-        __tracebackhide__ = True
         return self.tuner.fn.run(*self._args, **self._kwargs, **config.all_kwargs())
 
 

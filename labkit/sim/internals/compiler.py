@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import triton
@@ -13,8 +13,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.jit import create_function_from_signature
 
 from labkit.sim.internals import aborts
-from labkit.sim.internals.autotuner import TunedCall
-from labkit.sim.internals.launches import intercepting, jit_function, language_lock
+from labkit.sim.internals.launches import jit_function, language_lock, recorded
 
 
 def specialise(function: Any, arguments: Mapping[str, Any], arch: int) -> tuple[Any, Any, Any]:
@@ -32,27 +31,18 @@ def specialise(function: Any, arguments: Mapping[str, Any], arch: int) -> tuple[
     return kind(function, *source), target, options
 
 
-class _Compiler:
-    """Takes launches, and only compiles them. Of an autotuned kernel it takes the first choice."""
-
-    def __init__(self, arch: int) -> None:
-        self._arch = arch
-
-    def launch(self, kernel: Any, grid: None, arguments: dict[str, Any]) -> Any:
-        source, target, options = specialise(kernel, arguments, self._arch)
-        with aborts.guarded(source):
-            return triton.compile(source, target=target, options=options.__dict__)
-
-    def tune(self, call: TunedCall) -> Any:
-        return call.run(call.configs[0])
-
-
 def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch: int) -> Any:
-    """Compile as a real launch would, through any autotuner or heuristics."""
+    """Compile as a real launch would, through any heuristics, and an autotuner's first choice."""
     jit_function(kernel)
-    with language_lock, intercepting(_Compiler(arch)):
+    calls = recorded(partial(kernel.run, *args, grid=None, warmup=True, **meta))
+    while calls.tuned:
+        calls = recorded(partial(calls.tuned[0].run, calls.tuned[0].configs[0]))
+    function, _, arguments = calls.launches[0]
+    with language_lock:
+        source, target, options = specialise(function, arguments, arch)
         try:
-            return kernel.run(*args, grid=None, warmup=True, **meta)
+            with aborts.guarded(source):
+                return triton.compile(source, target=target, options=options.__dict__)
         except CompilationError as error:
             raise error.with_traceback(None)  # noqa: B904 (its own cause stays)
 

@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction, KernelInterface
 from labkit.sim.internals.autotuner import TunedCall
 from labkit.sim.internals.patching import Patch, despite_interrupt, wrapped
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 # Interpreting rewires `triton.language` for the whole process, and widgets have a thread of
 # their own. Whoever interprets or compiles holds this.
 language_lock = threading.RLock()
@@ -130,7 +131,6 @@ def jit_function(kernel: Any) -> Any:
 
 
 def _run(original: Any, self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     handler = _handler_for(args, kwargs)
     if handler is None:
         with language_lock:
@@ -157,7 +157,6 @@ def _run(original: Any, self: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
 
 
 def _run_tuned(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     handler = _handler_for(args, kwargs)
     if handler is None:
         return original(self, *args, **kwargs)
@@ -179,7 +178,6 @@ def _make_ir(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call(original: Any, self: Any, /, *_: Any, **__: Any) -> None:
-    __tracebackhide__ = True
     raise RuntimeError(f"a kernel is launched with a grid, as in {self.__name__}[(4,)](...)")
 
 

@@ -5,7 +5,7 @@ import re
 import textwrap
 from functools import lru_cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 from triton.compiler.code_generator import CodeGenerator
@@ -14,12 +14,11 @@ from triton.runtime import _allocation
 from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITFunction
 
-from labkit.sim.internals.interpreter.functions import first_line
-from labkit.sim.source import Site
+from labkit.sim.findings import Finding
+from labkit.sim.internals.interpreter.functions import first_line, is_library
 
 ERRORS = triton.TritonError, RuntimeError  # what a compilation raises
 
-_LIBRARIES = ("triton.", "labkit.language")
 # What the compiler's less telling complaints mean, by a pattern in their words.
 _CURES = {
     r"node type: (Break|Continue)": (
@@ -42,13 +41,7 @@ _CURES = {
 }
 
 
-class Refusal(NamedTuple):
-    reason: str
-    site: Site  # in the kernel, or in the helper of its own that is at fault
-    skippable: bool  # whether the autotuner would go on to its next configuration
-
-
-def explain(kernel: Any, error: BaseException) -> Refusal:
+def explain(kernel: Any, error: BaseException, heading: str) -> Finding:
     """The compiler raises one error for each nested call, and the innermost has the reason."""
     chain = [error]
     while isinstance(chain[-1], CompilationError) and chain[-1].__cause__:
@@ -57,18 +50,17 @@ def explain(kernel: Any, error: BaseException) -> Refusal:
     function, node = kernel, None
     for each in chain:
         at = functions.get(getattr(each, "src", ""))
-        if at and not (at.fn.__module__ or "").startswith(_LIBRARIES):
+        if at and not is_library(at):
             function, node = at, getattr(each, "node", None)
     reason = getattr(chain[-1], "error_message", None) or str(chain[-1]) or repr(chain[-1])
     if isinstance(error, CompileTimeAssertionFailure):
         reason = f"a tl.static_assert fails. {getattr(error, 'error_message', None) or ''}"
     elif isinstance(error, PTXASError):
         reason = "\n".join(re.findall(r"(?m)^ptxas.*(?:error|fatal).*", str(error))) or reason
-    return Refusal(
-        f"{reason.strip()}\n{_cure(reason, node)}".strip(),
-        first_line(function, getattr(node, "lineno", 1) - 1),
-        isinstance(error, CompileTimeAssertionFailure | PTXASError),
-    )
+    site = first_line(function, getattr(node, "lineno", 1) - 1)  # perhaps in a helper
+    text = f"{heading}.\n{site}\n{reason.strip()}\n{_cure(reason, node)}".strip()
+    skippable = isinstance(error, CompileTimeAssertionFailure | PTXASError)
+    return Finding("compile", text, site, skippable=skippable)
 
 
 def _cure(reason: str, node: ast.AST | None) -> str:
@@ -103,11 +95,7 @@ def may_have_unsupported_syntax(kernel: Any) -> bool:
     Only the compiler can say for sure, since it never reads a branch that a constant rules out.
     """
     functions = _reachable(kernel, {}).values()
-    return any(
-        _looks_unsupported(each.src)
-        for each in functions
-        if not (each.fn.__module__ or "").startswith(_LIBRARIES)
-    )
+    return any(_looks_unsupported(each.src) for each in functions if not is_library(each))
 
 
 @lru_cache(1024)

@@ -9,8 +9,7 @@ from greenlet import getcurrent, greenlet
 from numpy.typing import NDArray
 
 from labkit.sim.access import Access
-from labkit.sim.internals.interpreter.contract import Route
-from labkit.sim.memory import Ints
+from labkit.sim.internals.interpreter.contract import Ints, Route
 
 
 class Reading(NamedTuple):

@@ -67,9 +67,8 @@ class History:
         for (kind, buffer, _), accesses in lines.items():
             spans = spans_of(accesses, exact or kind != "load")
             site, written_at = accesses[0].site, None if kind == "load" else position
-            use = Use(
-                launch.name, kind, site, moment, partial(_same, spans), buffer.name, written_at
-            )
+            known: Any = partial(tuple, spans)
+            use = Use(launch.name, kind, site, moment, known, buffer.name, written_at)
             uses.append((buffer.tensor, (site, spans[0][0], spans[1][-1]), use))
         yield from self._add(uses)
 
@@ -117,10 +116,6 @@ def _overwritten(storage: object, earlier: Iterable[Use], use: Use) -> Iterator[
             )
             yield Finding("saved-tensor", text, write.site, write.argument, kernel=write.who)
             return
-
-
-def _same(spans: Spans) -> Spans:
-    return spans
 
 
 def _overlap(first: Use, second: Use) -> bool:

@@ -15,8 +15,7 @@ import numpy as np
 
 from labkit.sim.access import Access
 from labkit.sim.findings import Finding
-from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.memory import Ints, Mask
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask
 from labkit.sim.ptx.formats import unsigned
 from labkit.sim.races import program_wording
 from labkit.sim.races.ordering import Ordering

@@ -40,53 +40,41 @@ class Hazard(NamedTuple):
         buffer = self.data.buffer
         return buffer.index_of(self.address - buffer.address)
 
-
-def race(launch: LaunchRecord, hazard: Hazard) -> Finding:
-    by_tma = hazard.kind == "descriptor"
-    names = f"warp {hazard.warps[0]}", f"warp {hazard.warps[1]}"
-    lines = _overtaken(launch, hazard) if by_tma else _unordered(launch, hazard, names)
-    return Finding(
-        "race",
-        "\n".join(lines),
-        hazard.second.site,
-        hazard.data.argument,
-        hazard.element_index,
-        (hazard.first.program, *([hazard.other.program] if hazard.other else [])),
-        () if by_tma else hazard.warps,
-        (hazard.first, hazard.second),
-    )
+    @property
+    def target(self) -> str:
+        return element(self.data.argument, self.element_index)
 
 
-def warning(launch: LaunchRecord, hazard: Hazard) -> Finding:
+def finding(launch: LaunchRecord, hazard: Hazard) -> Finding:
+    first, second, site = hazard.first, hazard.second, hazard.second.site
     if hazard.kind == "proxy":
-        return _no_proxy_fence(launch, hazard)
+        return Finding("descriptor-race", _no_proxy_fence(launch, hazard), site)
     if hazard.kind == "two descriptors":
-        lines = _overtaken(launch, hazard)
-        lines.append("Both go through one TMA, which may well keep them in order, but need not.")
-        return Finding("descriptor-race", "\n".join(lines), hazard.second.site)
-    lines = _unordered(
-        launch, hazard, (f"thread {hazard.threads[0]}", f"thread {hazard.threads[1]}")
-    )
-    lines.append(
-        f"Both are in warp {hazard.warps[0]}, whose threads usually keep in step. But nothing "
-        "promises that, and a larger block or more warps may part them."
-    )
-    return Finding("lane-race", "\n".join(lines), hazard.second.site)
+        doubt = "Both go through one TMA, which may well keep them in order, but need not."
+        return Finding("descriptor-race", f"{_overtaken(launch, hazard)}\n{doubt}", site)
+    if not hazard.is_error:
+        doubt = (
+            f"Both are in warp {hazard.warps[0]}, whose threads usually keep in step. But nothing "
+            "promises that, and a larger block or more warps may part them."
+        )
+        return Finding("lane-race", f"{_unordered(launch, hazard)}\n{doubt}", site)
+    by_tma = hazard.kind == "descriptor"
+    text = (_overtaken if by_tma else _unordered)(launch, hazard)
+    programs = tuple(access.program for access in (first, hazard.other) if access)
+    where = hazard.data.argument, hazard.element_index, programs, () if by_tma else hazard.warps
+    return Finding("race", text, site, *where, accesses=(first, second))
 
 
-def _no_proxy_fence(launch: LaunchRecord, hazard: Hazard) -> Finding:
+def _no_proxy_fence(launch: LaunchRecord, hazard: Hazard) -> str:
     first, second = hazard.first, hazard.second
-    lines = [
-        f"program {launch.program_id(second.program)} loads "
-        f"{element(first.argument, hazard.element_index)} through a descriptor, and may get what "
-        f"was there before program {launch.program_id(first.program)} wrote it. Barriers, releases "
-        "and acquires do not order the TMA's accesses with those of threads.",
-        f"The write:\n{_at(launch, first)}",
-        f"The load:\n{_at(launch, second)}",
+    return (
+        f"program {launch.program_id(second.program)} loads {hazard.target} through a descriptor, "
+        f"and may get what was there before program {launch.program_id(first.program)} wrote it. "
+        "Barriers, releases and acquires do not order the TMA's accesses with those of threads.\n"
+        f"The write:\n{_at(launch, first)}\nThe load:\n{_at(launch, second)}\n"
         "Read this block with tl.load. Or put a proxy fence before the load, after any wait: "
-        'tl.inline_asm_elementwise("fence.proxy.async;", "=r", [], tl.int32, False, 1).',
-    ]
-    return Finding("descriptor-race", "\n".join(lines), second.site)
+        'tl.inline_asm_elementwise("fence.proxy.async;", "=r", [], tl.int32, False, 1).'
+    )
 
 
 def unchecked(launch: LaunchRecord, access: Access, reason: str) -> Finding:
@@ -98,20 +86,19 @@ def unchecked(launch: LaunchRecord, access: Access, reason: str) -> Finding:
     )
 
 
-def _unordered(launch: LaunchRecord, hazard: Hazard, names: tuple[str, str]) -> list[str]:
+def _unordered(launch: LaunchRecord, hazard: Hazard) -> str:
     first, second = hazard.first, hazard.second
-    target, program = (
-        element(hazard.data.argument, hazard.element_index),
-        launch.program_id(first.program),
-    )
+    target, program = hazard.target, launch.program_id(first.program)
+    names = [f"warp {t // WARP}" if hazard.is_error else f"thread {t}" for t in hazard.threads]
     one, other = (name.capitalize() for name in names)
     if hazard.kind == "program":
         alias = "" if first.argument == second.argument else f" through {first.argument}"
+        when = " on a later trip of the loop" if _wraps_round(first, second) else ""
         lines = [
             f"{names[0]} and {names[1]} of program {program} race on {target}: no barrier lies "
             "between them.",
             f"{one} {VERBS[first.kind]} it{alias}:\n{_at(launch, first)}",
-            f"{other} {VERBS[second.kind]} it{_when(first, second)}:\n{_at(launch, second)}",
+            f"{other} {VERBS[second.kind]} it{when}:\n{_at(launch, second)}",
         ]
     elif hazard.kind == "release":
         lines = [
@@ -132,11 +119,7 @@ def _unordered(launch: LaunchRecord, hazard: Hazard, names: tuple[str, str]) -> 
     cure = _cure(launch, first, second)
     if first.kind == second.kind == "store":
         cure += " But if the two were not meant to overlap, mend their offsets instead."
-    return [*lines, cure]
-
-
-def _when(first: Access, second: Access) -> str:
-    return " on a later trip of the loop" if _wraps_round(first, second) else ""
+    return "\n".join([*lines, cure])
 
 
 def _wraps_round(first: Access, second: Access) -> bool:
@@ -172,14 +155,13 @@ def _other_program(launch: LaunchRecord, hazard: Hazard, when: str) -> list[str]
     return [f"{when} {who} {VERBS[other.kind]} it:\n{_at(launch, other)}"]
 
 
-def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
+def _overtaken(launch: LaunchRecord, hazard: Hazard) -> str:
     first, second = hazard.first, hazard.second
     what = "release" if hazard.other else second.kind
-    too = f" Make the {what} without a descriptor too." * (hazard.kind == "two descriptors")
-    return [
-        f"program {launch.program_id(first.program)} stores "
-        f"{element(first.argument, hazard.element_index)} through a descriptor, and its own "
-        f"{what} can overtake that store, which the TMA carries out in the background.",
+    too = f" Make the {what} without a descriptor too." if hazard.kind == "two descriptors" else ""
+    lines = [
+        f"program {launch.program_id(first.program)} stores {hazard.target} through a descriptor, "
+        f"and its own {what} can overtake that store, which the TMA carries out in the background.",
         f"The store:\n{_at(launch, first)}",
         f"The {what}:\n{_at(launch, second)}",
         *_other_program(launch, hazard, "Then"),
@@ -187,3 +169,4 @@ def _overtaken(launch: LaunchRecord, hazard: Hazard) -> list[str]:
         "alone would not. Write this block with tl.store, and put tl.debug_barrier() "
         f"before the {what}.{too}",
     ]
+    return "\n".join(lines)

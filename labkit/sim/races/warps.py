@@ -27,24 +27,21 @@ _STEP = attrgetter("step")
 def find(launch: LaunchRecord, hand_overs: list[HandOver]) -> list[Finding]:
     """Races between warps, lesser hazards, and a finding if the threads could not be worked out."""
     search = _Search(launch)
-    findings: dict[object, Finding] = {}
-    warnings: dict[object, Finding] = {}
+    gravest: dict[object, Hazard] = {}  # the first for each pair of lines, or the first error
     for hazard in chain(search.hazards(hand_overs), proxies.hazards(launch)):
         key = hazard.first.site, hazard.second.site
-        if hazard.is_error and key not in findings:
-            findings[key] = warp_wording.race(launch, hazard)
-        elif not hazard.is_error and key not in warnings:
-            warnings[key] = warp_wording.warning(launch, hazard)
-    lesser = [warning for key, warning in warnings.items() if key not in findings]
-    if search.unknown:
-        lesser.append(warp_wording.unchecked(launch, *search.unknown))
-    return [*findings.values(), *lesser]
+        if key not in gravest or hazard.is_error > gravest[key].is_error:
+            gravest.pop(key, None)
+            gravest[key] = hazard
+    errors_first = sorted(gravest.values(), key=lambda hazard: not hazard.is_error)
+    findings = [warp_wording.finding(launch, hazard) for hazard in errors_first]
+    return findings + [warp_wording.unchecked(launch, *each) for each in search.unknown[:1]]
 
 
 class _Search:
     def __init__(self, launch: LaunchRecord) -> None:
         self._launch = launch
-        self.unknown: tuple[Access, str] | None = None  # the first access left unchecked, and why
+        self.unknown: list[tuple[Access, str]] = []  # the accesses left unchecked, and why
 
     @cached_property
     def _placement(self) -> Placement:
@@ -55,14 +52,14 @@ class _Search:
             try:
                 yield from self._within(pair)
             except ThreadsUnknown as error:
-                self.unknown = self.unknown or (pair.second, str(error))
+                self.unknown.append((pair.second, str(error)))
                 if "_placement" not in vars(self):
                     return  # it does not compile
         if hand_overs:
             try:
                 yield from self._handed_over(hand_overs)
             except ThreadsUnknown as error:
-                self.unknown = self.unknown or (hand_overs[0].first, str(error))
+                self.unknown.append((hand_overs[0].first, str(error)))
 
     def _unordered(self, first: Access, second: Access) -> Iterator[tuple[Issue, Issue]]:
         """The runs of two accesses of one program that nothing puts in order for all threads."""
@@ -115,23 +112,16 @@ class _Search:
                     left = [each for each in left if not ordering.before(each.first, each.second)]
             return left
 
-        def between(
-            atomics: dict[int, list[Access]], own: Access, handed: HandOver
-        ) -> list[Access]:
-            mine = atomics[own.program]
-            start = bisect_left(mine, handed.first.step, key=_STEP)
-            return mine[start : bisect_right(mine, handed.second.step, key=_STEP)]
+        def flags(handed: HandOver) -> Iterator[list[Access]]:
+            """The first program's releases and the second's acquires, between the two accesses."""
+            for atomics in releases[handed.first.program], acquires[handed.second.program]:
+                start = bisect_left(atomics, handed.first.step, key=_STEP)
+                yield atomics[start : bisect_right(atomics, handed.second.step, key=_STEP)]
 
-        for side, search in (
-            ("publishes", self._before_release),
-            ("receives", self._after_acquire),
-        ):
-            for handed in suspects(side):
-                sent, seen = (
-                    between(releases, handed.first, handed),
-                    between(acquires, handed.second, handed),
-                )
-                yield from search(handed, sent, seen)
+        for handed in suspects("publishes"):
+            yield from self._before_release(handed, *flags(handed))
+        for handed in suspects("receives"):
+            yield from self._after_acquire(handed, *flags(handed))
 
     def _compiled_barrier(self, first: Access, second: Access) -> bool:
         return not any(self._unordered(first, second))

@@ -15,6 +15,7 @@ from labkit.sim.values import unknown
 from labkit.sim.values.outputs import Outputs
 from labkit.sim.values.unwritten import Unwritten
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 _TAKING_VALUES = {
     "__array__", "__bool__", "__dlpack__", "allclose", "equal", "item", "numpy", "tolist",
 }  # fmt: skip
@@ -48,7 +49,6 @@ class HostMemory(Observer):
 
     def answer(self, function: Any, args: Any) -> Any:
         """Print an unknown tensor as such, and pass an assertion on one, or else stop there."""
-        __tracebackhide__ = True
         name = getattr(function, "__name__", "")
         if not self.unknown or not (cause := self.unknown.cause(tensors_in(args))):
             return NotImplemented
@@ -62,7 +62,6 @@ class HostMemory(Observer):
         return passing
 
     def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        __tracebackhide__ = True
         if function is torch.Tensor.data_ptr and is_plain(tensor := args[0]):
             line = callers_site().name
             self._calls_by_line[line] += 1
@@ -74,7 +73,6 @@ class HostMemory(Observer):
         self.report(self.outputs.called(function, args, kwargs, result))
 
     def operate(self, operation: Operation) -> Any:
-        __tracebackhide__ = True
         cause = self.unknown.cause(operation.reads)
         if cause and operation.needs_values:
             self.report([unknown.needed(cause, callers_site())])

@@ -5,7 +5,7 @@ that was written. Nothing is judged until then, so several launches may fill one
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,7 @@ from labkit.sim.internals.interpreter.functions import first_line
 from labkit.sim.internals.tensors import is_plain, tensors_in
 from labkit.sim.memory import Mask, along
 from labkit.sim.record import LaunchRecord
-from labkit.sim.source import Site, callers_site
+from labkit.sim.source import callers_site
 from labkit.sim.values.unwritten import Allocation, Unwritten, gaps
 
 _ALLOCATING = {
@@ -38,30 +38,21 @@ _READING = {
 }  # fmt: skip
 
 
-@dataclass
-class _Writer:
-    """The last launch that was given an allocation."""
-
-    kernel: str
-    configuration: str | None
-    argument: str
-    site: Site
-
-    def finding(self, allocation: Allocation, gaps: str, read: str = "") -> Finding:
-        text = (
-            f"{self.kernel} leaves part of {self.argument} unwritten: {gaps}. It comes from "
-            f"{allocation.origin}{read}.\n{self.site}\nCheck that the grid rounds up, with "
-            "triton.cdiv, that the program id is multiplied by the block size, and the store's "
-            "strides and mask. Start from torch.zeros only if those elements should be zero."
-        )
-        facts: Any = {"kernel": self.kernel, "configuration": self.configuration}
-        return Finding("unwritten-output", text, self.site, self.argument, **facts)
+def _with_gaps(writer: Finding, allocation: Allocation, found: Mask, read: str = "") -> Finding:
+    text = (
+        f"{writer.kernel} leaves part of {writer.argument} unwritten: {_describe(found)}. It comes "
+        f"from {allocation.origin}{read}.\n{writer.site}\nCheck that the grid rounds up, with "
+        "triton.cdiv, that the program id is multiplied by the block size, and the store's "
+        "strides and mask. Start from torch.zeros only if those elements should be zero."
+    )
+    return replace(writer, text=text)
 
 
 class Outputs:
     def __init__(self, unwritten: Unwritten) -> None:
         self._unwritten = unwritten
-        self._writers = WeakKeyDictionary[Allocation, _Writer]()
+        # For the last launch that was given each allocation: a finding that has no text yet.
+        self._writers = WeakKeyDictionary[Allocation, Finding]()
         # What to say of each output that has gaps, if nothing ever looks at it.
         self._unjudged: dict[Allocation, Finding] = {}
 
@@ -77,11 +68,12 @@ class Outputs:
             writes = [access for access in accesses if access.kind != "load"]
             if writes or allocation not in self._writers:
                 site = writes[-1].site if writes else first_line(launch.kernel)
-                writer = _Writer(launch.name, configuration, buffer.name, site)
+                facts: Any = {"kernel": launch.name, "configuration": configuration}
+                writer = Finding("unwritten-output", "", site, buffer.name, **facts)
                 self._writers[allocation] = writer
                 self._unjudged.pop(allocation, None)
                 if writes and (found := gaps(buffer.tensor)) is not None and not found.all():
-                    self._unjudged[allocation] = writer.finding(allocation, _describe(found))
+                    self._unjudged[allocation] = _with_gaps(writer, allocation, found)
 
     def forget(self, tensor: torch.Tensor) -> None:
         if allocation := self._unwritten.forget(tensor):
@@ -117,7 +109,7 @@ class Outputs:
             self._unjudged.pop(allocation, None)
             if name not in _SELECTING and (found := gaps(tensor)) is not None:
                 read = f", and {name.strip('_')} reads it at {callers_site().name}"
-                yield writer.finding(allocation, _describe(found), read)
+                yield _with_gaps(writer, allocation, found, read)
 
     def unjudged(self) -> set[Allocation]:
         return set(self._unjudged)

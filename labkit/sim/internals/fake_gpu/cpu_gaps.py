@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from labkit.sim.internals.fake_gpu.state import report
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 _HALVES = torch.float16, torch.bfloat16
 # A GPU accumulates these in float32. Few CPUs have instructions for them in 16 bits.
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}
@@ -23,7 +24,6 @@ _IN_FLOAT32 = {
 
 
 def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    __tracebackhide__ = True
     packet, overload = operator.overloadpacket, operator._overloadname
     name = packet.__name__
     if name in _PRODUCTS and overload == "dtype":
@@ -44,7 +44,6 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make one of the program's calls as a GPU would. The CPU's autocast stands in for CUDA's."""
-    __tracebackhide__ = True
     name = getattr(function, "__name__", "")
     if name.startswith("fft_"):
         function = partial(_fft, function)

@@ -22,6 +22,7 @@ from labkit.sim.internals.fake_gpu.placement import first_gpu, gpu_at, mark, pla
 from labkit.sim.internals.fake_gpu.state import as_device, gpus, report, selected, unseen
 from labkit.sim.internals.tensors import tensors_in
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 # The operators that take tensors of several devices, by the start of their names.
 _MIXING = (
     "copy", "_foreach_", "_fused_", "_amp_", "_ctc_loss", "_pack_padded", "set_", "is_s",
@@ -56,7 +57,6 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        __tracebackhide__ = True
         kwargs = kwargs or {}
         if not gpus or not isinstance(operator, OpOverload) or is_tracing():
             return operator(*args, **kwargs)
@@ -122,7 +122,6 @@ def _gpu_for(storages: list[object]) -> int | None:
 
 
 def _submit(operation: Operation, storages: list[object]) -> Any:
-    __tracebackhide__ = True
     if operation.gpu is None:
         return gpus[-1].observer.operate(operation)
     _refuse_mixing(operation, storages)
@@ -147,7 +146,6 @@ def _submit(operation: Operation, storages: list[object]) -> Any:
 
 
 def _run(operation: Operation) -> Any:
-    __tracebackhide__ = True
     operation.moment = streams.current_stream(operation.gpu).enqueue()
     return gpus[-1].observer.operate(operation)
 
@@ -163,7 +161,6 @@ def _capture(operation: Operation) -> Any:
     )
 
     def replay() -> None:
-        __tracebackhide__ = True
         with unseen(), torch._C._AutoDispatchBelowADInplaceOrView():
             fresh = _run(Operation(operation.operator, args, kwargs, operation.gpu))
             pairs = zip(tensors_in([targets]), tensors_in([fresh]), strict=True)

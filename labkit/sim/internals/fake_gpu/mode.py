@@ -25,12 +25,13 @@ from labkit.sim.internals.fake_gpu.state import gpus, selected, unseen
 from labkit.sim.internals.patching import Replacements, despite_interrupt
 from labkit.sim.internals.tensors import tensors_in
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
+
 
 class _Mode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        __tracebackhide__ = True
         kwargs = kwargs or {}
         if not gpus or dispatch.is_tracing():  # a thread may outlive the fake GPU
             return function(*args, **kwargs)
@@ -79,7 +80,6 @@ _MODE, _DISPATCH = _Mode(), dispatch.Mode(watching)
 
 
 def _watched(function: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     with watching():
         return function(*args, **kwargs)
 
@@ -96,7 +96,6 @@ def _with_watched_hooks(push: Any, pack: Any, unpack: Any) -> None:
 
 
 def _placing_gradients(run: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     for output, gradient in zip(outputs, gradients, strict=False):
         if (gpu := gpu_of(output)) is not None:
             put(gradient, gpu)
@@ -108,7 +107,6 @@ def _placing_gradients(run: Any, outputs: Any, gradients: Any, *args: Any, **kwa
 
 def _on_the_gradients_gpu(backward: Any, node: Any, *gradients: Any) -> Any:
     """The zeros that autograd makes for an unused output go where the other gradients are."""
-    __tracebackhide__ = True
     if (gpu := gpu_of(gradients)) is not None:
         for gradient in tensors_in(gradients):
             if gpu_of(gradient) is None:

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from labkit.sim.internals.fake_gpu.placement import gpu_of
 from labkit.sim.internals.patching import Replacements
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
 _whole: dict[str, Any] = {}  # our own registrations, by the program's that called for each
 
 
@@ -25,7 +26,6 @@ def custom(function: Any) -> Any:
 
 def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Straight to the dispatcher, so that a mode sees the calls of the body and not this one."""
-    __tracebackhide__ = True
     casts = DispatchKey.AutocastCUDA  # the dispatcher would pass over it, for CPU tensors
     is_cast = torch.is_autocast_enabled("cuda") and operator.has_kernel_for_dispatch_key(casts)
     if is_cast and gpu_of(*args, *kwargs.values()) is not None:
@@ -69,7 +69,6 @@ def keep_composites_whole() -> None:
 
 
 def _whole_on_a_gpu(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if python_body(operator, gpu_of(*args, *kwargs.values()) is not None) != DispatchKey.CUDA:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with torch._C._AutoDispatchBelowAutograd():

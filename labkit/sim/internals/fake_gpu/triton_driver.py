@@ -16,6 +16,8 @@ from labkit.sim.internals.fake_gpu import streams
 from labkit.sim.internals.fake_gpu.state import report, selected, timed
 from labkit.sim.internals.patching import Patch, Replacements, wrapped
 
+__tracebackhide__ = True  # pytest is to show the program's own lines
+
 
 class _Utils:
     def get_device_properties(self, device: int) -> dict[str, int]:
@@ -61,7 +63,6 @@ def _unless_for_inductor(initialise: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _timing(work: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     with Patch({(selected, "is_timing"): True}):
         return work(*args, **kwargs)
 
@@ -103,7 +104,6 @@ class _Driver(CudaDriver):
         return_mode: str,
     ) -> float | list[float]:
         """NaN, in the shape that the timer would have given its times."""
-        __tracebackhide__ = True
         for tensor in () if grad_to_none is None else grad_to_none:
             tensor.grad = None
         timed(name)

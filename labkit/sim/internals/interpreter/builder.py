@@ -6,8 +6,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order
-from labkit.sim.internals.interpreter.marks import is_unknown
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, is_unknown
 from labkit.sim.internals.interpreter.numerics import Arithmetic, as_tf32, numpy_dtype
 from labkit.sim.internals.interpreter.syntax import same
 from labkit.sim.internals.patching import Patch

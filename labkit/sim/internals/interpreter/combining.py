@@ -9,8 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import ReduceOps, ScanOps, TensorHandle, interpreter_builder
 
-from labkit.sim.internals.interpreter.contract import Array
-from labkit.sim.internals.interpreter.marks import is_unknown, marks_of, put_marks
+from labkit.sim.internals.interpreter.contract import Array, is_unknown, marks_of, put_marks
 from labkit.sim.internals.interpreter.numerics import as_tuple, plain
 from labkit.sim.internals.interpreter.taint import derive
 

@@ -101,3 +101,23 @@ class Taint(IntEnum):
 
 
 TAINT_SHIFT = 20  # a mark has its taint from this bit up, and its origin below
+
+
+def marks_of(value: Any) -> Array:
+    """A mark, or 0, for each lane of a value. Its own `marks` is None if all are 0."""
+    marks: Array | None = value.marks
+    return np.zeros(value.data.shape, np.int32) if marks is None else marks
+
+
+def put_marks(value: Any, marks: Array) -> Any:
+    value.marks = marks.astype(np.int32, copy=False) if marks.any() else None
+    return value
+
+
+def has_taint(marks: Array, first: Taint, last: Taint | None = None) -> Mask:
+    taints = marks >> TAINT_SHIFT
+    return (taints >= first) & (taints <= (last or first))
+
+
+def is_unknown(value: Any) -> Mask:
+    return has_taint(marks_of(value), Taint.UNKNOWN)

@@ -19,10 +19,13 @@ from labkit.sim.internals.interpreter.contract import Place, Route
 from labkit.sim.source import Site
 
 _SOURCE = "__labkit_source__"
-# Errors are shown at the line that called these.
-_LIBRARIES = ("triton.", "labkit.language")
 _PURE = {"min", "max", *(f"tl.{name}" for name in ("min", "max", "sum", "abs", "cdiv"))}
 _FOR_DEBUGGERS = {"__builtins__": builtins, "__name__": "kernel"}
+
+
+def is_library(function: Any) -> bool:
+    """Errors in Triton's and labkit's own functions are shown at the line that called them."""
+    return (function.fn.__module__ or "").startswith(("triton.", "labkit.language"))
 
 
 class Source:
@@ -30,8 +33,7 @@ class Source:
 
     def __init__(self, function: Any) -> None:
         self.raw_lines = function.raw_src
-        module = function.fn.__module__ or ""
-        self.is_library = module.startswith(_LIBRARIES)
+        self.is_library = is_library(function)
         self.is_block_pointers = function.fn.__qualname__.startswith("BlockPointer.")
         self._name = function.__name__
         self._file = function.fn.__code__.co_filename

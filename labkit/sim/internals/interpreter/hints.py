@@ -12,8 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_builder
 
-from labkit.sim.internals.interpreter.contract import Ints, Mask, Taint
-from labkit.sim.internals.interpreter.marks import marks_of, put_marks
+from labkit.sim.internals.interpreter.contract import Ints, Mask, Taint, marks_of, put_marks
 from labkit.sim.internals.interpreter.numerics import as_tuple, plain
 
 _WIDEST = 16  # no load or store takes more bytes, so a promise beyond this is seldom used
@@ -44,16 +43,11 @@ def _not_consecutive(data: Ints, promised: Sequence[int], step: int) -> Mask:
     return false
 
 
-def _not_constant(data: Ints, promised: Sequence[int], step: int) -> Mask:
-    return _not_consecutive(data, promised, 0)
-
-
-_PROMISES: dict[str, tuple[Test, str]] = {
+PROMISES: dict[str, tuple[Test, str]] = {
     "multiple_of": (_not_multiples, "each run of consecutive values starts at a multiple of {}"),
     "max_contiguous": (_not_consecutive, "the values are consecutive in groups of {}"),
-    "max_constancy": (_not_constant, "the values are equal in groups of {}"),
+    "max_constancy": (_not_consecutive, "the values are equal in groups of {}"),
 }
-NAMES = tuple(_PROMISES)
 
 
 def tested(name: str, original: Callable[[Any, Any], Any], input: Any, values: Any) -> Any:
@@ -70,13 +64,13 @@ def tested(name: str, original: Callable[[Any, Any], Any], input: Any, values: A
 
 
 def _mark(name: str, block: Any, values: list[int]) -> None:
-    test, promise = _PROMISES[name]
+    test, promise = PROMISES[name]
     data, step, promised = block.handle.data.astype(np.int64), 1, values
     if block.dtype.is_ptr():
         step = max(block.dtype.element_ty.primitive_bitwidth // 8, 1)
         if test is _not_multiples:
             promised = [math.gcd(value, _ALIGNED) for value in values]
-    marks = marks_of(block.handle)
+    marks, step = marks_of(block.handle), 0 if name == "max_constancy" else step
     if not (false := test(data, promised, step) & (marks == 0)).any():
         return
     lane = tuple(np.argwhere(false)[0].tolist())

@@ -9,9 +9,15 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from labkit.sim.cards import WARP
-from labkit.sim.internals.interpreter.contract import Array, Ints, Taint, Unsupported
+from labkit.sim.internals.interpreter.contract import (
+    Array,
+    Ints,
+    Taint,
+    Unsupported,
+    has_taint,
+    put_marks,
+)
 from labkit.sim.internals.interpreter.functions import in_library
-from labkit.sim.internals.interpreter.marks import has_taint, put_marks
 from labkit.sim.internals.interpreter.numerics import numpy_dtype, plain
 from labkit.sim.internals.interpreter.taint import derive
 from labkit.sim.internals.ir.lowering import Layout

@@ -16,8 +16,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from labkit.sim.internals.interpreter import libdevice
-from labkit.sim.internals.interpreter.contract import Unsupported
-from labkit.sim.internals.interpreter.marks import marks_of, put_marks
+from labkit.sim.internals.interpreter.contract import Unsupported, marks_of, put_marks
 from labkit.sim.ptx.arithmetic import high_product, larger, quotient, smaller
 from labkit.sim.ptx.formats import to_integers, unsigned
 
@@ -141,6 +140,10 @@ def _scaled(operand: tuple[Any, ...], axis: int, k_pack: bool, dtype: Any) -> An
     return put_marks(TensorHandle(values.astype(numpy_dtype(dtype)), dtype), marks)
 
 
+def _binary(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda self, lhs, rhs: self.binary_op(lhs, rhs, op)
+
+
 class Arithmetic(InterpreterBuilder):
     def __getattr__(self, name: str) -> Any:
         raise Unsupported
@@ -178,26 +181,11 @@ class Arithmetic(InterpreterBuilder):
             return TensorHandle(result, tl.int1)
         return TensorHandle(result.astype(left.dtype, copy=False), lhs.dtype.scalar)
 
-    def create_sdiv(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _quotient)
-
-    def create_srem(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, remainder)
-
-    create_udiv, create_urem = create_sdiv, create_srem
-
-    def create_frem(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, _float_remainder)
-
-    def create_umulhi(self, lhs: Any, rhs: Any) -> Any:
-        high = high_product(unsigned(lhs.data), unsigned(rhs.data))
-        return TensorHandle(high.view(lhs.data.dtype), lhs.dtype.scalar)
-
-    def create_minnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, smaller)
-
-    def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
-        return self.binary_op(lhs, rhs, larger)
+    create_sdiv = create_udiv = _binary(_quotient)
+    create_srem = create_urem = _binary(remainder)
+    create_frem = _binary(_float_remainder)
+    create_minnumf, create_maxnumf = _binary(smaller), _binary(larger)
+    create_umulhi = _binary(lambda a, b: high_product(unsigned(a), unsigned(b)))
 
     def create_clampf(self, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
         if propagate_nan == tl.PropagateNan.ALL:

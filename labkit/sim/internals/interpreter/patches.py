@@ -25,7 +25,7 @@ from labkit.sim.internals.interpreter import (
     syntax,
 )
 from labkit.sim.internals.interpreter.builder import Builder
-from labkit.sim.internals.interpreter.marks import is_unknown
+from labkit.sim.internals.interpreter.contract import is_unknown
 from labkit.sim.internals.interpreter.numerics import plain, scalar
 from labkit.sim.internals.interpreter.recording import RecordingBuilder
 from labkit.sim.internals.interpreter.taint import TaintingBuilder
@@ -160,7 +160,7 @@ def _replacements() -> Replacements:
         "make_tensor_descriptor": syntax.descriptor,
         "reduce": combining.reduction,
         "associative_scan": combining.scan,
-        **{name: partial(hints.tested, name) for name in hints.NAMES},
+        **{name: partial(hints.tested, name) for name in hints.PROMISES},
     }
     language |= {name: partial(each, getattr(tl, name)) for name, each in wrappers.items()}
     semantic, matching = interpreter.interpreter_semantic, "binary_op_type_checking_impl"

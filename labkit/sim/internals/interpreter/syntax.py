@@ -10,9 +10,8 @@ import triton.language as tl
 from triton import knobs
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
-from labkit.sim.internals.interpreter.contract import Place, on_trip
+from labkit.sim.internals.interpreter.contract import Place, is_unknown, on_trip
 from labkit.sim.internals.interpreter.functions import whereabouts
-from labkit.sim.internals.interpreter.marks import is_unknown
 from labkit.sim.internals.interpreter.numerics import as_tuple, plain, scalar
 
 

@@ -12,8 +12,16 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from labkit.sim.internals.interpreter.builder import Builder, flat_lanes, live_lanes
-from labkit.sim.internals.interpreter.contract import TAINT_SHIFT, Array, Mask, Order, Taint
-from labkit.sim.internals.interpreter.marks import has_taint, marks_of, put_marks
+from labkit.sim.internals.interpreter.contract import (
+    TAINT_SHIFT,
+    Array,
+    Mask,
+    Order,
+    Taint,
+    has_taint,
+    marks_of,
+    put_marks,
+)
 from labkit.sim.internals.interpreter.numerics import remainder
 from labkit.sim.internals.patching import changed
 
@@ -24,7 +32,7 @@ _ONE_GRAVER = 1 << TAINT_SHIFT
 _ON_BITS = np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift
 LANE_BY_LANE = (
     "create_addptr", "create_bitcast", "create_erf", "create_fabs", "create_fma",
-    "create_int_to_ptr", "create_ptr_to_int", "create_umulhi", "ternary_op",
+    "create_int_to_ptr", "create_ptr_to_int", "ternary_op",
 )  # fmt: skip
 MOVES = (
     "create_broadcast", "create_cat", "create_expand_dims", "create_join", "create_reshape",
