@@ -34,7 +34,7 @@ def specialise(function: Any, arguments: Mapping[str, Any], arch: int) -> tuple[
 def compile_offline(kernel: Any, args: Sequence[Any], meta: dict[str, Any], arch: int) -> Any:
     """Compile as a real launch would, through any heuristics, and an autotuner's first choice."""
     jit_function(kernel)
-    calls = recorded(partial(kernel.run, *args, grid=None, warmup=True, **meta))
+    calls = recorded(lambda: kernel.run(*args, grid=None, warmup=True, **meta))
     while calls.tuned:
         calls = recorded(partial(calls.tuned[0].run, calls.tuned[0].configs[0]))
     function, _, arguments = calls.launches[0]
