@@ -36,8 +36,17 @@ def copy(folder: Path) -> None:
 
 def update(folder: Path | None) -> None:
     """Give `folder`, or the current one, every notebook as it is now, and lose nothing in it."""
-    if folder is None and not any(Path(notebook.name).exists() for notebook in notebooks()):
-        raise ValueError("the notebooks are not here; name their folder: labkit lab DIR --update")
+    signs = [copies.LIST, *(notebook.name for notebook in notebooks())]
+    if not any(os.path.lexists((folder or Path()) / name) for name in signs):
+        if folder is None:
+            raise ValueError(
+                "the notebooks are not here; name their folder: labkit lab DIR --update"
+            )
+        problem = "has none of the notebooks" if folder.is_dir() else "is not a folder"
+        raise ValueError(
+            f"{folder} {problem}, so there is nothing to update. Check the name, or start a new "
+            f"book there: labkit lab {shlex.quote(str(folder))}"
+        )
     with copies.opened(folder or Path()) as book:
         for notebook in notebooks():
             print(book.update(notebook), flush=True)

@@ -14,6 +14,7 @@ from labkit import cli, copies, lab
 
 ROOT = Path(__file__).parents[1]
 FIRST_RELEASE = "4a774cb0fbd08c344e61ca8b708c101ed2fe29aa"
+SECOND_RELEASE = "a85bbf8486331d002657277450976830d4658f91"
 
 
 def notebook(edition, answer="..."):
@@ -210,6 +211,19 @@ def test_with_no_folder_it_updates_this_one_if_the_book_is_here(reader, monkeypa
     assert cli.main(["lab", "--update"]) == 0 and reader.files() == {"a.ipynb": notebook(2)}
 
 
+@pytest.mark.parametrize("name", ["typo", "typo/deeper", "ours/a.ipynb", "."])
+def test_a_folder_with_no_book_in_it_is_left_as_it_is(reader, tmp_path, capsys, name):
+    before = set(tmp_path.rglob("*"))
+    assert cli.main(["lab", str(tmp_path / name), "--update"]) == 2
+    assert "nothing to update" in capsys.readouterr().err and set(tmp_path.rglob("*")) == before
+
+
+def test_a_book_whose_notebooks_were_all_renamed_gets_fresh_ones(reader):
+    reader.a.rename(reader.folder / "mine.ipynb")
+    assert reader.update(2) == 0
+    assert reader.files() == {"mine.ipynb": notebook(1), "a.ipynb": notebook(2)}
+
+
 def test_the_digests_are_made_as_those_in_readers_folders_were(reader):
     assert (reader.folder / copies.LIST).read_text().split()[::2] == [
         "1ccafd92caf157e013d26b31e0234571",
@@ -228,3 +242,37 @@ def test_the_first_release_is_known_with_no_list(tmp_path):
     assert [path.name for path in (tmp_path / copies.EARLIER).iterdir()] == names[:1]
     ours = {path.name: path.read_bytes() for path in lab.notebooks()}
     assert {path.name: path.read_bytes() for path in tmp_path.glob("*.ipynb")} == ours
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["copied by labkit", "with no list"])
+def test_a_second_edition_folder_gets_the_third_and_loses_nothing(tmp_path, monkeypatch, listed):
+    ours = {path.name: path.read_bytes() for path in lab.notebooks()}
+    names, folder, then = list(ours)[:7], tmp_path / "book", tmp_path / "second edition"
+    then.mkdir()
+    for name in names:
+        command = ["git", "-C", ROOT, "show", f"{SECOND_RELEASE}:notebooks/{name}"]
+        if not (released := subprocess.run(command, capture_output=True).stdout):
+            pytest.skip("needs the repository's history")
+        (then / name).write_bytes(released)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(lab, "notebooks", lambda: sorted(then.iterdir()))
+        assert cli.main(["lab", str(folder), "--copy-only"]) == 0
+    if not listed:
+        (folder / copies.LIST).unlink()
+    run, edited = names[1], names[4]
+    answered = json.loads((then / edited).read_bytes())
+    answered["cells"][-1]["source"] = ["my answer"]
+    mine = {
+        run: as_run((then / run).read_bytes()),
+        edited: json.dumps(answered).encode(),
+        "labbook.jsonl": (ROOT / "tests/bench/format-1.jsonl").read_bytes(),
+    }
+    for name, data in mine.items():
+        (folder / name).write_bytes(data)
+
+    expected = ours | mine | {run: ours[run], f"{copies.EARLIER}/{run}": mine[run]}
+    expected[edited.replace(".ipynb", ".new.ipynb")] = ours[edited]
+    for _ in range(2):
+        assert cli.main(["lab", str(folder), "--update"]) == 0
+        files = [path for path in folder.rglob("*.*") if path.name != copies.LIST]
+        assert {str(path.relative_to(folder)): path.read_bytes() for path in files} == expected
