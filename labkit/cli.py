@@ -265,7 +265,8 @@ def _book(arguments: argparse.Namespace, cases: dict[str, Case]) -> None:
         lab.needs_the_extra("exporting", "IPython")
         from labkit.ui.charts import chart_html
 
-        print(export.write(arguments.export, arguments.book, chosen, problems, chart_html))
+        names = " ".join(arguments.cases)
+        print(export.write(arguments.export, arguments.book, chosen, names, chart_html))
         return
     for entry in chosen:
         print(f"\n{display.as_text(entry, cases.get(entry.name), arguments.sweep)}")

@@ -30,7 +30,7 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     tree, site = tmp_path / "tree", tmp_path / "site"
     for folder in ("labkit", "notebooks"):
         shutil.copytree(ROOT / folder, tree / folder)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", ".gitignore", *ROOT.glob("jupyter_labkit.*")):
         shutil.copy(ROOT / name, tree)
     (tree / "notebooks/labbook.jsonl").write_text("private")
     pip = [sys.executable, "-m", "pip"]
@@ -52,6 +52,8 @@ def test_an_installed_labkit_has_the_notebooks_and_recordings(tmp_path, source):
     assert sorted(p.name for p in (tmp_path / "my book").iterdir()) == [copies.LIST, *NAMES]
     assert (site / "labkit/released.txt").read_bytes() == copies.RELEASED.read_bytes()
     assert sorted(p.name for p in (site / "labkit/notebooks").iterdir()) == NAMES
+    assert (site / "etc/jupyter/jupyter_server_config.d/labkit.json").exists()
+    assert (site / "jupyter_labkit.py").exists()
     recorded = {path.stem for path in site.glob("labkit/bench/recordings/*.jsonl")}
     assert recorded == {path.stem for path in ROOT.glob("labkit/bench/recordings/*.jsonl")}
     assert recorded >= set(cli.BENCHMARKED)

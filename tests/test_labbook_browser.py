@@ -152,3 +152,28 @@ def test_save_read_compare_export_and_reopen(page, folder, address, tmp_path):
     expect(page.locator(".note")).to_contain_text(NOTE)
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [900] * 3
     page.screenshot(path=tmp_path / "page-dark.png")
+
+
+def test_a_change_after_a_reload_is_saved_in_the_still(page, folder, address):
+    from playwright.sync_api import expect
+
+    def saved():
+        page.evaluate("async () => {await jupyterapp.commands.execute('docmanager:save')}")
+        return nbformat.read(folder / "mine.ipynb", 4).cells[1].outputs[-1].data["text/html"]
+
+    page.goto(address)
+    page.wait_for_function(IDLE)
+    page.evaluate("async () => {await jupyterapp.commands.execute('notebook:run-all-cells')}")
+    expect(page.locator(".labkit-book .labkit-row")).to_have_count(2)
+    title = "4,096 float32, device time"
+    assert title not in saved()
+    page.reload()
+    explorer = page.locator(".labkit-live").first
+    explorer.locator("select").first.select_option(index=3)
+    expect(explorer.get_by_alt_text(title)).to_be_visible()
+    page.wait_for_function(IDLE)
+    assert title in saved()
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    assert title in saved()
+    page.reload()
+    expect(page.locator(".labkit-still").get_by_alt_text(title)).to_be_visible()

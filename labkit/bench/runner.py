@@ -119,6 +119,7 @@ def _blank(case: Case, run_size: int) -> Record:
         case=case.name,
         title=case.title,
         bytes=case.bytes,
+        memory_bound=case.memory_bound,
         method=COPY,
         role="ceiling",
         clock=case.clock,

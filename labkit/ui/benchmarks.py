@@ -12,7 +12,7 @@ import ipywidgets as widgets
 from labkit import bench, sim
 from labkit.bench import Case, Record, report, runner
 from labkit.bench.labbook import display, entries
-from labkit.bench.labbook.entries import DEFAULT_BOOK, IN_THE_BOOK, NOT_SAVED, Entry
+from labkit.bench.labbook.entries import DEFAULT_BOOK, IN_THE_BOOK, NO_CHOICE, NOT_SAVED, Entry
 from labkit.ui import stopwatch
 from labkit.ui.charts import growth_chart
 from labkit.ui.explorer import as_text, column, row
@@ -135,7 +135,9 @@ class BenchmarkExplorer(Live):
         shown = self.runs.shown
         entry = shown if shown and shown.source == IN_THE_BOOK else None
         self._entry.value = display.summary(entry) if entry else ""
-        self.form.show([shown.records] if shown and not entry else [], entry)
+        # A later note leaves the chart as it was saved, unless the reader has changed it.
+        chart = NO_CHOICE if entry and not self.runs.changed else self.runs.choice
+        self.form.show([shown.records] if shown and not entry else [], entry, chart)
         self.form.outcome.value = ""
         self._update_stills()
 

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import ipywidgets as widgets
 
 from labkit.bench.labbook import display, entries, export
-from labkit.bench.labbook.entries import DEFAULT_BOOK, Entry
+from labkit.bench.labbook.comparisons import comparisons
+from labkit.bench.labbook.entries import DEFAULT_BOOK, NO_CHOICE, ChartChoice, Entry
 from labkit.ui.charts import chart_html
 from labkit.ui.explorer import LABEL_STYLE, as_text, button, column, row
 from labkit.ui.forms import SaveForm, read_book
@@ -32,13 +34,14 @@ class LabBookView(Live):
 
     def __init__(self, book: str | os.PathLike[str] = DEFAULT_BOOK) -> None:
         self.entries: Sequence[Entry] = ()  # those that match what is typed in `find`
-        self.form, self.runs = SaveForm(book), RunPicker(self._update_stills)
+        self.form, self.runs = SaveForm(book), RunPicker(self._on_draw)
         self.form.note.placeholder = "What you have learnt since"
         self.runs.controls["run"].layout.display = "none"  # the entry that is open is the run
         self._path = self.form.path
         self._book: Sequence[Entry] = ()
         self._opened: Entry | None = None
         self._drafts: dict[object, str] = {}  # notes that were begun for entries now closed
+        self._charts: dict[object, ChartChoice] = {}  # those changed here, by the entry's key
         self._rows: list[_Row] = []
         self._most = _AT_A_TIME
         close = button("Close", lambda: self.open(None), "80px")
@@ -67,7 +70,7 @@ class LabBookView(Live):
         self.entries = [entry for entry in self._book if _mentions(entry, words)]
         found = f", of which {len(self.entries):,} found" if words else ""
         heading = f"{self._path.name}: {display.count(self._book)}{found}, newest first"
-        nothing = "" if self._problems.value else _EMPTY
+        nothing = "" if self._problems.value else _why_empty(self._path)
         self._heading.value = display.STYLE + as_text(heading if self._book else nothing)
         self._export.disabled = not self.entries
         key = self._opened.key if self._opened else None
@@ -80,22 +83,29 @@ class LabBookView(Live):
             if before:
                 self._drafts[before.key] = self.form.note.value
             self.form.note.value = self._drafts.pop(entry.key, "") if entry else ""
-            self.form.show([], entry)
             self.form.outcome.value = ""
             if entry:
                 # Runs of the same case come first, ours among them, and then the rest of the book.
                 rivals = [other for other in self._book if other.key != entry.key]
                 rivals.sort(key=lambda other: other.name != entry.name)
-                ours = entries.shipped(entry.first.chapter, entry.first.case)
-                self.runs.list_runs([entry], ours + rivals)
+                (drawn,) = comparisons([entry], self._book, self._charts)
+                listed = [*entries.shipped(entry.first.chapter, entry.first.case), *rivals]
+                self.runs.reopen(drawn, listed)
         self._lay_out()
         self._update_stills()
 
     def export(self, page: str | os.PathLike[str]) -> str:
         """Write the entries on show as one HTML file, and say what was written."""
         self.refresh()
-        problems = entries.load(self._path).problems if self.entries else ()
-        return export.write(page, self._path, self.entries, problems, chart_html)
+        found_by = self._find.value.strip()
+        return export.write(page, self._path, self.entries, found_by, chart_html, self._charts)
+
+    def _on_draw(self) -> None:
+        key = self._opened.key if self._opened else None
+        if self.runs.changed:
+            self._charts[key] = self.runs.choice
+        self.form.show([], self._opened, self._charts.get(key, NO_CHOICE))
+        self._update_stills()
 
     def _export_beside_the_book(self) -> None:
         self._outcome.value = "<i>Drawing the charts…</i>"
@@ -136,6 +146,19 @@ class LabBookView(Live):
             parts.append(f'<div class="labkit-row">{display.summary(entry)}</div>')
             parts += [self.runs.still()[0]] if entry is self._opened else []
         return "".join(parts), self.runs.picture if self._opened else None
+
+
+def _why_empty(path: Path) -> str:
+    """The usual book is not there until its first save, but any other name may be mistyped."""
+    if path.exists() or (path.name == DEFAULT_BOOK and path.parent.is_dir()):
+        return _EMPTY
+    if not path.parent.is_dir():
+        return f"There is no folder {path.parent}, and so no lab book {path.name} in it."
+    others = ", ".join(sorted(other.name for other in path.parent.glob("*.jsonl")))
+    return (
+        f"There is no file {path}. {f'That folder has {others}. ' if others else ''}"
+        "If the book is a new one, give it to an explorer as book=, whose Save button starts it."
+    )
 
 
 def _mentions(entry: Entry, words: Sequence[str]) -> bool:

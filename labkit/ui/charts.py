@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from labkit.bench import Record, report
-from labkit.bench.labbook.entries import Entry
+from labkit.bench.labbook.comparisons import Comparison
 from labkit.ui.colours import BLUE, GREEN, GREY, INK, ORANGE, PALE, SKY
 from labkit.ui.picture import WIDTH, Picture, Sheet, centred
 
@@ -36,7 +36,6 @@ _MOST_ROWS, _MOST_COLUMNS = 40, 12  # more than this cannot be read
 def run_chart(
     run: Sequence[Record],
     swept: str | None = None,
-    ceiling: bool = True,
     against: Sequence[Record] = (),
     remarks: Sequence[str] = (),
 ) -> Picture:
@@ -45,7 +44,7 @@ def run_chart(
     The methods of the run `against` are drawn as thin bars, and its sweep under this one's.
     """
     first = run[0]
-    ceiling = ceiling and bool(first.copy_us)
+    ceiling = bool(first.copy_us)
     ours, others = _by_method(run, ceiling), _by_method(against, ceiling)
     methods = list(ours | others)
     sweeps, no_sweep = _sweeps(run, against, swept)
@@ -77,10 +76,17 @@ def run_chart(
         return sheet.finish(legend)
 
 
-def chart_html(entry: Entry) -> str:
-    """An entry's chart for an exported page, with its first sweep."""
-    swept = next(iter(swept_methods(entry.records)), None)
-    return run_chart(entry.records, swept, remarks=[entry.gap]).as_html()
+def comparison_chart(comparison: Comparison, remarks: Sequence[str] = ()) -> Picture:
+    """An entry's chart, as the explorers, the lab book's view and an exported page all draw it."""
+    entry, other, swept, remark = comparison
+    run, against = entry.to_show, other.to_show if other else ()
+    swept = swept or next(iter(swept_methods(run + against)), None)
+    gaps = entry.gap, f"The other run: {other.gap}" if other and other.gap else ""
+    return run_chart(run, swept, against, [*gaps, remark, *remarks])
+
+
+def chart_html(comparison: Comparison) -> str:
+    return comparison_chart(comparison).as_html()
 
 
 def swept_methods(records: Iterable[Record]) -> list[str]:

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from labkit.bench import Record
 from labkit.bench.labbook import entries
-from labkit.bench.labbook.entries import Entry
+from labkit.bench.labbook.entries import NO_CHOICE, ChartChoice, Entry
 from labkit.bench.labbook.records import expanded
 from labkit.ui.explorer import LABEL_STYLE, as_text, button, row, small_print
 
@@ -64,6 +64,7 @@ class SaveForm:
         self.saved: list[Run] = []  # as they were shown, before saving gave each a new id
         self._runs: list[Run] = []
         self._entry: Entry | None = None
+        self._chart = NO_CHOICE
         box = {"style": LABEL_STYLE, "layout": {"width": "auto", "flex": "1 1 300px"}}
         hint = "Before you change the case or measure: which method will win, by how much?"
         self.prediction = widgets.Text(description="prediction", placeholder=hint, **box)
@@ -73,23 +74,41 @@ class SaveForm:
         self.widget = row(self.note, self.button, self.outcome)
         self.widget.layout.flex = "1 1 auto"
 
-    def show(self, runs: Iterable[Run], entry: Entry | None = None) -> None:
-        """Make the button save these runs or, given an `entry` of the book, add words to that."""
-        self._runs, self._entry = list(runs), entry
+    def show(
+        self, runs: Iterable[Run], entry: Entry | None = None, chart: ChartChoice = NO_CHOICE
+    ) -> None:
+        """Make the button save these runs or, given an `entry` of the book, add words to that.
+
+        `chart` is saved with either.
+        """
+        self._runs, self._entry, self._chart = list(runs), entry, chart
         self.button.description = "Add to this entry" if entry else self._label
         self.button.disabled = not (self._runs or entry)
 
     def _save(self) -> None:
         """If saving fails, what was typed stays in its box."""
-        words = [box.value if box.value.strip() else "" for box in (self.prediction, self.note)]
-        if not (self._runs or (self._entry and any(words))):  # most often a double click
+        prediction, note = (
+            b.value if b.value.strip() else "" for b in (self.prediction, self.note)
+        )
+        entry, chart, outcome = self._entry, self._chart, f"Saved to {self.path.name}."
+
+        def has_news(entry: Entry) -> bool:
+            return bool(prediction or note) or chart not in (NO_CHOICE, entry.chart)
+
+        if not (self._runs or (entry and has_news(entry))):  # most often a double click
             self.outcome.value = self.outcome.value or small_print("Type a note first.")
             return
         try:
-            if entry := self._entry:
-                entries.add_words(self.path, entry, *words)
+            if entry:
+                entries.add_words(self.path, entry, prediction, note, chart)
             for run in self._runs:  # a measuring thread may call `show` meanwhile
-                entry = entries.save(self.path, run, *words)
+                if not (entry := entries.find(self.path, run)):
+                    entry = entries.save(self.path, run, prediction, note, chart)
+                elif has_news(entry):
+                    entries.add_words(self.path, entry, prediction, note, chart)
+                    outcome = f"Added to this run's entry in {self.path.name}."
+                else:
+                    outcome = f"This run is in {self.path.name} already. Type a note to add to it."
                 self.saved.append(run)
                 self._runs = [other for other in self._runs if other != run]
         except (OSError, ValueError) as error:
@@ -97,6 +116,6 @@ class SaveForm:
             return
         assert entry
         self.prediction.value = self.note.value = ""
-        self.show([], self._entry)
+        self.show([], self._entry, self._chart)
         self._on_save(entry)
-        self.outcome.value = small_print(f"Saved to {self.path.name}.")
+        self.outcome.value = small_print(outcome)

@@ -1,6 +1,10 @@
 """Widgets that still show something in a notebook whose kernel has gone."""
 
+import contextlib
+import json
+import os
 import uuid
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,6 +16,7 @@ _STILL_NOTICE = (
     "This is a still picture. To bring it to life, run the cells above and then this one, "
     "or choose Run All Cells from the Run menu."
 )
+_FOLDER, _NAME = "LABKIT_STILLS_FOLDER", "labkit_still"  # as jupyter_labkit.py has them
 _DISCONNECTED = ".jupyter-widgets-disconnected"  # as a widget is when its kernel restarts
 # JupyterLab puts an error where a saved widget was. That is the output just before a still.
 _HIDE_LOST_WIDGETS = (
@@ -23,6 +28,15 @@ _HIDE_LOST_WIDGETS = (
 class _Frame(widgets.VBox):
     def __repr__(self) -> str:
         return ""  # a viewer with no widgets would print this above the still
+
+
+def _leave_for_the_server(name: str, bundle: dict[str, Any]) -> None:
+    """A page that was reloaded ignores updates, so `jupyter_labkit` saves the still for it."""
+    if folder := os.environ.get(_FOLDER):
+        draft = Path(folder, uuid.uuid4().hex)
+        with contextlib.suppress(OSError):  # the explorer works as well without
+            draft.write_text(json.dumps(bundle))
+            draft.replace(Path(folder, name))
 
 
 class Live:
@@ -47,11 +61,14 @@ class Live:
         frame = _Frame([self.widget, cover])
         frame.add_class("labkit-live").add_class(f"{name}-live")
         display(frame)
-        self._stills += ((display(self._bundle(name), raw=True, display_id=True), name),)
+        handle = display(self._bundle(name), raw=True, metadata={_NAME: name}, display_id=True)
+        self._stills += ((handle, name),)
 
     def _update_stills(self) -> None:
         for handle, name in self._stills:
-            handle.update(self._bundle(name), raw=True)
+            bundle = self._bundle(name)
+            handle.update(bundle, raw=True, metadata={_NAME: name})
+            _leave_for_the_server(name, bundle)
 
     def _bundle(self, name: str) -> dict[str, Any]:
         body, picture = self.still()

@@ -7,8 +7,9 @@ import ipywidgets as widgets
 
 from labkit.bench import Case
 from labkit.bench.labbook import display
-from labkit.bench.labbook.entries import SHIPPED, Entry
-from labkit.ui.charts import run_chart, swept_methods
+from labkit.bench.labbook.comparisons import Comparison
+from labkit.bench.labbook.entries import SHIPPED, ChartChoice, Entry
+from labkit.ui.charts import comparison_chart, swept_methods
 from labkit.ui.explorer import LABEL_STYLE, Explorer
 from labkit.ui.picture import Picture, Sheet
 
@@ -43,10 +44,14 @@ class RunPicker(Explorer):
         self._case: Case | None = None
         self._entries: dict[object, Entry] = {}  # by key
         self._picked: dict[str, Entry | None] = {}  # what the reader last chose, by menu
+        self.changed = False  # whether the reader has changed `choice`
+        self._remark = ""  # on why the other run is not the one that was saved
         self._numbers, self._on_draw = widgets.HTML(), on_draw
         self._run, self._against, self._swept = map(wide_menu, ("run", "against", "sweep"))
         for menu in (self._run, self._against):
             menu.observe(lambda change: self._on_pick(change.owner), "value")
+        for menu in (self._against, self._swept):
+            menu.observe(self._on_change, "value")
         super().__init__(self._chart, run=self._run, against=self._against, swept=self._swept)
 
     def _under_the_controls(self) -> Sequence[widgets.Widget]:
@@ -55,6 +60,21 @@ class RunPicker(Explorer):
     @property
     def shown(self) -> Entry | None:
         return self._entries.get(self._run.value)
+
+    @property
+    def choice(self) -> ChartChoice:
+        """What is drawn with the run on show."""
+        other = self._entries.get(self._against.value)
+        return ChartChoice(other.digest if other else "", self._swept.value)
+
+    def reopen(self, comparison: Comparison, rivals: Sequence[Entry]) -> None:
+        """Draw just this comparison, whatever the reader chose before."""
+        self._picked, self._remark = {"against": comparison.other}, comparison.remark
+        self.changed = False
+        with self._together():
+            self.list_runs([comparison.entry], rivals)
+            self._list_sweeps(comparison.swept)
+        self.redraw()
 
     def list_runs(
         self,
@@ -68,7 +88,7 @@ class RunPicker(Explorer):
         self._picked |= {"run": show} if show else {}
         shown = _like(self._picked.get("run"), runs) or next(iter(runs), None)
         # A run is drawn against ours until the reader says otherwise, but never against its copy.
-        others = [each for each in rivals if shown and _moment(each) != _moment(shown)]
+        others = [each for each in rivals if shown and each.digest != shown.digest]
         ours = next((each for each in others if each.source == SHIPPED), None)
         other = _like(self._picked["against"], others) if "against" in self._picked else ours
 
@@ -79,21 +99,25 @@ class RunPicker(Explorer):
         with self._together():
             fill(self._run, [*map(option, runs)], shown and shown.key)
             fill(self._against, [("nothing", ()), *map(option, rivals)], other and other.key)
-            self._list_sweeps()
+            self._list_sweeps(self._swept.value)
         self.redraw()
 
     def _on_pick(self, menu: widgets.Dropdown) -> None:
         if not self._held:
             self._picked[menu.description] = self._entries.get(menu.value)
             with self._together():
-                self._list_sweeps()
+                self._list_sweeps(self._swept.value)
 
-    def _list_sweeps(self) -> None:
+    def _on_change(self, _: object) -> None:
+        if not self._held:
+            self.changed, self._remark = True, ""
+
+    def _list_sweeps(self, chosen: str | None) -> None:
         """Keep the chosen method if it is still there. A menu with no choice in it is hidden."""
         both = filter(None, [self.shown, self._entries.get(self._against.value)])
         methods = [m.name for m in self._case.methods if m.sweep] if self._case else []
         methods += swept_methods(record for entry in both for record in entry.records)
-        fill(self._swept, [(name, name) for name in dict.fromkeys(methods)], self._swept.value)
+        fill(self._swept, [(name, name) for name in dict.fromkeys(methods)], chosen)
         self._swept.layout.display = None if len(self._swept.options) > 1 else "none"
 
     def _chart(self, run: object, against: object, swept: str | None) -> Picture:
@@ -103,8 +127,7 @@ class RunPicker(Explorer):
         if not shown:
             return Sheet(f"{case.title}: not measured yet" if case else "No run", 0.1).finish()
         tried = {record.method for entry in (shown, other) if entry for record in entry.records}
-        remarks = [shown.gap, f"The other run: {other.gap}" if other and other.gap else ""]
-        remarks += [
+        remarks = [
             f"{method.name} is not in this run. It is checked and timed when you measure on a GPU."
             for method in (case.methods if case else ())
             if method.role == "reader" and method.name not in tried
@@ -112,8 +135,7 @@ class RunPicker(Explorer):
         cards = {entry.first.card for entry in self._entries.values()}
         picked = {entry.first.card for entry in self._picked.values() if entry}
         remarks += [f"There is no run of this case on {card}." for card in sorted(picked - cards)]
-        ceiling = case.memory_bound if case else True
-        return run_chart(shown.records, swept, ceiling, other.records if other else (), remarks)
+        return comparison_chart(Comparison(shown, other, swept, self._remark), remarks)
 
     def _update_stills(self) -> None:
         self._on_draw()
@@ -126,9 +148,3 @@ def _like(picked: Entry | None, entries: Sequence[Entry]) -> Entry | None:
     origin = picked.first.card, picked.source == SHIPPED
     alike = [each for each in entries if (each.first.card, each.source == SHIPPED) == origin]
     return min(alike, key=lambda entry: entry.key != picked.key, default=None)
-
-
-def _moment(entry: Entry) -> object:
-    """What a run has in common with a saved copy of it."""
-    first = entry.first
-    return first.card, first.date, first.copy_us, first.median_us

@@ -45,6 +45,7 @@ def test_a_saved_run_comes_back_with_its_words_as_text(path, monkeypatch):
     save(explorer, "twice as fast", MARKUP)
     saved = bench.read(path)
     stamp = {"run": saved[0].run, "saved": saved[0].saved, "run_size": len(saved)}
+    stamp |= {"shipped": True, "against": "", "swept": "one Triton kernel"}
     assert saved == shipped(prediction="twice as fast", note=MARKUP, **stamp)
     assert abs(datetime.fromisoformat(saved[0].saved) - datetime.now(UTC)) < timedelta(minutes=1)
     assert explorer.form.note.value == ""
@@ -66,16 +67,36 @@ def test_another_cards_run_is_drawn_over_the_shipped_one(path):
 
 
 def test_entries_differ_by_label_and_none_is_drawn_against_itself(path):
-    for note in ("first\nthought", "", ""):
-        explorer = ui.BenchmarkExplorer(CASES, path)
-        explorer.runs.controls["run"].index = len(explorer.runs.controls["run"].options) - 1
-        save(explorer, note=note)
+    for note in ("first\nthought", "", ""):  # as three books that were joined would have it
+        entries.save(path, shipped(), "", note)
+    explorer = ui.BenchmarkExplorer(CASES, path)
+    save(explorer, note="more")
     labels = [label for label, _ in explorer.runs.controls["run"].options]
     assert len(set(labels)) == 4 and labels[2].endswith("“first thought”")
     assert explorer.runs.controls["against"].label == "nothing"
     assert "Saved" in explorer.form.outcome.value
     explorer.case.index = 1
     assert explorer.form.outcome.value == ""
+
+
+def test_a_shipped_run_is_saved_once_and_stays_marked_as_ours(path, capsys):
+    for note, outcome in (("first", "Saved"), ("", "already"), ("second", "Added to this run's")):
+        explorer = ui.BenchmarkExplorer(CASES, path)  # as after a restart
+        explorer.runs.controls["run"].index = len(explorer.runs.controls["run"].options) - 1
+        save(explorer, note=note)
+        assert outcome in explorer.form.outcome.value.replace("&#x27;", "'")
+    (entry,) = entries.load(path).entries
+    assert [words.note for words in entry.words] == ["first", "second"]
+    assert "labkit's recording on NVIDIA" in explorer.runs.controls["run"].label
+    assert "labkit's recording on NVIDIA" in html.unescape(explorer._entry.value)
+    bench.append(
+        path, [dataclasses.replace(r, run="b", card="since replaced") for r in entry.records]
+    )
+    bench.append(path, shipped(run="saved by labkit 0.2"))
+    bench.append(path, shipped(run="mine", card="Laptop"))
+    assert cli.main(["bench", "--book", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("labkit's recording on") == 3 and "UTC, Laptop" in printed
 
 
 def test_the_newest_run_comes_first_and_the_chosen_cards_stay_from_case_to_case(path):
@@ -212,8 +233,9 @@ def test_two_explorers_only_append_and_see_each_other(path):
     before = path.read_bytes()
     save(second, note="two")
     assert path.read_bytes().startswith(before)
-    assert [run[0].note for run in runs_in(path)] == ["one", "two"]
-    assert len(second.runs.controls["run"].options) == 3
+    (entry,) = entries.load(path).entries
+    assert [words.note for words in entry.words] == ["one", "two"]
+    assert len(second.runs.controls["run"].options) == 2
 
 
 def test_processes_that_save_at_once_tear_nothing(path):

@@ -1,6 +1,7 @@
 import dataclasses
 import html
 import io
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -196,3 +197,109 @@ def test_another_book_is_added_once_and_no_note_is_lost(path, tmp_path, capsys):
     assert cli.main(["bench", "--book", str(tmp_path / "first.jsonl"), "--add", str(other)]) == 0
     printed = capsys.readouterr().out
     assert "2 new" in printed and "line 5 skipped" in printed
+
+
+def pictures(page):
+    return [tag["src"] for name, tag in Page(page.read_text()).tags if name == "img"]
+
+
+@pytest.mark.parametrize("older", [False, True], ids=["as saved", "with no new field"])
+def test_a_case_that_memory_does_not_limit_is_never_compared_with_the_copy(tmp_path, capsys, older):
+    path, page = tmp_path / "book", tmp_path / "page.html"
+    explorer = ui.BenchmarkExplorer(cli.all_cases()["barriers/heat128"], path)
+    if older:
+        ours = explorer.runs.shown.records
+        bench.append(path, [dataclasses.replace(r, memory_bound=None) for r in ours])
+    else:
+        explorer.form.button.click()
+    view = ui.LabBookView(path)
+    click_open(view, 0)
+    assert view.runs.picture.png == explorer.runs.picture.png
+    view.export(page)
+    assert pictures(page) == [f"data:image/png;base64,{explorer.runs.picture.base64}"]
+    assert cli.main(["bench", "--book", str(path)]) == 0
+    for text in (view.still()[0], view.runs._numbers.value, capsys.readouterr().out):
+        assert "µs" in text and not re.search(r"\d×(\)| the copy)|over the copy", text)
+
+
+def test_the_shipped_recordings_say_which_cases_memory_does_not_limit():
+    cases = cli.all_cases()
+    for entry in entries.all_shipped():
+        if entry.name in cases:
+            said = entry.first.memory_bound is not False
+            assert said == cases[entry.name].memory_bound, entry.name
+
+
+def test_the_chart_that_was_saved_is_the_one_that_opens_and_is_exported(tmp_path):
+    path, page, case = tmp_path / "book", tmp_path / "page.html", cli.all_cases()["gather/wide"]
+    (ours,) = entries.shipped("gather", "wide")
+    entries.save(path, [dataclasses.replace(r, card="Server") for r in ours.records], "", "")
+    explorer = ui.BenchmarkExplorer(case, path)
+    run, against, swept = explorer.runs.controls.values()
+    run.index, against.index, swept.index = 1, 1, 1
+    explorer.form.button.click()
+    saved = explorer.runs.picture
+    assert "Server" in saved.notes[1]
+    restarted = ui.BenchmarkExplorer(case, path)
+    restarted.form.note.value = "a later note"
+    restarted.form.button.click()
+    view = ui.LabBookView(path)
+    click_open(view, 0)
+    assert "a later note" in rows(view)[0] and view.runs.picture.png == saved.png
+    assert cli.main(["bench", "--book", str(path), "--export", str(page)]) == 0
+    assert pictures(page)[0].endswith(saved.base64)
+
+
+def test_a_comparison_that_is_chosen_in_the_view_is_exported_and_can_be_saved(path):
+    view, page = ui.LabBookView(path), path.with_name("page.html")
+    click_open(view, 1)
+    view.runs.controls["against"].index = 2
+    chosen = view.runs.picture
+    click_open(view, 0)
+    assert view.runs.controls["against"].label.startswith("shipped")
+    view.export(page)
+    assert [src.partition(",")[2] for src in pictures(page)] == [
+        view.runs.picture.base64,
+        chosen.base64,
+    ]
+    assert page.read_text().count("the other run</th>") == 2
+    click_open(view, 1)
+    for _ in range(2):
+        view.form.button.click()
+    reopened = ui.LabBookView(path)
+    click_open(reopened, 1)
+    assert reopened.runs.picture.png == chosen.png and len(reopened.entries[1].words) == 2
+
+
+def test_an_entry_whose_other_run_is_gone_says_so(path):
+    entries.save(path, run(card="Server"), "", "", entries.ChartChoice("0123456789ab"))
+    view = ui.LabBookView(path)
+    click_open(view, 0)
+    assert view.runs.controls["against"].label.startswith("shipped")
+    assert "saved against a run that is not in this book" in view.runs.picture.notes[-1]
+
+
+def test_an_export_of_part_of_the_book_says_which_part(path, monkeypatch, capsys):
+    monkeypatch.setattr(export, "_MOST_CHARTS", 0)
+    entries.save(path, run(case="other"), "", "")
+    view, page = ui.LabBookView(path), path.with_suffix(".html")
+    view._find.value = "laptop "
+    view._export.click()
+    for text in (view._outcome.value, page.read_text()):
+        assert "1 of 3 entries (those that match “laptop”)" in text
+    assert cli.main(["bench", "conv1d/k4", "--book", str(path), "--export", str(page)]) == 0
+    for text in (capsys.readouterr().out, page.read_text()):
+        assert "2 of 3 entries (those that match “conv1d/k4”)" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("typo.jsonl", "There is no file {}/typo.jsonl. That folder has labbook.jsonl."),
+        ("typo/labbook.jsonl", "There is no folder {}/typo,"),
+        (".", "cannot be read"),
+    ],
+)
+def test_a_book_that_is_not_there_is_not_called_empty(path, name, words):
+    shown = ui.LabBookView(path.parent / name).still()[0]
+    assert words.format(path.parent) in shown and "no entries yet" not in shown

@@ -27,13 +27,14 @@ STYLE = """<style>
 .labkit-numbers table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 .labkit-numbers :is(td, th) { padding: 2px 16px 2px 0; border-bottom: 1px solid #8a8a8a55 }
 </style>"""
+_OURS = "labkit's recording"  # marks a run that the reader saved, and did not measure
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"  # or Jupyter would typeset a note's dollar signs
 
 
 def as_text(entry: Entry, case: Case | None, sweep: bool) -> str:
     """The entry as `labkit bench --book` prints it. With `sweep`, it has every block size."""
-    records = entry.records if sweep else report.best(entry.records)
-    lines = [f"{entry.name}: {entry.first.title}", f"  {entry.when}, {entry.first.card}"]
+    records = entry.to_show if sweep else report.best(entry.to_show)
+    lines = [f"{entry.name}: {entry.first.title}", f"  {entry.when}, {_card(entry)}"]
     lines += [f"  {entry.gap}"] if entry.gap else []
     lines += [report.line(record, case) for record in records]
     for heading, text in (("prediction", entry.prediction), ("note", entry.note)):
@@ -50,14 +51,18 @@ def label(entry: Entry) -> str:
         return f"{SHIPPED}: {first.card}, {first.date[:10]}"
     words = " ".join(" ".join(w.note or w.prediction or "" for w in entry.words).split())
     quoted = f" “{words[:40]}{'…' if len(words) > 40 else ''}”" if words else ""
-    about = f"{first.card}, {entry.when}{', incomplete' if entry.gap else ''}"
+    about = f"{_card(entry)}, {entry.when}{', incomplete' if entry.gap else ''}"
     return f"{entry.source}: {about} [{first.run[:6]}]{quoted}"
+
+
+def _card(entry: Entry) -> str:
+    return f"{_OURS} on {entry.first.card}" if entry.is_ours else entry.first.card
 
 
 def summary(entry: Entry) -> str:
     """The case, when and where, the prediction beside the result, and the note."""
     first = entry.first
-    where = " · ".join([entry.when, first.card, entry.name, f"entry {first.run[:6]}"])
+    where = " · ".join([entry.when, _card(entry), entry.name, f"entry {first.run[:6]}"])
     prediction = escape(entry.prediction) or '<span class="faint">none</span>'
     gap = f'<div class="gap">{entry.gap}</div>' if entry.gap else ""
     note = f'<div class="note"><b>Note:</b> {escape(entry.note)}</div>' if entry.note else ""
@@ -66,7 +71,7 @@ def summary(entry: Entry) -> str:
         f'<div role="heading" aria-level="2"><b>{escape(first.title)}</b></div>'
         f'<div class="faint">{escape(where)}</div>{gap}<div class="words">'
         f"<div><b>Prediction:</b> {prediction}</div>"
-        f"<div><b>Result:</b> {escape(_result(entry.records))}</div>{note}</div></div>"
+        f"<div><b>Result:</b> {escape(_result(entry.to_show))}</div>{note}</div></div>"
     )
 
 
@@ -82,8 +87,9 @@ def _result(run: Sequence[Record]) -> str:
 
 def numbers(entry: Entry, other: Entry | None = None) -> str:
     """Every measurement behind a chart, in a table that unfolds and can be copied."""
-    sides = [{(r.method, report.block_sizes(r)): r for r in e.records} for e in (entry, other) if e]
-    header = ["method", "block sizes", "median time (over the copy's)", "the other run"]
+    sides = [{(r.method, report.block_sizes(r)): r for r in e.to_show} for e in (entry, other) if e]
+    ratios = " (over the copy's)" if any(r.ratio for side in sides for r in side.values()) else ""
+    header = ["method", "block sizes", f"median time{ratios}", "the other run"]
     keys = dict.fromkeys(key for side in sides for key in side)
     rows = [[*key, *(_outcome(side.get(key)) for side in sides)] for key in keys]
     return (

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import datetime
+import hashlib
 import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +22,23 @@ _MOST_PROBLEMS = 5
 _watchers: dict[Path, list[weakref.WeakMethod[Callable[[], None]]]] = {}
 
 
+class ChartChoice(NamedTuple):
+    """What the reader chose to draw with a run. None stands for no choice."""
+
+    against: str | None = None  # another entry's digest, or "" for nothing
+    swept: str | None = None
+
+
+NO_CHOICE = ChartChoice()
+
+
 class Words(NamedTuple):
-    """What the reader wrote at one time."""
+    """What the reader wrote at one time, and the chart that was on show."""
 
     saved: str | None
     prediction: str | None
     note: str | None
+    chart: ChartChoice
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,33 @@ class Entry:
     def key(self) -> tuple[str, ...]:
         """Tells the entry from all others, and stays the same when a note is added."""
         return self.source, *_key(self.first)
+
+    @cached_property
+    def digest(self) -> str:
+        """Stands for the measurements, so a run has the same one as every saved copy of it."""
+        measured = sorted({ascii(_measurement(record)) for record in self.records})
+        return hashlib.sha256(ascii((self.name, measured)).encode()).hexdigest()[:12]
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether labkit's authors measured it, and not the reader."""
+        return all(r.shipped or _measurement(r) in _shipped_measurements() for r in self.records)
+
+    @property
+    def to_show(self) -> tuple[Record, ...]:
+        """The records, with no copy to compare them with if a copy is no ceiling for the case."""
+        said = self.first.memory_bound
+        if said is None:  # an older book, so our recording of the case decides
+            ours = shipped(self.first.chapter, self.first.case)
+            said = all(entry.first.memory_bound is not False for entry in ours)
+        if said:
+            return self.records
+        return tuple(dataclasses.replace(record, copy_us=None) for record in self.records)
+
+    @property
+    def chart(self) -> ChartChoice:
+        """The last choice that was saved."""
+        return next((w.chart for w in reversed(self.words) if w.chart != NO_CHOICE), NO_CHOICE)
 
     @property
     def name(self) -> str:
@@ -106,9 +145,21 @@ def grouped(records: Iterable[Record], source: str = IN_THE_BOOK) -> list[Entry]
     return sorted(entries, key=lambda entry: _in_utc(entry.first.saved or entry.first.date))[::-1]
 
 
-def shipped(chapter: str, case: str) -> list[Entry]:
+@cache
+def all_shipped() -> Sequence[Entry]:
+    """labkit's own recordings, newest first."""
+    return grouped(recordings(), SHIPPED)
+
+
+@cache
+def shipped(chapter: str, case: str) -> Sequence[Entry]:
     """labkit's own recordings of one case."""
-    return grouped((record for record in recordings(chapter) if record.case == case), SHIPPED)
+    return [entry for entry in all_shipped() if entry.name == f"{chapter}/{case}"]
+
+
+@cache
+def _shipped_measurements() -> frozenset[object]:
+    return frozenset(map(_measurement, recordings()))
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
@@ -126,18 +177,37 @@ def _load(path: Path, version: tuple[int, ...]) -> Contents:
     return Contents(tuple(grouped(records)), tuple(problems))
 
 
-def save(path: str | os.PathLike[str], run: Sequence[Record], prediction: str, note: str) -> Entry:
+def find(path: str | os.PathLike[str], run: Sequence[Record]) -> Entry | None:
+    """The book's entry with just these measurements, if there is one."""
+    book, wanted = load(path).entries if expanded(path).exists() else (), Entry(tuple(run), ())
+    return next((e for e in book if e.name == wanted.name and e.digest == wanted.digest), None)
+
+
+def save(
+    path: str | os.PathLike[str],
+    run: Sequence[Record],
+    prediction: str,
+    note: str,
+    chart: ChartChoice = NO_CHOICE,
+) -> Entry:
     """Append a run as a new entry, under an id of its own."""
     size = max(len(set(map(_measurement, run))), run[0].run_size or 0)
-    stamp = {"run": uuid.uuid4().hex[:12], "run_size": size, **_now(prediction, note)}
+    stamp = {"run": uuid.uuid4().hex[:12], "run_size": size, **_now(prediction, note, chart)}
+    stamp["shipped"] = Entry(tuple(run), ()).is_ours or None
     records = [dataclasses.replace(record, **stamp) for record in run]
     _append(path, records)
     return grouped(records)[0]
 
 
-def add_words(path: str | os.PathLike[str], entry: Entry, prediction: str, note: str) -> None:
+def add_words(
+    path: str | os.PathLike[str],
+    entry: Entry,
+    prediction: str,
+    note: str,
+    chart: ChartChoice = NO_CHOICE,
+) -> None:
     """Add to an entry. A book only grows, so this is its first record again, with the new words."""
-    _append(path, [dataclasses.replace(entry.first, **_now(prediction, note))])
+    _append(path, [dataclasses.replace(entry.first, **_now(prediction, note, chart))])
 
 
 def merge(path: str | os.PathLike[str], other: str | os.PathLike[str]) -> str:
@@ -167,9 +237,9 @@ def _append(path: str | os.PathLike[str], records: Sequence[Record]) -> None:
             method()
 
 
-def _now(prediction: str, note: str) -> dict[str, Any]:
+def _now(prediction: str, note: str, chart: ChartChoice) -> dict[str, Any]:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    return Words(now, prediction or None, note or None)._asdict()
+    return {"saved": now, "prediction": prediction or None, "note": note or None, **chart._asdict()}
 
 
 def _key(record: Record) -> tuple[str, str, str]:
@@ -181,12 +251,13 @@ def _line_key(record: Record) -> object:
 
 
 def _words(record: Record) -> Words:
-    return Words(record.saved, record.prediction, record.note)
+    chart = ChartChoice(record.against, record.swept)
+    return Words(record.saved, record.prediction, record.note, chart)
 
 
 def _measurement(record: Record) -> object:
-    config = frozenset((record.config or {}).items())
-    return record.method, config, record.status, record.median_us, record.card, record.date
+    config, us = tuple(sorted((record.config or {}).items())), float(record.median_us or 0)
+    return record.method, config, record.status, us, record.card, record.date
 
 
 def _in_utc(date: str) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
 from labkit.bench.labbook import display
-from labkit.bench.labbook.entries import Entry
+from labkit.bench.labbook.comparisons import Comparison, comparisons
+from labkit.bench.labbook.entries import ChartChoice, Entry, load
 from labkit.bench.labbook.records import expanded
 
 _MOST_CHARTS = 200  # each takes a moment to draw, and about 80 kB
@@ -29,30 +30,40 @@ def write(
     page: str | os.PathLike[str],
     book: str | os.PathLike[str],
     entries: Sequence[Entry],
-    problems: Sequence[str],
-    chart: Callable[[Entry], str],
+    chosen_by: str,
+    chart: Callable[[Comparison], str],
+    unsaved: Mapping[object, ChartChoice] = {},
 ) -> str:
-    """Write the page, whole or not at all, and say what was written. `chart` gives HTML."""
+    """Write some of a book's entries, whole or not at all, and say what was written.
+
+    `chosen_by` has the words that picked them out, if any did, and `chart` gives HTML.
+    """
     page, book = expanded(page), expanded(book)
     if page.suffix.lower() not in (".html", ".htm") or page.resolve() == book.resolve():
         raise ValueError(f"the page cannot be {page}; name a file of its own, ending in .html")
     if not page.parent.is_dir():
         raise ValueError(f"the page cannot be written, since there is no folder {page.parent}")
+    everything, problems = load(book)
+    matching = f" that match “{chosen_by}”" if chosen_by else ""
     if not entries:
-        raise ValueError(f"{book} has no entries to export")
+        raise ValueError(f"{book} has no entries{matching} to export")
+    written = display.count(everything)
+    if len(entries) < len(everything):
+        written = f"{len(entries):,} of {written} (those{matching})"
     # The page is for other people, so it names the book and not the folder.
-    about = f"{book.name}: {display.count(entries)}, newest first."
+    about = f"{book.name}: {written}, newest first."
     if len(entries) > _MOST_CHARTS:
         about += f" The newest {_MOST_CHARTS} have charts, and all have their numbers."
     parts = [_HEAD, f"<title>Lab book: {escape(book.name)}</title>", "<h1>Lab book</h1>"]
     parts += [f"<p>{escape(line.replace(str(book), book.name))}</p>" for line in (about, *problems)]
-    for number, entry in enumerate(entries):
-        figure = chart(entry) if number < _MOST_CHARTS else ""
-        parts.append(f"<article>{display.summary(entry)}{figure}{display.numbers(entry)}</article>")
+    for number, each in enumerate(comparisons(entries, everything, unsaved)):
+        figure = chart(each) if number < _MOST_CHARTS else ""
+        numbers = display.numbers(each.entry, each.other)
+        parts.append(f"<article>{display.summary(each.entry)}{figure}{numbers}</article>")
     draft = page.with_name(f".{uuid.uuid4().hex}.html")
     try:
         draft.write_text("\n".join([*parts, "</html>\n"]), encoding="utf-8", errors="replace")
         os.replace(draft, page)
     finally:
         draft.unlink(missing_ok=True)
-    return f"Wrote {display.count(entries)} to {page}"
+    return f"Wrote {written} to {page}"

@@ -35,6 +35,7 @@ class Record:
     case: str
     title: str
     bytes: int
+    memory_bound: bool | None = None  # as in its Case. Before labkit 0.3 it was not recorded.
     method: str
     role: str
     config: dict[str, int] | None = None  # None: the method chose for itself
@@ -50,9 +51,12 @@ class Record:
     error: float | None = None
     extra_bytes: int | None = None  # peak memory beyond the inputs and the result
     code: str | None = None  # labkit 0.1 kept a digest of its kernels here
-    saved: str | None = None  # when the reader saved it, with these words:
+    shipped: bool | None = None  # True for the reader's copy of one of labkit's recordings
+    saved: str | None = None  # when the reader saved it, with these words and this chart:
     prediction: str | None = None
     note: str | None = None
+    against: str | None = None  # the digest of the entry that it was drawn against, or ""
+    swept: str | None = None  # the method that was drawn at each block size
 
     @property
     def ratio(self) -> float | None:
@@ -199,6 +203,7 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
         ("median_us", "p10_us", "p90_us", "copy_us"),
         (_is_time, f"a time from {_SHORTEST_US:g} to {_LONGEST_US:g} µs"),
     ),
+    **dict.fromkeys(("memory_bound", "shipped"), (lambda v: isinstance(v, bool), "true or false")),
     "error": (_is_size, "a finite number, 0 or more"),
     "versions": (_names_to(_is_text), "names, each with text"),
     "config": (_names_to(_is_whole_number), "names, each with a whole number"),
