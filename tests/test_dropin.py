@@ -19,6 +19,7 @@ from labkit.dropin import causal_conv1d_fn, causal_conv1d_update
 from labkit.dropin.convolve import causal_conv1d_bwd_function, causal_conv1d_fwd_function
 from labkit.dropin.varlen import causal_conv1d_varlen_states
 from labkit.sim import relative_error
+from tests.caches import forget
 
 close = partial(assert_close, rtol=1e-4, atol=1e-5)
 
@@ -88,7 +89,7 @@ def kernels(monkeypatch):
         names.append(plan._kernel.__name__)
         call(plan, *tensors)
 
-    launch.forget()
+    forget()
     monkeypatch.setattr(launch.Plan, "__call__", listed)
     return names
 

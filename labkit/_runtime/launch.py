@@ -17,7 +17,6 @@ R = TypeVar("R")
 Tensors = Sequence[torch.Tensor | None]
 
 REMEMBERED = 1024  # the most entries in a cache
-_caches: list[dict[Any, Any]] = []
 
 # While repeat.py records a call, these list its launches, with the launcher of each that has one,
 # and the tensors that it gets from `zeroed_scratch`.
@@ -129,9 +128,6 @@ def check_size(launches: Sequence[tuple[Plan, Tensors]]) -> None:
 class Cache(dict[tuple[Any, ...], R]):
     """A dict that starts again when it is full, which is quicker than tracking use."""
 
-    def __init__(self) -> None:
-        _caches.append(self)
-
     def remember(self, key: tuple[Any, ...], value: R) -> R:
         if simulated.fakes_a_gpu():
             return value
@@ -139,11 +135,6 @@ class Cache(dict[tuple[Any, ...], R]):
             self.clear()
         self[key] = value
         return value
-
-
-def forget() -> None:
-    for cache in _caches:
-        cache.clear()
 
 
 def traits(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -63,12 +63,10 @@ class Autotuner:
     def tune(self, call: TunedCall, seed: int, host: HostMemory, options: Options) -> Any:
         """Run the call with each configuration, and for its results, with the first that fits."""
         if self._winner is not None:
-            *preferred, last = sorted(call.configs, key=lambda c: describe(c) != self._winner)
-            for config in preferred:
-                with self._running(config, seed, may_skip=True):
+            ranked = sorted(call.configs, key=lambda each: describe(each) != self._winner)
+            for config in ranked:
+                with self._running(config, seed, may_skip=config is not ranked[-1]):
                     return call.run(config)
-            with self._running(last, seed):
-                return call.run(last)
 
         tensors = dict(tensors_among(call.arguments))
         with fake_gpu.unseen():

@@ -45,8 +45,8 @@ def along(chosen: Mask, axis: int) -> Mask:
     return np.asarray(np.moveaxis(chosen, axis, 0).reshape(chosen.shape[axis], -1).any(1))
 
 
-def region(name: str, chosen: Mask) -> str:
-    """Some of a tensor's elements: ``x[2, 0:64]``, or if they fill no box, ``9 in x[2, 0:64]``."""
+def box(chosen: Mask) -> tuple[str, bool]:
+    """The slices around some elements, such as ``[2, 0:64]``, and whether those fill them."""
     chosen, spans, boxed = np.atleast_1d(chosen), [], 1
     for axis, size in enumerate(chosen.shape):
         hit = np.flatnonzero(along(chosen, axis))
@@ -56,8 +56,13 @@ def region(name: str, chosen: Mask) -> str:
         whole = f"{span.start}:{span.stop}" + (f":{step}" if step > 1 else "")
         spans.append(str(hit[0]) if hit.size == 1 else ":" if hit.size == size else whole)
         boxed *= len(span)
-    count, box = int(chosen.sum()), f"{name}[{', '.join(spans)}]"
-    return box if count == boxed else f"{count:,} elements in {box}"
+    return f"[{', '.join(spans)}]", boxed == chosen.sum()
+
+
+def region(name: str, chosen: Mask) -> str:
+    """Such as ``x[2, 0:64]``, or if the elements fill no box, ``9 elements in x[2, 0:64]``."""
+    where, is_full = box(chosen)
+    return f"{name}{where}" if is_full else f"{chosen.sum():,} elements in {name}{where}"
 
 
 class Buffer:

@@ -14,7 +14,6 @@ import torch
 from labkit.sim import admission, checking
 from labkit.sim.autotuning import Autotuner
 from labkit.sim.cards import card_of
-from labkit.sim.compiled import compile
 from labkit.sim.constants import Constants
 from labkit.sim.errors import KernelWarning, error_for
 from labkit.sim.findings import (
@@ -157,7 +156,7 @@ class Session(AbstractContextManager[Trace]):
                     self.running = None
                 if findings is not None:
                     self.report(findings, launch)
-        return WarmedUp(kernel, arguments, partial(compile, arch=self.arch))
+        return WarmedUp(kernel, arguments, self.arch)
 
     def _check(self, launch: Launch) -> list[Finding] | None:
         """None if the launch has gone into a graph, and has yet to run."""

@@ -6,7 +6,7 @@ import torch
 
 import labkit
 from labkit import bincount, reference
-from labkit._runtime import launch
+from tests.caches import forget
 
 METHODS = ["auto", "global", "replicated", "shared"]
 each_method = pytest.mark.parametrize("method", METHODS)
@@ -68,7 +68,7 @@ def zipf(count, bins, device):
 def test_hot_bins_are_kept_in_shared_memory(device, dtype, method, monkeypatch):
     monkeypatch.setattr("labkit.ops.bincount._choose", lambda *_: method)  # as if many more
     monkeypatch.setattr("labkit.ops.bincount._WORTH_CACHING", 5000)
-    launch.forget()
+    forget()
     index = zipf(5001, 70_001, device)
     index[::7] = -1
     weights = dtype and torch.randint(-9, 10, (5001,), device=device).to(dtype)
@@ -78,7 +78,7 @@ def test_hot_bins_are_kept_in_shared_memory(device, dtype, method, monkeypatch):
     compiled = trace.launches[0].compile()
     assert "ATOMS" in compiled.sass
     assert compiled.shared <= 48 * 1024
-    launch.forget()
+    forget()
 
 
 @pytest.mark.gpu

@@ -8,8 +8,8 @@ import torch
 
 import labkit
 from labkit import bincount, cumsum, diagonal_sums, gather_rows, reference
-from labkit._runtime import launch
 from labkit.ops.bincount import fixed_point
+from tests.caches import forget
 
 HUGE = 2.0**24
 
@@ -63,13 +63,13 @@ def test_a_sum_that_overflows_is_infinite(device):
 def test_busy_bins_that_share_a_slot(device, method, monkeypatch):
     monkeypatch.setattr("labkit.ops.bincount._choose", lambda *_: method)  # as if many more
     monkeypatch.setattr("labkit.ops.bincount._WORTH_CACHING", 5000)
-    launch.forget()
+    forget()
     index = torch.arange(2**13, device=device) % 2 * 21 * 2**12
     weights = ones_after_a_huge_value(2**13, device=device)
     weights[1] = HUGE
     exact = reference.bincount(index, weights, bins=10**5)
     assert_close(bincount(index, weights, bins=10**5), exact, within=1e-6)
-    launch.forget()
+    forget()
 
 
 @pytest.mark.parametrize("count", [1, 2**23 - 1, 2**23, 2**28, 2**36])
@@ -89,21 +89,21 @@ def test_sums_too_small_for_a_float32_atomic(device, method):
 @pytest.mark.parametrize("way", ["one program", "many programs", "folded"])
 def test_a_deep_batch_of_diagonals(device, way, monkeypatch):
     monkeypatch.setattr("labkit.ops.diagonals._FOLDERS", 1)  # as if each item were large
-    launch.forget()
+    forget()
     config = {"one program": {"TILES": 1024}, "many programs": {"TILES": 4}, "folded": None}[way]
     grad = ones_after_a_huge_value(600, 1, 1, device=device) / 4
     grad[0] = HUGE
     assert_close(diagonal_sums(grad, config=config), reference.diagonal_sums(grad), within=1e-6)
-    launch.forget()
+    forget()
 
 
 def test_a_running_sum_that_one_program_walks(device, monkeypatch):
     monkeypatch.setattr("labkit._runtime.rounding.LONGEST_CHAIN", 4)  # as if the rows were long
-    launch.forget()
+    forget()
     x = torch.ones(5, 1024, device=device).T
     x[:, 0] = HUGE
     assert (cumsum(x, config={"BLOCK": 1})[:, -1] >= HUGE + 4).all()
-    launch.forget()
+    forget()
 
 
 @pytest.mark.parametrize("module", [labkit, reference])

@@ -8,6 +8,7 @@ import torch
 
 import labkit
 from labkit._runtime import indices, launch, layout, simulated
+from tests.caches import forget
 
 
 class Call(NamedTuple):
@@ -109,6 +110,6 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(simulated, "takes", lambda _: simulated.session() is not None)
         monkeypatch.setattr(launch, "current_device", lambda: -1)
         monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    launch.forget()
+    forget()
     yield log
-    launch.forget()
+    forget()

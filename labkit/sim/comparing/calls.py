@@ -147,16 +147,12 @@ def matched(ours: Outcome, theirs: Outcome) -> dict[str, tuple[str, str]]:
 
     One may return what the other writes into its inputs.
     """
+    mine, others = ours.returned or ours.changed, theirs.returned or theirs.changed
+    returner = ours if ours.returned else theirs
     if ours.returned and theirs.returned:
         names = [*dict.fromkeys(theirs.returned + ours.returned + theirs.changed)]
-    elif theirs.returned and len(theirs.returned) == len(ours.changed) and not theirs.changed:
-        return {
-            mine: (mine, other) for mine, other in zip(ours.changed, theirs.returned, strict=True)
-        }
-    elif ours.returned and len(ours.returned) == len(theirs.changed) and not ours.changed:
-        return {
-            mine: (mine, other) for mine, other in zip(ours.returned, theirs.changed, strict=True)
-        }
+    elif returner.returned and not returner.changed and len(mine) == len(others):
+        return {name: (name, other) for name, other in zip(mine, others, strict=True)}
     else:
         names = theirs.changed or theirs.returned or ours.changed
     names = names + [n for n in theirs.results if n.endswith(".grad") and n not in theirs.inputs]

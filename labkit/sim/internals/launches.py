@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
-from functools import partial
+from functools import partial, partialmethod
 from types import CodeType
 from typing import Any
 
@@ -17,7 +17,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from labkit.sim.internals.autotuner import TunedCall
-from labkit.sim.internals.patching import Patch, despite_interrupt, wrapped
+from labkit.sim.internals.patching import Patch, Replacements, despite_interrupt
 
 __tracebackhide__ = True  # pytest is to show the program's own lines
 # Interpreting rewires `triton.language` for the whole process, and widgets have a thread of
@@ -43,7 +43,8 @@ def intercepting(handler: Handler, other_threads: bool = False) -> Iterator[None
             _open_to_all.extend([handler] * other_threads)
             if not _patches:
                 reading = ASTSource.make_ir.__code__
-                _patches.append(Patch(wrapped(_WRAPPERS)))
+                methods = {at: partialmethod(each, getattr(*at)) for at, each in _WRAPPERS.items()}
+                _patches.append(Patch(methods))
                 _patches[0].apply()
                 _await_compiles_under_way(reading)
         yield
@@ -130,7 +131,7 @@ def jit_function(kernel: Any) -> Any:
     return inner
 
 
-def _run(original: Any, self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _run(self: Any, original: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     handler = _handler_for(args, kwargs)
     if handler is None:
         with language_lock:
@@ -156,7 +157,7 @@ def _run(original: Any, self: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
         raise _without_our_frames(error) from error.__cause__
 
 
-def _run_tuned(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_tuned(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     handler = _handler_for(args, kwargs)
     if handler is None:
         return original(self, *args, **kwargs)
@@ -171,17 +172,18 @@ def _without_our_frames(error: Exception) -> Exception:
     return error.with_traceback(None) if hasattr(error, "site") else error
 
 
-def _make_ir(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _make_ir(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler reads a kernel through `triton.language`, so no launch may be interpreting."""
     with language_lock:
         return original(self, *args, **kwargs)
 
 
-def _call(original: Any, self: Any, /, *_: Any, **__: Any) -> None:
+def _call(self: Any, original: Any, /, *_: Any, **__: Any) -> None:
     raise RuntimeError(f"a kernel is launched with a grid, as in {self.__name__}[(4,)](...)")
 
 
-_WRAPPERS = {
+# They are bound with `partialmethod`, which adds no frame to the user's traceback.
+_WRAPPERS: Replacements = {
     (JITFunction, "__call__"): _call,
     (JITFunction, "run"): _run,
     (Autotuner, "run"): _run_tuned,

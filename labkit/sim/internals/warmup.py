@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from labkit.sim.compiled import compile
+
 
 class WarmedUp:
     """Takes the place of Triton's `CompiledKernel`, which launchers ask about and then launch.
@@ -11,12 +13,8 @@ class WarmedUp:
     Launches are simulated. Any other question is answered by compiling for the simulated GPU.
     """
 
-    def __init__(
-        self, kernel: Any, arguments: dict[str, Any], compile_: Callable[..., Any]
-    ) -> None:
-        self._compile = compile_
-        self._function = kernel
-        self._arguments = arguments
+    def __init__(self, kernel: Any, arguments: dict[str, Any], arch: str) -> None:
+        self._function, self._arguments, self._arch = kernel, arguments, arch
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, stream: object = None) -> None:
@@ -38,7 +36,7 @@ class WarmedUp:
 
     @cached_property
     def _compiled(self) -> Any:
-        return self._compile(self._function, **self._arguments)
+        return compile(self._function, arch=self._arch, **self._arguments)
 
     @property
     def n_regs(self) -> int:

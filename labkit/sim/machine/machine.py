@@ -81,7 +81,7 @@ class Machine:
         self.taints = Taints(self, on_fake_gpu=host is not None)
         self.space = AddressSpace(host.tensor_at if host else None)
         self.shared = SharedMemory(self)
-        self._unwritten = host.unwritten if host and options.tracks_taint else None
+        self._outputs = host.outputs if host and options.tracks_taint else None
         self._contiguity = Contiguity(launch)
         self._rng = rng
         # The accesses of a launch share one copy of each place, and of each array of offsets.
@@ -286,7 +286,7 @@ class Machine:
         self, access: Access, dtype: np.dtype[Any], taint: Taint
     ) -> Array | None:
         """Marks for the lanes that read what nothing has written, if there are any."""
-        if self._unwritten is None or (found := self._unwritten.find(access, dtype)) is None:
+        if self._outputs is None or (found := self._outputs.unwritten(access, dtype)) is None:
             return None
         lanes, details = found
         return lanes * np.int32(self.taints.mark(taint, details))

@@ -46,7 +46,7 @@ class Code:
     labels: dict[str, int] = field(default_factory=dict)  # the statement that each stands before
     registers: dict[str, np.dtype[Any]] = field(default_factory=dict)
     arrays: dict[str, tuple[str, int]] = field(default_factory=dict)  # in shared memory: type, size
-    writes: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()  # the first words of the statements
 
 
 @lru_cache(1024)
@@ -68,7 +68,7 @@ def parse(text: str) -> Code:
         elif statement or unended:
             raise Unsupported(f"the PTX `{statement or unended}`")
     code.statements = [_statement(*each) for each in found]  # only now are all the labels known
-    code.writes = frozenset().union(*(each.writes for each in code.statements))
+    code.names = frozenset(each.name for each in code.statements)
     return code
 
 

@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 from labkit.sim.access import VERBS, Access
 from labkit.sim.cards import WARP
 from labkit.sim.findings import Finding
-from labkit.sim.internals.interpreter.functions import line_in_kernel
+from labkit.sim.internals.interpreter.functions import first_line
 from labkit.sim.memory import Index, element
 from labkit.sim.record import LaunchRecord
+from labkit.sim.source import Site
 
 Kind = Literal["program", "release", "acquire", "descriptor", "two descriptors", "proxy"]
 
@@ -127,20 +128,23 @@ def _wraps_round(first: Access, second: Access) -> bool:
     return first.trips != second.trips and second.place.calls <= first.place.calls
 
 
-def _at(launch: LaunchRecord, access: Access) -> str:
+def _in_kernel(launch: LaunchRecord, access: Access) -> Site:
+    """The kernel's own line on the way to an access, which may be in a helper."""
     if access.site.function == launch.name:
-        return str(access.site)
-    caller = line_in_kernel(launch.kernel, access.place)
-    return f"{access.site}\n  called from {str(caller).lstrip()}"
+        return access.site
+    return first_line(launch.kernel, access.place.calls[0][0] - 1)
+
+
+def _at(launch: LaunchRecord, access: Access) -> str:
+    site, caller = access.site, _in_kernel(launch, access)
+    return str(site) if caller is site else f"{site}\n  called from {str(caller).lstrip()}"
 
 
 def _cure(launch: LaunchRecord, first: Access, second: Access) -> str:
     early, late = first.site, second.site
     if early.function != late.function or first.place.calls[0] != second.place.calls[0]:
-        early, late = (  # they are not both inside one call of a helper
-            a.site if a.site.function == launch.name else line_in_kernel(launch.kernel, a.place)
-            for a in (first, second)
-        )
+        # They are not both inside one call of a helper.
+        early, late = _in_kernel(launch, first), _in_kernel(launch, second)
     if _wraps_round(first, second):
         return f"Put tl.debug_barrier() after line {early.line}, inside the loop."
     if early == late:

@@ -13,7 +13,6 @@ from labkit.sim.races.history import History
 from labkit.sim.source import callers_site
 from labkit.sim.values import unknown
 from labkit.sim.values.outputs import Outputs
-from labkit.sim.values.unwritten import Unwritten
 
 __tracebackhide__ = True  # pytest is to show the program's own lines
 _TAKING_VALUES = {
@@ -29,8 +28,7 @@ class HostMemory(Observer):
         self, report: Callable[[Iterable[Finding]], None], keep: Callable[[Operation], Any]
     ) -> None:
         self._report, self._keep = report, keep
-        self.unwritten, self.unknown, self.history = Unwritten(), unknown.Unknown(), History()
-        self.outputs = Outputs(self.unwritten)
+        self.outputs, self.unknown, self.history = Outputs(), unknown.Unknown(), History()
         self.timed = defaultdict[object, float](float)  # by kernel: its share of the limits so far
         # A kernel may get a `data_ptr()` in a table, so each storage that gave one out is kept
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
@@ -90,7 +88,7 @@ class HostMemory(Observer):
                 self.lose(tensor, cause)
             elif self.unknown:
                 self.unknown.overwritten(tensor)
-            self.unwritten.overwritten(tensor)
+            self.outputs.overwritten(tensor)
         self.report(self.history.operated(operation, written))
         return result
 

@@ -5,9 +5,8 @@ that was written. Nothing is judged until then, so several launches may fill one
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,12 +14,13 @@ import torch
 from labkit.sim.access import VERBS, Access
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.functions import first_line
-from labkit.sim.internals.tensors import is_plain, tensors_in
-from labkit.sim.memory import Mask, along
+from labkit.sim.internals.tensors import ByIdentity, is_plain, tensors_in
+from labkit.sim.memory import Mask, box, element
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import callers_site
-from labkit.sim.values.unwritten import Allocation, Unwritten, gaps
+from labkit.sim.values.unwritten import carry_over, fill, gaps, still_filled
 
+_LARGEST = 2**28  # bytes: filling more would take memory that the program may never touch
 _ALLOCATING = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 }  # fmt: skip
@@ -38,27 +38,48 @@ _READING = {
 }  # fmt: skip
 
 
-def _with_gaps(writer: Finding, allocation: Allocation, found: Mask, read: str = "") -> Finding:
-    text = (
-        f"{writer.kernel} leaves part of {writer.argument} unwritten: {_describe(found)}. It comes "
-        f"from {allocation.origin}{read}.\n{writer.site}\nCheck that the grid rounds up, with "
-        "triton.cdiv, that the program id is multiplied by the block size, and the store's "
-        "strides and mask. Start from torch.zeros only if those elements should be zero."
-    )
-    return replace(writer, text=text)
+@dataclass(eq=False)
+class Allocation:
+    origin: str  # such as "torch.empty at train.py:12"
+    is_filled: bool  # if it is too large for the pattern, nothing is known of its gaps
+    is_workspace: bool = False  # whether a kernel has loaded from it
+    writer: Finding | None = None  # for the last launch that was given it, with no text yet
+
+    def finding(self, gaps: Mask, read: str = "") -> Finding:
+        writer, (where, is_full) = self.writer, box(gaps)
+        assert writer
+        text = (
+            f"{writer.kernel} leaves part of {writer.argument} unwritten: {gaps.sum():,} of "
+            f"{gaps.size:,} elements, {where if is_full else f'within {where}'}. It comes from "
+            f"{self.origin}{read}.\n{writer.site}\nCheck that the grid rounds up, with "
+            "triton.cdiv, that the program id is multiplied by the block size, and the store's "
+            "strides and mask. Start from torch.zeros only if those elements should be zero."
+        )
+        return replace(writer, text=text)
 
 
 class Outputs:
-    def __init__(self, unwritten: Unwritten) -> None:
-        self._unwritten = unwritten
-        # For the last launch that was given each allocation: a finding that has no text yet.
-        self._writers = WeakKeyDictionary[Allocation, Finding]()
+    def __init__(self) -> None:
+        self._allocations: Any = ByIdentity()  # by storage
         # What to say of each output that has gaps, if nothing ever looks at it.
         self._unjudged: dict[Allocation, Finding] = {}
 
+    def unwritten(self, access: Access, dtype: np.dtype[Any]) -> tuple[Mask, str] | None:
+        """The lanes of an access that are at unwritten memory, if any are, and the first's name."""
+        buffer = access.buffer
+        allocation = self._allocations.get(buffer.tensor.untyped_storage())
+        if not allocation or not allocation.is_filled:
+            return None
+        offsets = access.byte_offsets
+        lanes = still_filled(buffer.tensor, offsets, dtype.itemsize, dtype.kind in "fV")
+        if not lanes.any():
+            return None
+        first = element(buffer.name, buffer.index_of(int(offsets[lanes][0])))
+        return lanes, f"{first}, from {allocation.origin}"
+
     def launched(self, launch: LaunchRecord, configuration: str | None) -> Iterator[Finding]:
         for buffer in launch.buffers:
-            if not (allocation := self._unwritten.allocation(buffer.tensor)):
+            if not (allocation := self._allocations.get(buffer.tensor.untyped_storage())):
                 continue
             accesses = launch.select(buffer.name)
             if not allocation.is_filled:
@@ -66,50 +87,56 @@ class Outputs:
                 continue
             allocation.is_workspace |= any(access.kind == "load" for access in accesses)
             writes = [access for access in accesses if access.kind != "load"]
-            if writes or allocation not in self._writers:
+            if writes or not allocation.writer:
                 site = writes[-1].site if writes else first_line(launch.kernel)
                 facts: Any = {"kernel": launch.name, "configuration": configuration}
-                writer = Finding("unwritten-output", "", site, buffer.name, **facts)
-                self._writers[allocation] = writer
+                allocation.writer = Finding("unwritten-output", "", site, buffer.name, **facts)
                 self._unjudged.pop(allocation, None)
                 if writes and (found := gaps(buffer.tensor)) is not None and not found.all():
-                    self._unjudged[allocation] = _with_gaps(writer, allocation, found)
+                    self._unjudged[allocation] = allocation.finding(found)
 
     def forget(self, tensor: torch.Tensor) -> None:
-        if allocation := self._unwritten.forget(tensor):
-            self._unjudged.pop(allocation, None)
+        self._unjudged.pop(self._allocations.pop(tensor.untyped_storage(), None), None)
+
+    def overwritten(self, tensor: torch.Tensor) -> None:
+        """PyTorch has written to it. An allocation with no pattern is then done with, if whole."""
+        if tensor.nbytes > _LARGEST and tensor.nbytes == tensor.untyped_storage().nbytes():
+            self.forget(tensor)
 
     def called(self, function: Any, args: Any, kwargs: Any, result: Any) -> Iterator[Finding]:
         """Follow one call of PyTorch's."""
         name = getattr(function, "__name__", "")
         if name in _ALLOCATING and is_plain(result):
-            self._unwritten.allocated(result, f"torch.{name} at {callers_site().name}")
+            if size := (storage := result.untyped_storage()).nbytes():
+                origin = f"torch.{name} at {callers_site().name}"
+                self._allocations[storage] = Allocation(origin, is_filled=size <= _LARGEST)
+                if size <= _LARGEST:
+                    fill(result)
         elif name in _READING or name == "__setitem__" or isinstance(result, torch.Tensor | tuple):
             if name.endswith("_like") or name.startswith("new_") or name == "fill":
                 return
             takes_example = name == "to" or name.endswith("_as")  # of a type or a shape
             used = args[:1] if takes_example else (*args, *kwargs.values())
             for tensor in filter(is_plain, tensors_in(used)):
-                if (allocation := self._unwritten.allocation(tensor)) and allocation.is_filled:
+                allocation = self._allocations.get(tensor.untyped_storage())
+                if allocation and allocation.is_filled:
                     target = args[0] if name == "__setitem__" else result
                     yield from self._used(allocation, tensor, name, target)
 
     def _used(
         self, allocation: Allocation, tensor: torch.Tensor, name: str, result: Any
     ) -> Iterator[Finding]:
-        writer, results = self._writers.get(allocation), [*filter(is_plain, tensors_in([result]))]
+        results = [*filter(is_plain, tensors_in([result]))]
         if any(each.untyped_storage() is tensor.untyped_storage() for each in results):
             if name == "__setitem__" or (name.endswith("_") and name[0] != "_"):  # it is in place
                 self._unjudged.pop(allocation, None)
-        elif (
-            name in _COPYING and results and self._unwritten.copied(tensor, results[0], allocation)
-        ):
-            return
-        elif writer and (results or name in _READING):
+        elif name in _COPYING and results and carry_over(tensor, results[0]):
+            self._allocations[results[0].untyped_storage()] = allocation
+        elif allocation.writer and (results or name in _READING):
             self._unjudged.pop(allocation, None)
             if name not in _SELECTING and (found := gaps(tensor)) is not None:
                 read = f", and {name.strip('_')} reads it at {callers_site().name}"
-                yield _with_gaps(writer, allocation, found, read)
+                yield allocation.finding(found, read)
 
     def unjudged(self) -> set[Allocation]:
         return set(self._unjudged)
@@ -129,15 +156,3 @@ def _unwatched(launch: LaunchRecord, access: Access, allocation: Allocation) -> 
         "on smaller tensors too."
     )
     return Finding("unwatched", text, access.site, access.argument)
-
-
-def _describe(gaps: Mask) -> str:
-    """Such as "4 of 100 elements, [96:100]"."""
-    gaps, spans, boxed = np.atleast_1d(gaps), [], 1
-    for axis in range(gaps.ndim):
-        hit = np.flatnonzero(along(gaps, axis))
-        spans.append(f"{hit[0]}:{hit[-1] + 1}")
-        boxed *= int(hit[-1] + 1 - hit[0])
-    count = int(gaps.sum())
-    where = f"[{', '.join(spans)}]" if count == boxed else f"within [{', '.join(spans)}]"
-    return f"{count:,} of {gaps.size:,} elements, {where}"

@@ -109,18 +109,12 @@ _WORDINGS = {
 }
 
 
-class _Origin(NamedTuple):
-    program: int
-    site: Site
-    details: str
-
-
 class Taints:
     """Hands out the marks of one launch, and reports those that reach a result."""
 
     def __init__(self, machine: Any, on_fake_gpu: bool) -> None:
         self._machine, self._on_fake_gpu = machine, on_fake_gpu
-        self._origins: list[_Origin] = []
+        self._origins: list[tuple[int, Site, str]] = []  # the program, its line and the details
         self._numbers: dict[tuple[Taint, Site], int] = {}
         self._reported: set[int] = set()
         self._cures: dict[int, str] = {}  # by mark, where more is known than its taint
@@ -130,7 +124,7 @@ class Taints:
         site = self._machine.site()
         if (taint, site) not in self._numbers:
             self._numbers[taint, site] = _LAST - len(self._origins)
-            self._origins.append(_Origin(self._machine.program, site, details))
+            self._origins.append((self._machine.program, site, details))
         return taint << TAINT_SHIFT | self._numbers[taint, site]
 
     def reduced(self, marks: Array, reduction: str) -> None:

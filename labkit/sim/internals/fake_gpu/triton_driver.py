@@ -12,8 +12,8 @@ from triton._C.libtriton import nvidia
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import ASTSource
 
-from labkit.sim.internals.fake_gpu import streams
-from labkit.sim.internals.fake_gpu.state import report, selected, timed
+from labkit.sim.internals.fake_gpu import devices, streams
+from labkit.sim.internals.fake_gpu.state import index_or_current, report, selected, timed
 from labkit.sim.internals.patching import Patch, Replacements, wrapped
 
 __tracebackhide__ = True  # pytest is to show the program's own lines
@@ -69,6 +69,9 @@ def _timing(work: Any, *args: Any, **kwargs: Any) -> Any:
 
 class _Driver(CudaDriver):
     utils = _Utils()
+    get_device_capability = staticmethod(torch.cuda.get_device_capability)
+    get_current_device = staticmethod(index_or_current)
+    set_current_device = staticmethod(devices.set_device)
 
     def __init__(self) -> None:
         """Triton's own driver would load the CUDA library here."""
@@ -76,15 +79,6 @@ class _Driver(CudaDriver):
     @property
     def launcher_cls(self) -> Any:
         _refuse_direct_launch()
-
-    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        return torch.cuda.get_device_capability(device)
-
-    def get_current_device(self) -> int:
-        return torch.cuda.current_device()
-
-    def set_current_device(self, device: int) -> None:
-        torch.cuda.set_device(device)
 
     def get_current_stream(self, device: int | None = None) -> int:
         # A real launch asks this first. If it went on, its kernel would remember our target.

@@ -122,12 +122,6 @@ def way_to_memory() -> str:
     raise AssertionError("called outside a kernel")
 
 
-def line_in_kernel(kernel: Any, place: Place) -> Site:
-    """The kernel's own line on the way to a place, which may be in a helper."""
-    source = _sources[kernel.fn.__code__]
-    return source.site(source.line_of_def + place.calls[0][0] - 1)
-
-
 def first_line(function: Any, down: int = 0) -> Site:
     """A jitted function's `def`, or a line so far down from it."""
     source = Source(function)

@@ -38,7 +38,6 @@ class _Form(NamedTuple):
     inputs: list[list[Register]]
     dtypes: dict[str, np.dtype[Any]]  # of those registers
     changed: list[tuple[int, str]]  # the inputs that the text writes to, with their registers
-    touches_memory: bool
 
 
 @lru_cache(1024)
@@ -48,14 +47,14 @@ def _form(text: str, letters: str, results: Any, inputs: Any, pack: int, size: i
     if (pack > 1 and 1 in results + inputs) or 128 in bits.values():
         raise Unsupported("inline PTX with packed masks, or a 128-bit register")
     code = parse(text)
-    written = code.writes - {register.name for each in found[:count] for register in each}
+    written = {name for statement in code.statements for name in statement.writes}
+    written -= {register.name for each in found[:count] for register in each}
     return _Form(
         code,
         found[:count],
         found[count:],
         {name: storage(f"b{n}" if n > 1 else "pred") for name, n in bits.items()},
         [(i, each[0].name) for i, each in enumerate(found[count:]) if each[0].name in written],
-        any(statement.name in memory.NAMES for statement in code.statements),
     )
 
 
@@ -114,17 +113,14 @@ class _Call:
         self._steps = {
             name: _step(form.code, name) for i, name in form.changed if inputs[i].data.size < size
         }
-        self._layout, self.touches_memory = None, form.touches_memory
-        if needs_threads(form.code) or self._steps or (form.touches_memory and pack > 1):
+        self._layout, self.touches_memory = None, not form.code.names.isdisjoint(memory.NAMES)
+        self.writes_memory = not form.code.names.isdisjoint(("st", "red", "atom"))
+        if needs_threads(form.code) or self._steps or (self.touches_memory and pack > 1):
             in_order = Layout.in_order(size, WARP * interpreter_builder.options.num_warps)
             self._layout = (shape and self._machine.layout_here(size)) or in_order
         self._elements, self._first = _dealt(self._layout, size, pack)
         runs = self._elements.shape[1:]
         self._threads = Threads(form.code, self._machine, runs, bool(self._layout), form.dtypes)
-
-    @property
-    def writes_memory(self) -> bool:
-        return any(each.name in ("st", "red", "atom") for each in self._form.code.statements)
 
     def run(self) -> list[Any]:
         form, threads = self._form, self._threads
@@ -180,7 +176,7 @@ class _Call:
 
     def _marks(self, registers: list[Register]) -> Array:
         marks = np.zeros(self._elements.shape, np.int32)
-        if self._pack > 1 and not self._form.touches_memory:  # one does not spoil its whole pack
+        if self._pack > 1 and not self.touches_memory:  # one does not spoil its whole pack
             tainted = [self._deal(each.marks) for each in self._inputs if each.marks is not None]
             marks = reduce(np.maximum, tainted, marks)
         else:

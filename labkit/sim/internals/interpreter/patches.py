@@ -1,6 +1,6 @@
 """Points `triton.language` at the interpreter for the length of one launch, and back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
@@ -30,14 +30,13 @@ from labkit.sim.internals.interpreter.numerics import plain, scalar
 from labkit.sim.internals.interpreter.recording import RecordingBuilder
 from labkit.sim.internals.interpreter.taint import TaintingBuilder
 from labkit.sim.internals.launches import language_lock
-from labkit.sim.internals.patching import Patch, Replacements, despite_interrupt, wrapped
+from labkit.sim.internals.patching import Patch, Replacements, wrapped
 from labkit.sim.internals.tensors import tensor_behind
 
 _REFLECTED = "lshift", "rshift", "mod", "and", "or", "xor"  # as in `1 << CONSTANT`
 # The attributes that Triton lacks, in some or all of its releases. Any other must be there.
 _ADDED = {"marks", "is_bits", "__get__", "__getattr__", "__setitem__", "__index__", "__bool__"}
 _ADDED |= {f"__r{name}__" for name in _REFLECTED}
-_running: dict[int, Callable[..., Any]] = {}  # this launch's functions, by id of their JITFunction
 
 
 def interpret(
@@ -45,7 +44,7 @@ def interpret(
 ) -> None:
     """Run a launch on a `machine.Machine`."""
     check_options(kernel, dict(arguments))
-    with language_lock, _interpreting(machine, grid, arguments):
+    with language_lock, _patch()[0], _builder_for(machine, grid, arguments):
         values = {}
         for p in kernel.params:
             value = arguments[p.name]
@@ -79,15 +78,18 @@ def _argument(machine: Any, name: str, value: Any, annotation: str = "") -> Any:
     raise TypeError(f"{name} is a {type(value).__name__}; a kernel takes torch tensors and numbers")
 
 
-def _python(function: Any) -> Callable[..., Any]:
+def _python(function: Any) -> Any:
+    """What runs in the place of a jitted function, for the length of this launch."""
     if function is tl.flip:
         return combining.flip
-    if id(function) not in _running:
-        _running[id(function)] = functions.as_python(function, syntax.NAMES, _adapted)
+    builder = interpreter.interpreter_builder
+    if (python := builder.functions.get(id(function))) is None:
+        python = functions.as_python(function, syntax.NAMES, _adapted)
         name = function.fn.__module__, function.fn.__qualname__
-        if watcher := interpreter.interpreter_builder.machine.shared.watchers.get(name):
-            _running[id(function)] = partial(_watched, watcher, function, _running[id(function)])
-    return _running[id(function)]
+        if watcher := builder.machine.shared.watchers.get(name):
+            python = partial(_watched, watcher, function, python)
+        builder.functions[id(function)] = python
+    return python
 
 
 def _adapted(value: Any) -> Any:
@@ -192,31 +194,16 @@ def _bind(function: Any, instance: Any, _: type | None = None) -> Any:
     return function if instance is None else MethodType(function, instance)
 
 
-@contextmanager
-def _interpreting(
-    machine: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]
-) -> Iterator[None]:
+def _builder_for(machine: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]) -> Patch:
+    """Triton's patches hold on to its one builder, so that very object is turned into ours."""
     builder = interpreter.interpreter_builder
-    patch, own_type, own_state = _patch()[0], type(builder), dict(vars(builder))
-
-    def restore() -> None:
-        patch.restore()
-        builder.__class__, builder.__dict__ = own_type, own_state
-        _running.clear()
-
-    try:
-        patch.apply()
-        builder.__class__ = TaintingBuilder if machine.tracks_taint else Builder
-        if machine.tape is not None:
-            builder.__class__ = RecordingBuilder
-        builder.machine = machine
-        builder.grid_dim = (*grid, 1, 1)[:3]
-        # The overflow checks only feed assertions that are switched off, and triple the time.
-        builder.options = SimpleNamespace(**vars(builder.options) | {"sanitize_overflow": False})
-        builder.options.allowed_dot_input_precisions += ("bf16x3", "bf16x6")
-        builder.options.num_warps = arguments.get("num_warps", 4)
-        builder.options.num_ctas = arguments.get("num_ctas", 1)
-        builder.options.backend_name, builder.options.arch = "cuda", f"sm{machine.arch}"
-        yield
-    finally:
-        despite_interrupt(restore)
+    options = SimpleNamespace(**vars(builder.options))
+    options.sanitize_overflow = False  # it only feeds assertions that are off, and triples the time
+    options.allowed_dot_input_precisions += ("bf16x3", "bf16x6")
+    options.num_warps = arguments.get("num_warps", 4)
+    options.num_ctas = arguments.get("num_ctas", 1)
+    options.backend_name, options.arch = "cuda", f"sm{machine.arch}"
+    state = {"machine": machine, "options": options, "grid_dim": (*grid, 1, 1)[:3], "functions": {}}
+    kind = TaintingBuilder if machine.tracks_taint else Builder
+    kind = kind if machine.tape is None else RecordingBuilder
+    return Patch({(builder, "__dict__"): vars(builder) | state, (builder, "__class__"): kind})
