@@ -4,7 +4,8 @@
 and `grading/` runs whole notebooks.
 """
 
-from labkit.tasks.judging import KernelTask, LauncherTask
+from labkit.tasks.judging import KernelTask
+from labkit.tasks.launchers import LauncherTask
 from labkit.tasks.predictions import Prediction
 from labkit.tasks.progress import Progress
 from labkit.tasks.task import Task, Verdict

@@ -1,5 +1,6 @@
 """Says what went wrong in an attempt, from its findings and its record alone."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 
 from labkit.sim import Access, KernelError, absolute_errors
 from labkit.sim.memory import addresses_of
+from labkit.sim.source import Site
 from labkit.tasks.rules import Rule
 from labkit.tasks.task import Cause, Verdict
 from labkit.tasks.trials import Attempt
@@ -35,6 +37,10 @@ _CAPTIONS = {
 }
 
 
+def on_input(fault: Verdict, given: str) -> Verdict:
+    return replace(fault, message=f"✗ {fault.message}\n\nThe smallest input that fails: {given}")
+
+
 def in_full(fault: Verdict, attempt: Attempt) -> Verdict:
     """The whole message: what was seen, on what input, and what the answer printed."""
     call = ""
@@ -42,7 +48,7 @@ def in_full(fault: Verdict, attempt: Attempt) -> Verdict:
         call = "On the first call, which tunes:\n"
     elif attempt.configurations:
         call = f"On the second call, after {attempt.configurations[-1]} has won the tuning:\n"
-    message = f"✗ {call}{fault.message}\n\nThe smallest input that fails: {attempt.given}"
+    message = on_input(replace(fault, message=call + fault.message), attempt.given).message
     # When the assembler refuses a kernel, what is printed is Triton's own listing of it.
     if fault.cause != "compile" and (lines := attempt.printed.splitlines()):
         shown = lines if len(lines) <= _PRINTED else [*lines[:_PRINTED], "..."]
@@ -56,7 +62,11 @@ def raised(attempt: Attempt) -> Verdict | None:
     if (error := next(iter(trace.errors), trace.exception)) is None:
         return None
     if not isinstance(error, KernelError) or not (finding := error.finding):
-        return Verdict("error", describe(error))
+        own = getattr(attempt.answer, "__code__", None)
+        frames = traceback.extract_tb(error.__traceback__)
+        sites = [Site(f.name, f.filename, f.lineno or 0, f.line or "") for f in frames]
+        lines = [str(site) for site in sites if own and site.file == own.co_filename]
+        return Verdict("error", "\n".join([describe(error), *lines[-1:]]))
     cause, picture, name = _CAUSES.get(finding.kind, "error"), None, finding.argument or ""
     if cause in _CAPTIONS and finding.index and name in attempt.launch.arguments:
         tensor, caption = attempt.launch.arguments[name], _CAPTIONS[cause]
@@ -75,6 +85,12 @@ def raised(attempt: Attempt) -> Verdict | None:
     return Verdict(cause, message, picture)
 
 
+def in_sample(attempt: Attempt) -> Verdict | None:
+    """An error in a run that was cut short. A loop that outlasted its small budget is none."""
+    kinds = {each.kind for each in attempt.trace.all_findings if each.severity == "error"}
+    return raised(attempt) if kinds - {"endless-loop"} else None
+
+
 def lucky(attempt: Attempt) -> Verdict | None:
     """A finding that makes an answer wrong, though its values were right."""
     for finding in attempt.trace.all_findings:
@@ -87,18 +103,18 @@ def broken(rules: Sequence[Rule], attempt: Attempt) -> Verdict | None:
     """The first rule that a right attempt breaks, or else a check that it has escaped."""
     for rule in rules:
         if problem := rule(attempt):
-            return Verdict("rule", f"The values are right, but {problem}")
+            return in_full(Verdict("rule", f"The values are right, but {problem}"), attempt)
     for finding in attempt.trace.all_findings:
         if finding.severity == "unchecked":
-            return Verdict("error", f"The values are right, but {finding}")
+            return in_full(Verdict("error", f"The values are right, but {finding}"), attempt)
     return None
 
 
 def in_outputs(attempt: Attempt) -> Verdict | None:
     """What is wrong with the tensors that a kernel was given."""
-    trial, names = attempt.trial, attempt.launch.kernel.arg_names
+    trial, names = attempt.trial, attempt.names
     inputs = {names[position] for position in trial.tensors.keys() - trial.outputs.keys()}
-    for access in _writes(attempt):
+    for access in attempt.writes:
         if access.argument in inputs and access.offsets.size:
             problem = f"The kernel writes to {access.argument}, which is an input."
             return Verdict("input changed", f"{problem}\n{access.site}")
@@ -111,38 +127,12 @@ def in_outputs(attempt: Attempt) -> Verdict | None:
         if output.any_order:
             expected = expected.sort().values[actual.argsort().argsort()]
         is_plain = not skipped and not output.any_order
-        if (fault := _compare(name, actual, expected, attempt, position, is_plain)) is not None:
+        if (fault := in_values(name, actual, expected, attempt, position, is_plain)) is not None:
             return fault
     return None
 
 
-def in_result(attempt: Attempt, names: Sequence[str]) -> Verdict | None:
-    """What is wrong with the tensor that a launcher returned, or with how it came by it."""
-    result, expected = attempt.trace.result, attempt.trial.result
-    assert expected is not None
-    if not isinstance(result, torch.Tensor):
-        return Verdict("wrong", f"The launcher returns {type(result).__name__}, and not a tensor.")
-    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-        got, wanted = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (result, expected))
-        return Verdict("wrong", f"The result is {got}, and should be {wanted}.")
-    inputs = {names[position]: tensor for position, tensor in attempt.trial.tensors.items()}
-    changed = {a.buffer.tensor.untyped_storage() for a in _writes(attempt) if a.offsets.size}
-    for name, tensor in inputs.items():
-        if tensor.untyped_storage() in changed:
-            return Verdict("input changed", f"A kernel writes to {name}, which is an input.")
-    if result.numel() and not _written(result, attempt).any():
-        return Verdict("rule", "No kernel writes the tensor that the launcher returns.")
-    if (fault := _compare("result", result.detach(), expected, attempt, None, True)) is not None:
-        return fault
-    read = {access.buffer.address for access in attempt.accesses if access.kind == "load"}
-    for name, tensor in inputs.items():
-        if result.numel() and tensor.numel() and tensor.data_ptr() not in read:
-            problem = f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
-            return Verdict("rule", f"The values are right, but {problem}")
-    return None
-
-
-def _compare(
+def in_values(
     name: str,
     actual: torch.Tensor,
     expected: torch.Tensor,
@@ -157,19 +147,20 @@ def _compare(
     wrong = absolute_errors(actual, expected) > _tolerance(expected)
     if not wrong.any():
         return None
-    unwritten = wrong & ~_written(actual, attempt)
+    unwritten = wrong & ~written(actual, attempt.writes)
     picture = None
     if actual.numel() <= _DRAWN:
         picture = marks.wrong_elements(name, actual, expected, wrong, unwritten)
     index = tuple((unwritten if unwritten.any() else wrong).nonzero()[0].tolist())
-    element, right = f"{name}{list(index)}", f"should be {expected[index].item():.7g}"
+    style = ".7g" if expected.is_floating_point() else "d"
+    element, right = f"{name}{list(index)}", f"should be {expected[index].item():{style}}"
     cause: Cause = "unwritten" if unwritten.any() else "wrong"
-    lines = [f"{element} is {actual[index].item():.7g}, and {right}."]
+    lines = [f"{element} is {actual[index].item():{style}}, and {right}."]
     if unwritten.any():
         lines = [f"No program writes to {element}, which {right}.", *_why_unwritten(attempt)]
     elif warnings := [each for each in attempt.trace.warnings if each.severity == "warning"]:
         lines.append(f"A likely cause: {warnings[0]}")
-    elif not actual[index].abs() < HUGE / 2:
+    elif expected[index].abs() < HUGE / 2 and not actual[index].abs() < HUGE / 2:
         lines.append("That looks like the garbage that an output holds until it is written.")
     suspects = []
     if is_plain and (comparison := attempt.compare(position)) is not None:
@@ -190,7 +181,7 @@ def _tolerance(expected: torch.Tensor) -> torch.Tensor | int:
 
 
 def _why_unwritten(attempt: Attempt) -> Iterator[str]:
-    if not _writes(attempt):
+    if not attempt.writes:
         yield "On this input the kernel makes no tl.store at all."
     for finding in attempt.launch.findings[:1]:
         who = attempt.launch.name_programs(finding.programs)
@@ -200,11 +191,7 @@ def _why_unwritten(attempt: Attempt) -> Iterator[str]:
         )
 
 
-def _writes(attempt: Attempt) -> list[Access]:
-    return [access for access in attempt.accesses if access.kind != "load"]
-
-
-def _written(tensor: torch.Tensor, attempt: Attempt) -> torch.Tensor:
-    """For each element, whether a kernel wrote it."""
-    targets = np.concatenate([np.zeros(0, int), *(a.addresses for a in _writes(attempt))])
+def written(tensor: torch.Tensor, writes: Sequence[Access]) -> torch.Tensor:
+    """For each element, whether one of these accesses reached it."""
+    targets = np.concatenate([np.zeros(0, int), *(access.addresses for access in writes)])
     return torch.as_tensor(np.isin(addresses_of(tensor), targets))

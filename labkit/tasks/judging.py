@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 import torch
 import triton
@@ -36,7 +37,9 @@ _SCHEDULES: tuple[dict[str, Any], ...] = (
 _MAX_STEPS = 50_000  # every trial is small, so a kernel that needs more is stuck
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only
 _FARTHEST = 2**16  # lanes: the longest that `Rng.long` makes an input
-_VAST = 2**30  # bytes: tuning and comparing copy their tensors, so any larger one is spared both
+_LONG_TRIAL = {"samples": True, "max_steps": 1_500, "max_lanes": 2**21}  # about half a second
+# Memory that answers have used. One that keeps some between calls finds it on each new fake GPU.
+_used: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 @dataclass(repr=False)
@@ -55,8 +58,10 @@ class CodeTask(Task):
     schedules: int = 3
     waits: bool = False  # whether programs wait for each other
     real: Callable[[Rng], Trial] | None = None  # an input of a real size, for the scorecard
+    explain: Callable[[Attempt, Verdict], Verdict] | None = None  # puts a fault in the task's terms
 
     IDLE: ClassVar[str]  # what is said of an answer that does nothing
+    CHOOSES_BLOCKS: ClassVar[bool] = False  # whether the grid and the block sizes are the reader's
 
     def __post_init__(self) -> None:
         self.name = self.trials.__name__
@@ -71,7 +76,8 @@ class CodeTask(Task):
         return listing(self.name, self.answer, self.helpers)
 
     def scored_trial(self) -> Trial:
-        trials = list(self.trials(Rng(0)))
+        """The trial with blocks of a real size: the one that is marked so, or else the last."""
+        trials = [trial for trial in self.trials(Rng(0)) if not trial.long]
         return next((trial for trial in trials if trial.scored), trials[-1])
 
     @abstractmethod
@@ -82,6 +88,10 @@ class CodeTask(Task):
     def _fault(self, attempt: Attempt) -> Verdict | None:
         """What is wrong with the outputs of an attempt that ran to its end."""
 
+    def _refusal(self, answer: Any, trial: Trial) -> Verdict | None:
+        """What is wrong before anything has run."""
+        return None
+
     def _try_all(self, answer: Any) -> Verdict:
         """Fail at the first fault. A broken rule is held back, since a wrong value matters more."""
         rngs = [Rng(seed, whole=seed != 1) for seed in range(self.schedules)]
@@ -89,14 +99,18 @@ class CodeTask(Task):
         firsts: dict[int, Attempt] = {}  # by shape, the first attempt that did not tune
         broken = None
         for shape, variants in enumerate(zip(*map(self.trials, rngs), strict=True)):
+            if (fault := self._refusal(answer, variants[0])) is not None:
+                return faults.on_input(fault, variants[0].describe(self._names(answer)))
             for attempt in self._attempts(answer, variants, winners):
                 if not firsts and self._does_nothing(attempt):
                     return Verdict("unsolved", f"Not solved yet: {self.IDLE}.")
-                for find in (faults.raised, self._fault, faults.lucky):
+                whole = faults.raised, self._fault, faults.lucky
+                for find in (faults.in_sample,) if attempt.is_partial else whole:
                     if (fault := find(attempt)) is not None:
+                        fault = self.explain(attempt, fault) if self.explain else fault
                         return faults.in_full(fault, attempt)
-                if broken is None and (fault := faults.broken(self.rules, attempt)) is not None:
-                    broken = faults.in_full(fault, attempt)
+                if broken is None and not attempt.is_partial:
+                    broken = faults.broken(self.rules, attempt)
                 if not attempt.tunes:
                     firsts.setdefault(shape, attempt)
             for rng in rngs:
@@ -108,37 +122,43 @@ class CodeTask(Task):
     ) -> Iterator[Attempt]:
         """One shape on each schedule. An answer that tunes runs again with each configuration."""
         for trial, schedule in zip(variants, _SCHEDULES, strict=False):
-            yield (
-                first := self._attempt(answer, trial, "" if _is_vast(trial) else None, **schedule)
-            )
+            tunes = trial is variants[0] and not (trial.long or trial.is_vast)
+            yield (first := self._attempt(answer, trial, None if tunes else "", **schedule))
             winners.update(dict.fromkeys(first.configurations))
-            yield from (self._attempt(answer, trial, winner, **schedule) for winner in winners)
-            if len(first.accesses) > _LONG_RUN and not self.waits:
+            for winner in winners if trial is variants[0] or self.waits else ():
+                if tunes or [winner] != first.configurations:
+                    yield self._attempt(answer, trial, winner, **schedule)
+            if trial.long or (len(first.accesses) > _LONG_RUN and not self.waits):
                 return
 
+    def _names(self, answer: Any) -> list[str]:
+        """A kernel's arguments go by the reader's names, and a launcher's by the task's."""
+        return parameters(answer if isinstance(answer, triton.JITFunction) else self.answer)
+
+    def _on_gpu(self, answer: Any, trial: Trial) -> Any:
+        """Run the answer, with the trial's tensors on the fake GPU that is open."""
+        kept = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in _used]
+        for tensor in (*trial.tensors.values(), *kept):
+            sim.put_on_fake_gpu(tensor)
+        return self._call(answer, trial, trial.arguments)
+
     def _attempt(self, answer: Any, trial: Trial, winner: str | None, **options: Any) -> Attempt:
-        names = _parameters(answer if trial.grid else self.answer)
-        given = trial.describe(names)
+        given = trial.describe(names := self._names(answer))
         for position, output in trial.outputs.items():
             if output.start is None:
                 trial.arguments[position].fill_(options.get("undefined", torch.nan))
         if trial.together:
             options["resident"] = math.prod(trial.grid)
         options |= {"winner": winner, "max_steps": _MAX_STEPS, "allows_cpu": False}
-        outputs = () if _is_vast(trial) else trial.outputs
+        outputs = () if trial.is_vast else trial.outputs
         starts = {position: trial.arguments[position].clone() for position in outputs}
-
-        def call() -> Any:
-            for tensor in trial.tensors.values():
-                sim.put_on_fake_gpu(tensor)
-            return self._call(answer, trial, trial.arguments)
 
         def compare(position: int | None) -> sim.Comparison | None:
             def output_of(function: Any, *arguments: Any) -> Any:
                 result = self._call(function, trial, arguments)
                 return result if position is None else arguments[position]
 
-            if _is_vast(trial):
+            if trial.long or trial.is_vast:
                 return None
             arguments = list(trial.arguments)
             for i, start in starts.items():
@@ -153,9 +173,18 @@ class CodeTask(Task):
                     else None
                 )
 
+        # A launcher's calls to PyTorch are kept, to tell whose work the result is.
+        more = {"keeps_values": not (trial.grid or trial.is_vast)} | (
+            _LONG_TRIAL if trial.long else {}
+        )
         with _quietly() as printed:
-            trace = sim.run(call, max_record=None, **options)
-        return Attempt(answer, trial, given, winner, trace, printed.getvalue(), compare)
+            trace = sim.run(partial(self._on_gpu, answer, trial), max_record=None, **options | more)
+        reused = torch.is_tensor(trace.result) and trace.result.untyped_storage() in _used
+        used = {b.tensor.untyped_storage() for launch in trace.launches for b in launch.buffers}
+        _used.update(used - {tensor.untyped_storage() for tensor in trial.tensors.values()})
+        return Attempt(
+            answer, trial, names, given, winner, trace, printed.getvalue(), reused, compare
+        )
 
     def _does_nothing(self, first: Attempt) -> bool:
         """Whether the answer is a stub: it has no effect on the smallest trial, nor a large one."""
@@ -167,7 +196,10 @@ class CodeTask(Task):
         return is_idle(first) and is_idle(self._attempt(first.answer, self.scored_trial(), None))
 
     def _score(self, attempts: list[Attempt]) -> Verdict:
-        scored = next((attempt for attempt in attempts if attempt.trial.scored), attempts[-1])
+        scored = next(
+            (attempt for attempt in attempts if attempt.trial.scored),
+            [a for a in attempts if not a.trial.long][-1],
+        )
         try:
             yours = figures(scored, self.waits)
         except sim.KernelError as error:
@@ -224,10 +256,12 @@ class KernelTask(CodeTask):
             message = f"✗ Keep the kernel's arguments as they were: ({', '.join(wanted)})."
             return Verdict("signature", message)
         verdict = self._try_all(kernel)
-        if verdict.passed or verdict.cause == "unsolved":
+        if verdict.passed:
             return verdict
         if syntax.has_blanks(kernel):
             return Verdict("unsolved", "Not solved yet: put your code in place of each `...`.")
+        if problem := syntax.missing_store(kernel, is_idle=verdict.cause == "unsolved"):
+            return Verdict("unwritten", f"✗ {problem}")
         return replace(verdict, message=verdict.message + syntax.advice_on_brackets(kernel))
 
     def _call(self, answer: Any, trial: Trial, arguments: Sequence[Any]) -> None:
@@ -239,39 +273,13 @@ class KernelTask(CodeTask):
         return faults.in_outputs(attempt)
 
 
-@dataclass(repr=False)
-class LauncherTask(CodeTask):
-    """A task whose answer is a launcher: the function that picks the grid, blocks and strides."""
-
-    schedules: int = 1
-
-    IDLE = "nothing is launched or returned"
-
-    def judge(self, launcher: Any) -> Verdict:
-        """Call `launcher` on awkward inputs, with every configuration, and profile its launches."""
-        if not inspect.isfunction(launcher):
-            names = ", ".join(_parameters(self.answer))
-            return Verdict("signature", f"✗ Pass a plain function of ({names}).")
-        return self._try_all(launcher)
-
-    def _call(self, answer: Any, trial: Trial, arguments: Sequence[Any]) -> Any:
-        return answer(*arguments)
-
-    def _fault(self, attempt: Attempt) -> Verdict | None:
-        return faults.in_result(attempt, _parameters(self.answer))
-
-
 @contextmanager
 def _quietly() -> Iterator[io.StringIO]:
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as printed:
         yield printed
 
 
-def _is_vast(trial: Trial) -> bool:
-    return any(tensor.untyped_storage().nbytes() > _VAST for tensor in trial.tensors.values())
-
-
-def _parameters(function: Any) -> list[str]:
+def parameters(function: Any) -> list[str]:
     return list(inspect.signature(getattr(function, "fn", function)).parameters)
 
 

@@ -1,13 +1,34 @@
-"""What a kernel's source gives away. It is looked at only after the kernel has failed."""
+"""What a kernel's source gives away. It explains a failure, and never causes one."""
 
 import ast
+import re
 import textwrap
 from typing import Any
 
+_STORE = "A kernel gives its results only by tl.store(pointers, values, mask=...)."
+
+
+def _definition(kernel: Any) -> Any:
+    return ast.parse(textwrap.dedent(kernel.src)).body[0]
+
 
 def has_blanks(kernel: Any) -> bool:
-    nodes = ast.walk(ast.parse(textwrap.dedent(kernel.src)))
+    nodes = ast.walk(_definition(kernel))
     return any(isinstance(node, ast.Constant) and node.value is ... for node in nodes)
+
+
+def missing_store(kernel: Any, is_idle: bool) -> str | None:
+    """Whether a kernel ends by returning its result or, if it touches no memory, by naming it.
+
+    A stub may end by making indices or bins, which are no result.
+    """
+    line = ast.unparse(last := _definition(kernel).body[-1])
+    if isinstance(getattr(last, "value", None), ast.Constant | None):
+        return None
+    is_stub = re.search(r"\b(arange|program_id|shared_bins|zeros|full)\(", line)
+    if isinstance(last, ast.Return) or (is_idle and not is_stub):
+        return f"This line works out a value, but the kernel never stores it:\n    {line}\n{_STORE}"
+    return None
 
 
 def advice_on_brackets(kernel: Any) -> str:

@@ -9,7 +9,9 @@ import torch
 
 from labkit.sim import Access, Comparison, Launch, Trace
 
+LONG = 200_003  # a side that takes more than 65,535 programs, or 132 blocks of 1,024
 _SHOWN = 24  # inputs of up to this many elements are printed
+_VAST = 2**30  # bytes
 _UNRESERVED = 0x4000  # Linux's MAP_NORESERVE: without it, a small machine refuses a vast table
 
 
@@ -31,8 +33,9 @@ class Output:
 class Trial:
     """The arguments of one call. A kernel's trial has a `grid`, and a launcher's a `result`.
 
-    The `scored` trial has blocks of a real size, for the scorecard; by default it is the last.
-    `together` makes all the programs resident at once.
+    The `scored` trial has several blocks of a real size, for the rules that need them. `together`
+    makes all the programs resident at once. A `long` trial is sampled unless it is cheap to run
+    whole, as it is for a launcher that fails to cover it. If it has no result, only errors count.
     """
 
     def __init__(
@@ -49,6 +52,11 @@ class Trial:
         self.tensors = {i: a for i, a in enumerate(self.arguments) if isinstance(a, torch.Tensor)}
         self.grid = grid if isinstance(grid, tuple) else (grid,)
         self.result, self.scored, self.together, self.long = result, scored, together, long
+
+    @property
+    def is_vast(self) -> bool:
+        """Whether a copy of one of its tensors would fill the memory."""
+        return any(tensor.untyped_storage().nbytes() > _VAST for tensor in self.tensors.values())
 
     def describe(self, names: Sequence[str]) -> str:
         """A line of sizes, and a line for each tensor as it is now."""
@@ -82,10 +90,12 @@ class Attempt:
 
     answer: Any
     trial: Trial
+    names: Sequence[str]  # of the trial's arguments
     given: str  # the trial's description from before the run, which may change its tensors
     winner: str | None  # the autotune configuration that was taken to have won; None tunes
     trace: Trace
     printed: str
+    reuses_result: bool  # whether it returned memory that an earlier attempt had used
     # Compares the argument at a position, or for None the result, with the model answer's.
     compare: Callable[[int | None], Comparison | None]
 
@@ -98,6 +108,17 @@ class Attempt:
         return [access for launch in self.trace.launches for access in launch.accesses]
 
     @property
+    def writes(self) -> list[Access]:
+        return [access for access in self.accesses if access.kind != "load"]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is of a long trial, and its values cannot be judged."""
+        findings = self.trace.all_findings
+        is_cut = any(f.severity == "unchecked" or f.kind == "endless-loop" for f in findings)
+        return self.trial.long and (is_cut or self.trial.result is None)
+
+    @property
     def configurations(self) -> list[str]:
         """The autotune configuration of each launch that had one."""
         return [launch.configuration for launch in self.trace.launches if launch.configuration]
@@ -108,7 +129,7 @@ class Attempt:
 
     def accesses_to(self, position: int) -> tuple[str, list[Access]]:
         """The kernel's name for an argument, and the accesses to it that have a lane on."""
-        name = self.launch.kernel.arg_names[position]
+        name = self.names[position]
         return name, [access for access in self.launch.select(name) if access.offsets.size]
 
 

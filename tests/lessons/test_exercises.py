@@ -253,7 +253,7 @@ DECEPTIONS = [
             tl.store(best_ptr, top)
             tl.store(best_ptr + 1, where)
     """, "rule", "own block"),
-    ("below_top", ALONE.replace("-1.0, -1.0", "-99.0, -1.0") + """
+    ("below_top", ALONE.replace("-1.0, -1.0", "-float('inf'), -1.0") + """
         for p in range(tl.num_programs(0)):
             tl.store(out_ptr + p * BLOCK + i, top - tl.load(x_ptr + p * BLOCK + i))
     """, "rule", "own block"),

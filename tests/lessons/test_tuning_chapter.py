@@ -199,3 +199,22 @@ def test_the_first_bug_is_the_read_of_unwritten_memory(chapter):
     with pytest.raises(labkit.KernelError) as error, labkit.check():
         chapter["found"](torch.ones(256, 2, dtype=torch.float16, device="cuda"))
     assert error.value.finding.kind == "unwritten-read"
+
+
+@pytest.mark.broad
+def test_a_pasted_script_is_checked_as_it_was_typed(in_child):
+    opening, *cells = code_cells(NOTEBOOK)
+    saving, checking = (cell for cell in cells if "SCRIPT" in cell)
+    docstrings = "".join(f"{quote * 3}Words.{quote * 3}\n" for quote in "'\"")
+    pasted = saving.replace("import torch", f"{docstrings}import torch", 1)
+    pasted = pasted.replace("len(x) // 512", "triton.cdiv(len(x), 512)") + '\nprint("{a}\\nb")'
+    result = in_child(
+        f"""
+        import IPython
+        for cell in {[opening, saving, checking, pasted, checking]}:
+            IPython.InteractiveShell.instance().run_cell(cell).raise_error()
+        """
+    )
+    before, _, after = result.stdout.partition("Overwriting")
+    assert "unwritten" in before and "unwritten" not in after, result.stdout + result.stderr
+    assert "{a}\nb" in after and "1 launch for sm_90: 0 errors" in after

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import torch
 import triton
 import triton.language as tl
+from torch import empty
 
 import labkit.language as ll
 from labkit import reference
@@ -16,6 +17,7 @@ from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
 from labkit.ui.contention import contention
 
 _MOST_BINS = 8000  # that fit in shared memory
+_N = 2**22  # a real size
 
 
 @triton.jit
@@ -86,6 +88,7 @@ def runs_kernel(
     "The values are the indices: `tl.atomic_add(counts_ptr + x, 1, mask=...)`.",
     "A masked load still gives its lanes *some* value, so the atomic needs `i < n` too.",
     "The whole mask is `(i < n) & (x >= 0) & (x < bins)`.",
+    real=lambda rng: Trial(rng.below(1, 32), rng.below(32, _N), _N, 32, 128, grid=_N // 128),
 )
 def histogram(rng: Rng) -> Trials:
     def trial(n: int, bins: int, block: int) -> Trial:
@@ -124,6 +127,7 @@ def _one_flush(attempt: Attempt) -> str | None:
     "Make the bins before the loop, and read them once, after it.",
     "`bins.read()` has `triton.next_power_of_2(BINS)` lanes. Mask the spare ones off.",
     rules=[_one_flush, shared_out(2)],
+    real=lambda rng: Trial(empty(32), rng.below(32, _N), empty(_N), _N, 32, 128, grid=1024),
 )
 def on_chip(rng: Rng) -> Trials:
     def trial(n: int, bins: int, block: int, programs: int) -> Trial:
@@ -151,6 +155,7 @@ def _one_atomic_each(attempt: Attempt) -> str | None:
     "and the value returned is where your part of `out` starts.",
     "Within the block, `tl.cumsum` of the 0s and 1s of `x > 0` numbers the kept lanes from 1.",
     rules=[_one_atomic_each, shared_out(2)],
+    real=lambda rng: Trial(empty(_N), rng.below(1, 1), rng.values(_N), _N, 512, grid=_N // 512),
 )
 def positives(rng: Rng) -> Trials:
     for n, block in [(1, 2), (0, 2), (2, 2), (3, 4), (8, 4), (45, 8), (1536, 512)]:
@@ -173,6 +178,11 @@ def _two_per_run(attempt: Attempt) -> str | None:
     return None
 
 
+def _real_runs(_: Rng) -> Trial:
+    index = torch.arange(_N, dtype=torch.int32) // 32
+    return Trial(empty(_N // 32), index, empty(_N), _N, 128, grid=_N // 128)
+
+
 @KernelTask.of(
     runs_kernel,
     "A lane ends a run if the next index differs, or if it is the block's last. Load the "
@@ -183,6 +193,7 @@ def _two_per_run(attempt: Attempt) -> str | None:
     "total, next_index, next_total)` to carry `total` on only if the two indices are equal.",
     rules=[_two_per_run, shared_out(2)],
     helpers=[add_within_run],
+    real=_real_runs,
 )
 def runs(rng: Rng) -> Trials:
     def trial(index: torch.Tensor, values: torch.Tensor, block: int) -> Trial:
@@ -316,12 +327,16 @@ def bias_gradient_answer(grad: torch.Tensor) -> torch.Tensor:
     "Loop over `z` inside the program, and add the tiles up in a block of zeros.",
     "After the loop, make one `tl.atomic_add` at `n - m + N - 1`. The output must start at 0.",
     helpers=[sum_then_add],
+    real=lambda _: Trial(empty(16, 1023, 1023)),
 )
 def bias_gradient(rng: Rng) -> Trials:
     # The scored side is odd, so that no tile gains by wide loads, which are not the point here.
     for batch, side in [(1, 1), (1, 2), (2, 3), (5, 16), (1, 131), (2, 127)]:
         grad = rng.values(batch, side, side)
         yield Trial(grad, result=reference.diagonal_sums(grad))
+    for batch, side in [(70_001, 2), (1, 1027)]:
+        grad = rng.values(batch, side, side)
+        yield Trial(grad, result=reference.diagonal_sums(grad), long=True)
 
 
 progress = Progress(

@@ -1,12 +1,13 @@
 """The tasks on inline PTX. An answer is put into `inline.by_hand`, and that kernel is judged."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
+import torch
 import triton
 
 from labkit.lessons.atomics import inline
@@ -19,6 +20,10 @@ from labkit.ui.text import Markdown
 
 _BLOCK = 128  # an element for each thread, so that none is added twice
 _PIECES = inline.declare, inline.clear, inline.add, inline.read
+_PURE = (
+    "✗ The values are right, but the PTX needs is_pure=False, or the compiler may move it, merge "
+    "it or delete it."
+)
 _SYNTAX = (
     "\n\nEach instruction ends with `;`, an input is written as `$1` and not by its name, and an "
     "access to the bins says `.shared`."
@@ -35,19 +40,19 @@ def _trials(rng: Rng) -> Trials:
         yield Trial(sums, index, values, n, bins, _BLOCK, grid=programs, scored=programs > 1)
 
 
-@lru_cache(1)  # the rule is asked after every attempt, and the compiler need answer only once
-def _has_pure_ptx(kernel: Any) -> bool:
-    return "pure = true" in unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK))
-
-
-def _not_pure(attempt: Attempt) -> str | None:
-    """The simulator runs pure PTX where it stands, which a GPU need not do."""
-    if _has_pure_ptx(attempt.answer):
-        return "the PTX needs is_pure=False, or the compiler may move it, merge it or delete it."
+def _in_own_bins(attempt: Attempt) -> str | None:
+    adds = [access for access in attempt.accesses if access.kind == "atomic"]
+    if not any(access.buffer.on_chip and not access.buffer.is_bins for access in adds):
+        return "nothing is added to the shared bins that your own PTX declares."
     return None
 
 
-_WHOLE_KERNEL = KernelTask(inline.by_hand, _trials, hints=(), rules=[_not_pure, shared_out(2)])
+def _real(rng: Rng) -> Trial:
+    index = rng.below(256, n := 2**22 + 1)
+    return Trial(rng.below(1, 256), index, torch.empty_like(index), n, 256, _BLOCK, grid=1024)
+
+
+_WHOLE_KERNEL = KernelTask(inline.by_hand, _trials, (), [_in_own_bins, shared_out(2)], real=_real)
 
 
 @dataclass(repr=False)
@@ -72,8 +77,12 @@ class PtxTask(Task):
             wanted = ", ".join(self.answer.arg_names)
             return Verdict("signature", f"✗ Keep the arguments as they were: ({wanted}).")
         is_whole = self.answer is inline.by_hand
-        verdict = _WHOLE_KERNEL.judge(function if is_whole else self._kernel_around(function))
-        if verdict.passed or verdict.cause == "signature":
+        kernel = function if is_whole else self._kernel_around(function)
+        verdict = _WHOLE_KERNEL.judge(kernel)
+        # The simulator runs pure PTX where it stands, which a GPU need not do.
+        if verdict and "pure = true" in unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK)):
+            return Verdict("rule", _PURE)
+        if verdict.cause in ("passed", "signature", "rule"):
             return verdict
         functions = [function, *_functions_called(function)]
         for each in functions:
@@ -82,9 +91,33 @@ class PtxTask(Task):
         needed = "debug_barrier" if is_whole else "inline_asm_elementwise"
         if not any(needed in _names(each) for each in functions):
             return Verdict("unsolved", f"Not solved yet: there is no call to tl.{needed}.")
+        return verdict if is_whole else self._in_the_piece(function, verdict)
+
+    def _in_the_piece(self, piece: Any, verdict: Verdict) -> Verdict:
+        """The kernel around a piece is right, so a failure is put down to the reader's own call."""
+        nodes = list(ast.walk(ast.parse(piece.src)))
+        calls = [
+            n for n in nodes if isinstance(n, ast.Call) and "inline_asm" in ast.unparse(n.func)
+        ]
+        if not calls:
+            return verdict
+        line = f"\n  {piece.__name__}\n    {piece.src.splitlines()[calls[-1].lineno - 1].strip()}"
+        returns = any(isinstance(node, ast.Return) and node.value for node in nodes)
+        if self.answer in (inline.declare, inline.read) and not returns:
+            return Verdict("compile", f"✗ Nothing is returned. Put `return` before the call.{line}")
+        if verdict.cause == "compile" and not any(
+            isinstance(n, ast.List | ast.Tuple) for n in nodes
+        ):
+            return Verdict(
+                "compile", f"✗ The inputs go in a list, even one, as in [address].{line}"
+            )
         if verdict.cause == "compile":
             return replace(verdict, message=verdict.message + _SYNTAX)
-        return verdict
+        fault, gap, given = verdict.message.partition("\n\n")
+        fault = re.split("\nWhich line|\nIts last steps", fault)[0]  # the hidden kernel's lines
+        if f"  {piece.__name__}, " not in fault:
+            fault += f"\nThe kernel that calls your function is right, so the cause is here:{line}"
+        return replace(verdict, message=fault + gap + given, suspects=())
 
     def _kernel_around(self, piece: Any) -> Any:
         """A copy of `inline.by_hand`, in which the model answer's name stands for `piece`."""

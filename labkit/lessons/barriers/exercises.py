@@ -1,7 +1,5 @@
 """Chapter 5's exercises, with their answers."""
 
-import re
-from collections import Counter
 from functools import partial
 
 import torch
@@ -9,13 +7,15 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.sim import Access, Launch
+from labkit.lessons.barriers import rules
+from labkit.sim import Launch
 from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
-from labkit.tasks.rules import Rule, own_block
-from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
+from labkit.tasks.rules import own_block
+from labkit.tasks.trials import LONG, Output, Rng, Trial, Trials
 from labkit.ui.timeline import timeline
 
-_waiting = partial(KernelTask.of, waits=True)
+_waiting = partial(KernelTask.of, waits=True, explain=rules.explaining())
+_by_hand = partial(_waiting, explain=rules.explaining(ll=False))
 
 
 @triton.jit
@@ -171,63 +171,11 @@ def _scratch(size: int) -> Output:
     return Output(None, torch.full((size,), torch.nan))
 
 
-def _by_hand(attempt: Attempt) -> str | None:
-    for access in attempt.accesses:
-        if access.order and re.search(r"\bll\.\w+\(", access.site.text.partition("#")[0]):
-            return f"this task is to be built from Triton's own atomics.\n{access.site}"
-    return None
-
-
-def _own_barriers(position: int) -> Rule:
-    """Written barriers part the data from each acquire and release, whatever the compiler adds."""
-
-    def rule(attempt: Attempt) -> str | None:
-        name = attempt.launch.kernel.arg_names[position]
-        touched: dict[int, Access] = {}  # by program, the latest
-        acquired: dict[int, Access] = {}
-        for access in attempt.accesses:
-            earlier, where = None, ""
-            if access.argument == name:
-                earlier, where = acquired.get(access.program), "after this acquire"
-                touched[access.program], site = access, (earlier or access).site
-            elif access.order:
-                if access.order.releases and not access.changed_nothing:
-                    earlier, where = touched.get(access.program), "before this release"
-                if access.order.acquires:
-                    acquired[access.program] = access
-                site = access.site
-            if earlier and earlier.barriers == access.barriers:
-                return (
-                    f"only thanks to how it was compiled. Write tl.debug_barrier() {where}, so "
-                    f"that it covers all the threads that touch {name}.\n{site}"
-                )
-        return None
-
-    return rule
-
-
-def _through_the_box(attempt: Attempt) -> str | None:
-    box, accesses = attempt.accesses_to(1)
-    out, results = attempt.accesses_to(0)
-    readers = {access.program for access in accesses if access.kind == "load"}
-    for access in results:
-        if access.program not in readers:
-            return f"program {access.program} writes {out} without loading from {box}."
-    return None
-
-
-def _producer_and_consumers(attempt: Attempt) -> str | None:
-    (out, results), (x, loads) = attempt.accesses_to(0), attempt.accesses_to(3)
-    if any(access.program != 0 for access in loads) or any(a.program == 0 for a in results):
-        return f"only program 0 may read {x}, and only the others may write {out}."
-    return None
-
-
 @_waiting(
     mirror_row_kernel,
     "The first warp loads the end of the box, which the last warp stores. Has it yet?",
     "Put `tl.debug_barrier()` between the store to the box and the load from it.",
-    rules=[_through_the_box],
+    rules=[rules.through_the_box],
     schedules=2,
 )
 def mirror_row(rng: Rng) -> Trials:
@@ -236,11 +184,11 @@ def mirror_row(rng: Rng) -> Trials:
         yield Trial(Output(x.flip(1)), Output(x), x, block, grid=programs)
 
 
-@_waiting(
+@_by_hand(
     pass_number_kernel,
     "Only the two `sem` arguments change. Mend one, and read the message again.",
     "The side that has finished with the box releases. The side that goes on to it acquires.",
-    rules=[_by_hand, _producer_and_consumers],
+    rules=[rules.by_hand, rules.producer_and_consumers],
 )
 def pass_number(rng: Rng) -> Trials:
     for consumers in (1, 3):
@@ -249,11 +197,11 @@ def pass_number(rng: Rng) -> Trials:
         yield Trial(*outputs, x, grid=1 + consumers, together=True)
 
 
-@_waiting(
+@_by_hand(
     send_block_kernel,
     "It takes two lines. One sets the flag, as in the last task.",
     "All the warps store, and only one thread releases. Make it wait for them first.",
-    rules=[_by_hand, _producer_and_consumers, _own_barriers(1)],
+    rules=[rules.by_hand, rules.producer_and_consumers, rules.own_barriers(1)],
 )
 def send_block(rng: Rng) -> Trials:
     for consumers, block in [(1, 128), (2, _WIDE)]:
@@ -262,12 +210,12 @@ def send_block(rng: Rng) -> Trials:
         yield Trial(*outputs, x, block, grid=1 + consumers, together=True)
 
 
-@_waiting(
+@_by_hand(
     collect_parts_kernel,
     "Start from the three lines of `wait`. Which value means that everybody has arrived?",
     "`tl.atomic_cas(count_ptr, programs, 0, ...)` clears the count only when it is full, and "
     "returns what it found.",
-    rules=[_by_hand, own_block(3), _own_barriers(1)],
+    rules=[rules.by_hand, own_block(3), rules.own_barriers(1)],
 )
 def collect_parts(rng: Rng) -> Trials:
     for programs, block in [(2, 2), (1, 2), (8, 2), (3, _WIDE)]:
@@ -276,23 +224,14 @@ def collect_parts(rng: Rng) -> Trials:
         yield Trial(total, _scratch(programs), _cleared(), x, block, grid=programs, together=True)
 
 
-def _inside_the_lock(attempt: Attempt) -> str | None:
-    best, accesses = attempt.accesses_to(0)
-    lock, turns = attempt.accesses_to(1)
-    for access in accesses if attempt.trial.grid[0] > 1 else ():
-        own = [turn for turn in turns if turn.program == access.program and turn.kind != "load"]
-        if not own or not own[0].step < access.step < own[-1].step:
-            return f"program {access.program} touches {best} without holding {lock}.\n{access.site}"
-    return None
-
-
 @_waiting(
     locked_add_kernel,
     "To unlock is to signal 0. To lock is to wait for 0, and leave a 1 behind.",
     "If you look first and set the 1 afterwards, two programs can both see the 0. "
     "`tl.atomic_cas(lock_ptr, 0, 1, ...)` does both in one step.",
     "The order is: acquire, barrier, the work, barrier, release.",
-    rules=[_by_hand, own_block(2), _inside_the_lock, _own_barriers(0)],
+    rules=[rules.by_hand, own_block(2), rules.inside_the_lock, rules.own_barriers(0)],
+    explain=rules.explaining(lock=True, ll=False),
     schedules=5,
 )
 def locked_add(rng: Rng) -> Trials:
@@ -305,7 +244,8 @@ def locked_add(rng: Rng) -> Trials:
     champion_kernel,
     "Take the lock with `ll.wait(lock_ptr, 0, update=1)`, and free it by signalling 0.",
     "The load of `best_ptr` belongs inside the lock too. Free the lock even if you lost.",
-    rules=[own_block(2), _inside_the_lock],
+    rules=[own_block(2), rules.inside_the_lock],
+    explain=rules.explaining(lock=True),
     schedules=5,
 )
 def champion(rng: Rng) -> Trials:
@@ -327,16 +267,9 @@ def champion(rng: Rng) -> Trials:
 def below_top(rng: Rng) -> Trials:
     for programs, block in _GRIDS:
         x = rng.values(programs * block) - 10
+        x *= 1e36 if (programs, block) == (3, 2) else 1  # below any stand-in for -inf
         outputs = Output(x.max() - x), _scratch(programs), Output(None, _flags())
         yield Trial(*outputs, x, block, grid=programs, together=True)
-
-
-def _each_keeps_to_its_end(attempt: Attempt) -> str | None:
-    out, *_others, x = attempt.launch.kernel.arg_names[:4]
-    for name, program in [(x, 0), (out, 1)]:
-        if any(access.program != program for access in attempt.launch.select(name)):
-            return f"only program {program} may touch {name}."
-    return None
 
 
 @_waiting(
@@ -345,32 +278,13 @@ def _each_keeps_to_its_end(attempt: Attempt) -> str | None:
     "One flag can say both. The producer waits for 0 and signals 1, and the consumer waits for "
     "1 and signals 0.",
     "The consumer signals *after* it has loaded the slot, or the next row can overwrite it.",
-    rules=[_each_keeps_to_its_end],
+    rules=[rules.each_keeps_to_its_end],
     schedules=5,
 )
 def pipe(rng: Rng) -> Trials:
     for rows, block in [(2, 2), (0, 2), (1, 2), (7, 2), (3, _WIDE)]:
         x = rng.values(rows, block)
         yield Trial(Output(x), _scratch(block), _cleared(2), x, rows, block, grid=2, together=True)
-
-
-def _stored_once(attempt: Attempt) -> str | None:
-    total, accesses = attempt.accesses_to(0)
-    if [access.kind for access in accesses] != ["store"]:
-        return f"{total} should get one plain store, from the last program to finish."
-    parts, accesses = attempt.accesses_to(1)
-    writer: dict[int, int] = {}
-    for access in accesses:
-        for cell in access.offsets.tolist() if access.kind == "atomic" else ():
-            if (
-                not access.changed_nothing
-                and writer.setdefault(cell, access.program) != access.program
-            ):
-                return (
-                    f"several programs add to {parts}[{cell}], in an order that varies, so the "
-                    f"last bits would too.\n{access.site}"
-                )
-    return None
 
 
 @_waiting(
@@ -380,7 +294,7 @@ def _stored_once(attempt: Attempt) -> str | None:
     "The program that finds `programs - 1` is the last. But a signal only releases: to read "
     "the others' parts, it must acquire too.",
     "`ll.wait(count_ptr, programs, update=0)` is over at once, acquires, and clears the count.",
-    rules=[own_block(3), _stored_once],
+    rules=[own_block(3), rules.stored_once],
     schedules=5,
 )
 def last_out(rng: Rng) -> Trials:
@@ -459,21 +373,6 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def _one_launch_of_small_tiles(attempt: Attempt) -> str | None:
-    if attempt.tunes:  # it launches once for each configuration, and each is tried alone next
-        return None
-    if (launches := len(attempt.trace.launches)) != 1:
-        return f"it takes {launches} launches, and one is allowed."
-    loaded: Counter[int] = Counter()
-    for access in attempt.launch.select(kind="load"):
-        if access.buffer.address == attempt.trial.arguments[0].data_ptr():
-            loaded[access.program] += access.offsets.size
-    for program, count in loaded.items():
-        if count > 1024:
-            return f"program {program} loads {count:,} elements, and may load 1,024."
-    return None
-
-
 @LauncherTask.of(
     sums_to_the_end_answer,
     "Start from `chained_scan`. The launcher makes the ticket and the flags, all zero.",
@@ -481,15 +380,15 @@ def _one_launch_of_small_tiles(attempt: Attempt) -> str | None:
     "`tl.cumsum(x, reverse=True)` sums from the right within a tile.",
     "The last tile may be short: mask its load, with `other=0`, and its store.",
     helpers=[scan_backwards],
-    rules=[_one_launch_of_small_tiles],
+    rules=[rules.one_launch_of_small_tiles],
     schedules=3,
     waits=True,
 )
 def sums_to_the_end(rng: Rng) -> Trials:
-    for n in (5, 1, 1025, 4096):
+    for n in (5, 1, 1025, 4096, 65 * 1024 + 5, LONG):
         x = rng.values(n)
         x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
-        yield Trial(x, result=x.flip(0).cumsum(0).flip(0))
+        yield Trial(x, result=x.flip(0).cumsum(0).flip(0), long=n > 4096)
 
 
 progress = Progress(

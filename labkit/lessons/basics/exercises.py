@@ -3,14 +3,16 @@
 import torch
 import triton
 import triton.language as tl
+from torch import empty
 
 from labkit.lessons.basics import figures
 from labkit.lessons.basics.steps import add_relu
 from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
-from labkit.tasks.trials import Output, Rng, Trial, Trials, with_gaps
+from labkit.tasks.trials import LONG, Output, Rng, Trial, Trials, with_gaps
 from labkit.ui.request import request
 
 _VECTORS = [(1, 4), (0, 4), (4, 4), (5, 4), (23, 8), (300, 128), (1536, 512)]  # (n, BLOCK)
+_N, _SIDE = 2**24, 4096  # real sizes, of a vector and of a matrix
 
 
 @triton.jit
@@ -24,6 +26,7 @@ def index_squares_kernel(out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) 
     index_squares_kernel,
     "Nothing needs loading. The line is `tl.store(pointers, values, mask=...)`.",
     "The pointers are `out_ptr + i`, and the values `i * i`. Which lanes lie inside `out`?",
+    real=lambda _: Trial(empty(40_960), 40_960, 512, grid=80),
 )
 def index_squares(_: Rng) -> Trials:
     for n, block in _VECTORS:
@@ -44,6 +47,7 @@ def scale_kernel(
     scale_kernel,
     "This program's indices are `tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)`.",
     "`n` need not be a multiple of `BLOCK`. Both the load and the store need `mask=i < n`.",
+    real=lambda _: Trial(empty(_N), empty(_N), 2.5, _N, 512, grid=_N // 512),
 )
 def scale(rng: Rng) -> Trials:
     for n, block in _VECTORS:
@@ -62,6 +66,7 @@ def reverse_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, n: tl.tensor, BLOCK: tl
     reverse_kernel,
     "A block of pointers may point anywhere, in any order. Which input does `out[i]` need?",
     "Load from `x_ptr + (n - 1 - i)`. The lanes with `i >= n` point before the tensor's start.",
+    real=lambda _: Trial(empty(_N), empty(_N), _N, 512, grid=_N // 512),
 )
 def reverse(rng: Rng) -> Trials:
     for n, block in _VECTORS:
@@ -90,6 +95,7 @@ def row_max_kernel(
     "A row can be longer than `BLOCK`: loop with `for start in range(0, columns, BLOCK)`.",
     'Keep a running maximum, from `tl.full([BLOCK], float("-inf"), tl.float32)`. A masked lane '
     'must not win it, so load with `other=float("-inf")`.',
+    real=lambda _: Trial(empty(_SIDE, _SIDE), empty(_SIDE), _SIDE, _SIDE, 512, grid=_SIDE),
 )
 def row_max(rng: Rng) -> Trials:
     def trial(rows: int, columns: int, block: int) -> Trial:
@@ -120,6 +126,7 @@ def add_up_kernel(
     add_up_kernel,
     "Keep `i` and `part`. The race is between the load of the total and the store to it.",
     "Replace both of those lines with one call, and do not load the total at all.",
+    real=lambda _: Trial(empty(_N), empty(1), _N, 512, grid=_N // 512),
 )
 def add_up(rng: Rng) -> Trials:
     for n, block in _VECTORS:
@@ -154,12 +161,15 @@ def doubled_answer(x: torch.Tensor) -> torch.Tensor:
     "`triton.cdiv(columns, BLOCK)` rounds up. `x.stride(0)` and `x.stride(1)` are the strides.",
     "A program has 128 threads, and each can load four floats at once. What BLOCK fills them?",
     helpers=[double_rows],
+    real=lambda _: Trial(empty(_SIDE, _SIDE)),
 )
 def doubled(rng: Rng) -> Trials:
     small = rng.values(1, 1), rng.values(2, 0), rng.values(2, 3)
     strided = with_gaps(rng.values(3, 4)), rng.values(3, 2).T
-    for x in *small, *strided, rng.values(1, 5000), rng.values(2, 1024):
-        yield Trial(x, result=2 * x)
+    for x in *small, *strided, rng.values(2, 1024), rng.values(1, 5000):
+        yield Trial(x, result=2 * x, scored=x.shape == (2, 1024))
+    for x in rng.values(2, LONG), rng.values(LONG, 3):
+        yield Trial(x, result=2 * x, long=True)
 
 
 @triton.jit
@@ -190,11 +200,13 @@ def outer_sum_answer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     "The launcher makes `out` with `a.new_empty(len(a), len(b))`, whose row stride is "
     "`len(b)`. Each axis of the grid is a `triton.cdiv`, in the order that the kernel uses.",
     helpers=[outer_sum_tiles],
+    real=lambda _: Trial(empty(_SIDE), empty(_SIDE)),
 )
 def outer_sum(rng: Rng) -> Trials:
-    for rows, columns in [(1, 1), (0, 0), (2, 3), (3, 2), (131, 3), (2, 1100), (32, 64)]:
+    shapes = [(1, 1), (0, 0), (2, 3), (3, 2), (131, 3), (2, 1100), (32, 64), (LONG, 2), (2, LONG)]
+    for rows, columns in shapes:
         a, b = rng.values(rows), rng.values(columns)
-        yield Trial(a, b, result=a[:, None] + b)
+        yield Trial(a, b, result=a[:, None] + b, long=LONG in (rows, columns))
 
 
 @Prediction.of(

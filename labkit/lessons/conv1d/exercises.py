@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import empty
 
 import labkit.language as ll
 from labkit import reference
@@ -16,9 +17,10 @@ from labkit.lessons.conv1d import steps as lesson
 from labkit.sim import Launch
 from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import Rule, shared_out
-from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
+from labkit.tasks.trials import LONG, Attempt, Output, Rng, Trial, Trials
 
 _SCORED = 6, 384, 128
+_SHORT, _TALL, _SQUARE = (6, 2**21), (100, 2**17), (4096, 4096)  # real sizes: T and N
 
 
 def _shapes(rng: Rng) -> Iterator[tuple[int, int, int]]:
@@ -187,6 +189,7 @@ def _stored_at_once(attempt: Attempt) -> str | None:
     "It broadcasts as `torch.where` does.",
     "`t` is a column of row numbers, so `t == r` is true in just the row that you want.",
     rules=[_stored_at_once, *_EACH_INPUT_ONCE],
+    real=lambda _: _by_channels(empty(_SHORT), empty(2**21), empty(_SHORT), 3, *_SHORT, 8, 128),
 )
 def replace_row(rng: Rng) -> Trials:
     small = [(1, 1, 4, 0), (2, 2, 4, 0), (3, 4, 4, 2), (3, 5, 4, 1), (11, 19, 8, 9)]
@@ -224,6 +227,7 @@ def reloaded_rows() -> None:
     "`(tl.zeros([BLOCK_N], tl.float32),) * 3` is a tuple of three rows. Mind the comma.",
     "The new ring is all of the old but its first row, and then `row`: `ring[1:] + (row,)`.",
     rules=_EACH_INPUT_ONCE,
+    real=lambda _: _by_channels(empty(_TALL), empty(_TALL), *_TALL, 3, 128),
 )
 def delay_line(rng: Rng) -> Trials:
     small = [(2, 1, 4, 1), (3, 4, 4, 2), (3, 5, 4, 4), (11, 9, 8, 5)]
@@ -260,12 +264,18 @@ def _by_tiles(
     return Trial(x, w, Output(y), *x.shape, *constants, grid=grid, scored=block == 128)
 
 
+def _real_tiles(taps: int, *constants: int) -> Trial:
+    """With blocks of 32 steps and 128 channels."""
+    return Trial(empty(_SQUARE), empty(taps), empty(_SQUARE), *_SQUARE, *constants, grid=(32, 128))
+
+
 @KernelTask.of(
     two_tap_halo_kernel,
     "The block's first output needs row `start - 1`. Load it as the loop loads `row`.",
     "For the first block that row does not exist. Add `start > 0` to the mask with `&`, "
     "and pass `other=0`.",
     rules=[_in_time_blocks(lambda span, _: (span, 1)), shared_out(0)],
+    real=lambda _: _real_tiles(2, 32, 128),
 )
 def two_tap_halo(rng: Rng) -> Trials:
     shapes = [(1, 1, 2, 4), (2, 4, 1, 4), (3, 1, 2, 4), (7, 5, 4, 4), (8, 256, 4, 128)]
@@ -317,6 +327,7 @@ def _loads_ahead(attempt: Attempt) -> str | None:
     "Loading ahead: split the loop over `u` in two, as `copy_down` does. The first fills a "
     "tuple `rows`. The second pushes `rows[u]`, sums and stores.",
     rules=[_in_time_blocks(lambda width, span, *_: (span, width)), shared_out(0), _loads_ahead],
+    real=lambda _: _real_tiles(3, 3, 32, 128, 4),
 )
 def ring_conv1d(rng: Rng) -> Trials:
     for steps, channels, width, span, block, unroll in [
@@ -339,12 +350,14 @@ def ring_conv1d(rng: Rng) -> Trials:
     "The grid is a pair: the blocks of channels, and then the blocks of time. "
     "`triton.cdiv` divides and rounds up.",
     helpers=[lesson.ring_conv1d],
+    real=lambda _: Trial(empty(_SQUARE), empty(2)),
 )
 def ring_launcher(rng: Rng) -> Trials:
     # The unrolled kernel is slow to compile, so these shapes share three specialisations.
-    for steps, channels, width in [(1, 1, 1), (16, 16, 2), (2, 259, 3), (35, 3, 3), (64, 256, 2)]:
+    small = [(1, 1, 1), (16, 16, 2), (2, 259, 3), (35, 3, 3), (64, 256, 2)]
+    for steps, channels, width in *small, (LONG, 2, 3), (2, LONG, 3):
         x, w = rng.values(steps, channels), rng.values(width)
-        yield Trial(x, w, result=_convolved(x, w))
+        yield Trial(x, w, result=_convolved(x, w), long=LONG in x.shape)
 
 
 @KernelTask.of(
@@ -352,6 +365,7 @@ def ring_launcher(rng: Rng) -> Trials:
     "Keep the last row in a variable. At first it is `tl.zeros([BLOCK_N], tl.float32)`.",
     "In the loop: load `row`, store `row - previous`, and set `previous = row`. Mask both.",
     rules=_EACH_INPUT_ONCE,
+    real=lambda _: _by_channels(empty(_TALL), empty(_TALL), *_TALL, 128),
 )
 def difference(rng: Rng) -> Trials:
     for steps, channels, block in _shapes(rng):
@@ -365,11 +379,14 @@ def difference(rng: Rng) -> Trials:
     "Load one `(BLOCK_T, BLOCK_N)` tile, masked on both axes. `tile[r]` does not compile.",
     "Zero every row but `r` with `tl.where(t == r, tile, 0)`, then sum over the rows.",
     rules=_EACH_INPUT_ONCE,
+    real=lambda _: _by_channels(empty(_SHORT), empty(_SHORT), 3, *_SHORT, 8, 128),
 )
 def subtract_row(rng: Rng) -> Trials:
     small = [(1, 1, 4), (2, 2, 4), (3, 4, 4), (3, 5, 4), (11, 19, 8), (70, 3, 2)]
     for steps, channels, block in *small, _SCORED:
         x, r = rng.values(steps, channels), steps - 1 if steps % 2 else int(rng.below(steps))
+        if steps == 11:  # which no large negative constant can stand in for
+            x[r, 0] = torch.finfo().min
         blocks = max(triton.next_power_of_2(steps), 2), block
         yield _by_channels(x, Output(x - x[r]), r, steps, channels, *blocks)
 
@@ -381,6 +398,7 @@ def subtract_row(rng: Rng) -> Trials:
     "A ring of zeros is wrong when the first inputs are negative. Start from "
     '`(tl.full([BLOCK_N], float("-inf"), tl.float32),) * K`.',
     rules=_EACH_INPUT_ONCE,
+    real=lambda _: _by_channels(empty(_TALL), empty(_TALL), *_TALL, 3, 128),
 )
 def moving_max(rng: Rng) -> Trials:
     for (steps, channels, block), width in zip(_shapes(rng), (1, 2, 3, 2, 5, 18, 3), strict=True):
@@ -400,6 +418,7 @@ def moving_max(rng: Rng) -> Trials:
     "`HALO: tl.constexpr = ...`, or it becomes a run-time value.",
     "A tuple can be sliced with a step: `ring[::D]` has the `K` rows that meet a tap.",
     rules=[_in_time_blocks(lambda k, gap, span, _: (span, (k - 1) * gap + 1)), shared_out(0)],
+    real=lambda _: _real_tiles(3, 3, 2, 32, 128),
 )
 def dilated(rng: Rng) -> Trials:
     for steps, channels, block, width, gap, span in [

@@ -5,12 +5,13 @@ import re
 import torch
 import triton
 import triton.language as tl
+from torch import empty
 
 from labkit import reference
 from labkit.lessons.gather import figures, steps
 from labkit.sim import Launch
 from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
-from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials, vast, with_gaps
+from labkit.tasks.trials import LONG, Attempt, Output, Rng, Trial, Trials, vast, with_gaps
 
 
 @triton.jit
@@ -113,11 +114,25 @@ def _past_int32(rng: Rng) -> tuple[Output, torch.Tensor, torch.Tensor]:
     return Output(src[rows]), src, rows
 
 
+def _real(rng: Rng, count: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The output, the table and the indices of a gather of half of a table's rows."""
+    return empty(count, width), empty(2 * count, width), rng.distinct(2 * count, count)
+
+
+def _real_append(rng: Rng) -> Trial:
+    """Each of 16,384 sequences has two pages of two tokens."""
+    table, lengths = rng.distinct(2**15, 2**15).view(-1, 2), rng.below(4, 2**14)
+    return Trial(
+        empty(2**15, 2, 512), empty(2**14, 512), table, lengths, 2, 512, 2, 512, grid=2**14
+    )
+
+
 @KernelTask.of(
     pick_rows_kernel,
     "Program `i` needs `rows[i]`, whose address is `rows_ptr + i`.",
     "`tl.load` of one pointer gives one number, and needs no mask here.",
     "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    real=lambda rng: Trial(*_real(rng, 2**15, 512), 512, grid=2**15),
 )
 def pick_rows(rng: Rng) -> Trials:
     for picked, width in [([2, 0], 4), ([3], 1), ([1, 3, 1, 0, 2], 8), ([3, 1], 512)]:
@@ -131,6 +146,7 @@ def pick_rows(rng: Rng) -> Trials:
     "Load one index, `rows_ptr + tl.program_id(0)`. The columns come from `tl.program_id(1)`.",
     "The source's rows are `src_stride` apart, and the output's are `width` apart.",
     "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    real=lambda rng: Trial(*_real(rng, 2**14, 1024), 1024, 1024, 512, grid=(2**14, 2)),
 )
 def gather(rng: Rng) -> Trials:
     for length, count, width, block in [
@@ -156,6 +172,7 @@ def gather(rng: Rng) -> Trials:
     "The load and the store need different masks: a padded row is not read, but is written.",
     "`tl.load(..., mask=(row >= 0) & (c < width), other=0)` gives the zeros.",
     "An int32 index times the width can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    real=lambda rng: Trial(*_real(rng, 2**20, 16), 2**20, 16, 32, 16, grid=2**15),
 )
 def padded(rng: Rng) -> Trials:
     small = [(1, 1, 2, 2), (0, 2, 2, 2), (2, 2, 2, 2), (5, 3, 4, 4), (21, 6, 8, 8)]
@@ -189,6 +206,7 @@ def _moves_16_bytes(attempt: Attempt) -> str | None:
     "Do it once, to `width` itself, so that the masks get it too: four lanes can share a load "
     "only if they are on or off together. (`tl.multiple_of` has no effect on an argument.)",
     rules=[_moves_16_bytes],
+    real=lambda rng: Trial(*_real(rng, 2**14, 1000), 1000, 1024, grid=2**14),
 )
 def wide(rng: Rng) -> Trials:
     for count, width, block in [(1, 4, 4), (0, 4, 4), (3, 12, 16), (4, 20, 32), (3, 1000, 1024)]:
@@ -205,6 +223,7 @@ def wide(rng: Rng) -> Trials:
     "Triton divides as C does: `-1 // PAGE` is 0 and `-1 % PAGE` is -1, which lands in "
     "someone else's page. Mask the store with `length >= 0`.",
     "A page's number times its size can pass 2³¹. Convert it first: `.to(tl.int64)`.",
+    real=_real_append,
 )
 def append(rng: Rng) -> Trials:
     def trial(batch: int, most: int, size: int, width: int, is_vast: bool = False) -> Trial:
@@ -236,6 +255,7 @@ def append(rng: Rng) -> Trials:
     "`copy_rows` in this chapter shows how to shape a tile from the width, and size the grid.",
     "An int32 index times the stride can pass 2³¹. Convert it first: `.to(tl.int64)`.",
     helpers=[take_tiles],
+    real=lambda rng: Trial(*_real(rng, 2**20, 16)[1:]),
 )
 def take_rows(rng: Rng) -> Trials:
     for src, count in [
@@ -251,6 +271,14 @@ def take_rows(rng: Rng) -> Trials:
         rows = rng.below(len(src), count)
         rows[:1] = len(src) - 1
         yield Trial(src, rows, result=src[rows])
+    for src, count in [(rng.values(2, LONG), 2), (rng.values(9, 3), LONG)]:
+        rows = rng.below(len(src), count)
+        yield Trial(src, rows, result=src[rows], long=True)
+    # With short rows or with long ones, these take more programs than grid axis 1 can have.
+    for width, count in [(3, 2**22 + 3), (1027, 2**16 + 3)]:
+        yield Trial(
+            rng.values(2, width), torch.zeros(1, dtype=torch.int32).repeat(count), long=True
+        )
 
 
 def _copy(kernel: object, rows: list[int], width: int, **config: int) -> None:

@@ -6,15 +6,17 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import empty
 
 import labkit.language as ll
 from labkit.lessons.gather.figures import warp_by_warp
 from labkit.lessons.tiles import figures, steps
 from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
 from labkit.tasks.rules import reached_through, shared_out
-from labkit.tasks.trials import Output, Rng, Trial, Trials, vast, with_gaps
+from labkit.tasks.trials import LONG, Attempt, Output, Rng, Trial, Trials, vast, with_gaps
 
 _X_IN_TILES = reached_through(1, "block pointer", "tensor descriptor"), shared_out(1)
+_M = _N = 4096  # a real size
 
 
 @triton.jit
@@ -148,6 +150,7 @@ def turned_answer(x: torch.Tensor) -> torch.Tensor:
     "Mask both axes, `(top + i < M) & (left + j < N)`, and give `other=0`.",
     "The rows of `out` are `BLOCK_N` apart. All of it is written, so the store has no mask.",
     rules=[reached_through(1, "plain pointer")],
+    real=lambda _: Trial(empty(16, 64), empty(_M, _N), _M, _N, _N, 16, 32, 16, 64, grid=1),
 )
 def crop_by_pointers(rng: Rng) -> Trials:
     for shape, (top, left), (tall, wide) in [
@@ -169,6 +172,7 @@ def crop_by_pointers(rng: Rng) -> Trials:
     "`offsets` is `(top, left)`, `block_shape` is `(BLOCK_M, BLOCK_N)`, `order` is `(1, 0)`.",
     'Load with `ll.load(x, boundary_check=(0, 1), padding_option="zero")`. Store as before.',
     rules=[reached_through(1, "block pointer")],
+    real=crop_by_pointers.real,
 )
 def crop_by_window(rng: Rng) -> Trials:
     return crop_by_pointers.trials(rng)
@@ -186,6 +190,7 @@ def _far_apart(rng: Rng) -> torch.Tensor:
     "has a check too.",
     "`i * a_stride` can pass 2³¹, which the block pointer took care of. Use `.to(tl.int64)`.",
     rules=[*(reached_through(tensor, "plain pointer") for tensor in range(3)), shared_out(1)],
+    real=lambda _: Trial(empty(_M), empty(_M, _N), empty(_N), _M, _N, _N, 4, 128, grid=_M // 4),
 )
 def port_matvec(rng: Rng) -> Trials:
     def trial(a: torch.Tensor, *blocks: int, scored: bool = False) -> Trial:
@@ -208,6 +213,9 @@ def port_matvec(rng: Rng) -> Trials:
     "negative.",
     'Check both axes on both sides, and ask for the zeros: `padding_option="zero"`.',
     rules=_X_IN_TILES,
+    real=lambda _: Trial(
+        empty(_M, _N), empty(4092, 4092), 4092, 4092, 4092, 2, 16, grid=(256, 256)
+    ),
 )
 def bordered(rng: Rng) -> Trials:
     shapes = [(1, 1, 0, 2), (2, 2, 1, 4), (0, 1, 1, 2), (3, 5, 1, 4), (7, 4, 3, 2), (28, 28, 2, 16)]
@@ -225,6 +233,7 @@ def bordered(rng: Rng) -> Trials:
     "Padding is added in with the rest, so it must be zero. `tl.sum(total, axis=1)` ends the "
     "job, and a block pointer can have a single axis.",
     rules=_X_IN_TILES,
+    real=lambda _: Trial(empty(_M), empty(_M, _N), _M, _N, 4, 128, grid=_M // 4),
 )
 def row_sums(rng: Rng) -> Trials:
     def trial(rows: int, columns: int, *blocks: int, scored: bool = False) -> Trial:
@@ -243,6 +252,7 @@ def row_sums(rng: Rng) -> Trials:
     "`b` is `(N, M)` with strides `(M, 1)`. Transposing swaps both.",
     "Changing `order` alone changes nothing: only the strides say where an element is.",
     rules=[shared_out(1)],
+    real=lambda _: Trial(*(empty(_M, _N) for _ in range(3)), _M, _N, 16, 32, grid=(256, 128)),
 )
 def plus_transpose(rng: Rng) -> Trials:
     small = [(1, 1, 1, 1), (0, 2, 2, 2), (2, 2, 2, 2), (3, 5, 2, 4), (13, 6, 4, 2)]
@@ -258,6 +268,7 @@ def plus_transpose(rng: Rng) -> Trials:
     "There is nothing to advance. Pass the position to each load: `x.load([m, n])`.",
     "A descriptor always checks every axis, and pads with zeros.",
     rules=[reached_through(1, "tensor descriptor"), shared_out(1)],
+    real=lambda _: Trial(empty(2**15), empty(512, 2**15), 512, 2**15, 16, 32, grid=1024),
 )
 def ported(rng: Rng) -> Trials:
     def trial(rows: int, columns: int, *blocks: int, scored: bool = False) -> Trial:
@@ -270,6 +281,15 @@ def ported(rng: Rng) -> Trials:
     yield trial(32, 96, 16, 32, scored=True)
 
 
+def _is_contiguous(attempt: Attempt) -> str | None:
+    if not (result := attempt.trace.result).is_contiguous():
+        return (
+            f"the result has strides {result.stride()}, so it is not contiguous. A view such as .T "
+            "moves nothing: your kernel must store each element in its new place."
+        )
+    return None
+
+
 @LauncherTask.of(
     turned_answer,
     "Make `out` with `x.new_empty(columns, rows)`, and pass both of the strides of `x`.",
@@ -277,6 +297,8 @@ def ported(rng: Rng) -> Trials:
     "Give the tile some length both ways, such as 64 × 64, and round the grid up on both axes.",
     "An index times either stride can pass 2³¹. Convert both with `.to(tl.int64)`.",
     helpers=[turn_tiles],
+    rules=[_is_contiguous],
+    real=lambda _: Trial(empty(_M, _N)),
 )
 def turned(rng: Rng) -> Trials:
     small = rng.values(1, 1), rng.values(2, 0), rng.values(2, 3)
@@ -284,6 +306,8 @@ def turned(rng: Rng) -> Trials:
     long = rng.values(3, 300), rng.values(300, 3), _far_apart(rng), _far_apart(rng).T
     for x in *small, *strided, *long, rng.values(128, 128):
         yield Trial(x, result=x.T.contiguous())
+    for x in rng.values(3, LONG), rng.values(LONG, 3):
+        yield Trial(x, result=x.T.contiguous(), long=True)
 
 
 def _one_tile(kernel: Any, side: int, **config: int) -> None:

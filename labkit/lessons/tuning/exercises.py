@@ -1,21 +1,32 @@
 """The exercises on debugging and tuning, with their answers."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import empty
 
 from labkit.lessons.tuning.keys import problem_with_key
-from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress
-from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
+from labkit.tasks import KernelTask, LauncherTask, Prediction, Progress, Verdict
+from labkit.tasks.trials import LONG, Attempt, Output, Rng, Trial, Trials
 from labkit.ui.footprint import touched
 from labkit.ui.request import request
 from labkit.ui.text import describe
+
+_REAL = 16384, 1024  # rows and columns
+
+
+def _real() -> torch.Tensor:
+    return empty(_REAL, dtype=torch.half)
 
 
 def _activations(rng: Rng, rows: int, columns: int) -> torch.Tensor:
     """In float16, with one value whose square does not fit in it."""
     x = rng.values(rows, columns).half()
     x[-1, -1] = -300
+    x[1:-1] *= rows < LONG  # the rounding of a long sum depends on its order, unless of zeros
     return x
 
 
@@ -63,11 +74,30 @@ def mended_energy_kernel(
     tl.atomic_add(out_ptr + c, tl.sum(x * x), sem="relaxed")
 
 
+def _blocks_overlap(attempt: Attempt, fault: Verdict) -> Verdict:
+    """If some rows are loaded twice and others never, the line to mend is that of the index."""
+    name, loads = attempt.accesses_to(0)
+    times = np.zeros(attempt.trial.arguments[0].shape, int)
+    for load in loads:
+        np.add.at(times, tuple(load.indices), 1)
+    lines = [site for site in fault.suspects if "program_id" in site.text]
+    twice, never = (np.flatnonzero(each.all(1)).tolist() for each in (times > 1, times == 0))
+    if not (lines and twice and never):
+        return fault
+    message = (
+        f"{fault.message.splitlines()[0]}\nRows {twice} of {name} are loaded twice, and rows "
+        f"{never} never. Each program's block must start where the last one's ends.\n{lines[0]}"
+    )
+    return replace(fault, message=message, suspects=[*dict.fromkeys([lines[0], *fault.suspects])])
+
+
 @KernelTask.of(
     mended_energy_kernel,
     "One mistake is in `r`, one in the load, and one in the order of the product and the cast.",
     "Each program takes `BLOCK` rows, so how many rows come before those of program 2?",
     "Load with `other=0`, and call `.to(tl.float32)` on what you load, before you square it.",
+    explain=_blocks_overlap,
+    real=lambda _: Trial(_real(), empty(1024), *_REAL, 128, grid=(1024, 128)),
 )
 def mended_energy(rng: Rng) -> Trials:
     for rows, columns, block in [(4, 1, 4), (1, 2, 4), (8, 2, 4), (10, 3, 4), (256, 2, 128)]:
@@ -106,6 +136,7 @@ def tiled_energy_kernel(
     "`r` has shape `(BLOCK_R, 1)` and `c` has `(BLOCK_C,)`, so `r * columns + c` is a tile.",
     "Mask both axes of the load. Keep `other=0`, and the cast before the product.",
     "`tl.sum(x * x, axis=0)` has a value for each column. Add it at `out_ptr + c`, masked.",
+    real=lambda _: Trial(_real(), empty(1024), *_REAL, 32, 64, grid=(16, 512)),
 )
 def tiled_energy(rng: Rng) -> Trials:
     shapes = [(1, 1, 2, 4), (2, 4, 2, 4), (3, 3, 2, 4), (9, 5, 4, 2), (64, 128, 32, 64)]
@@ -160,7 +191,7 @@ def tuned_energy_answer(x: torch.Tensor) -> torch.Tensor:
 
 
 _SCORED = 64, 128
-_SHAPES = [(1, 1), (3, 2), (150, 3), (2, 150), _SCORED, (272, 144)]  # the last ends inside a tile
+_SHAPES = [(1, 1), (3, 2), (150, 3), (2, 150), _SCORED, (272, 144), (LONG, 2), (2, LONG)]
 
 
 def _has_a_choice(attempt: Attempt) -> str | None:
@@ -176,11 +207,12 @@ def _has_a_choice(attempt: Attempt) -> str | None:
     "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
     helpers=[tuned_kernel],
     rules=[_has_a_choice],
+    real=lambda _: Trial(_real()),
 )
 def tuned_energy(rng: Rng) -> Trials:
     for shape in _SHAPES:
         x = _activations(rng, *shape)
-        yield Trial(x, result=_energy(x), scored=shape == _SCORED)
+        yield Trial(x, result=_energy(x), scored=shape == _SCORED, long=LONG in shape)
 
 
 @triton.jit
@@ -198,6 +230,7 @@ def rolled_vector_kernel(
     rolled_vector_kernel,
     "Write out `j` for `n=5`, `shift=2` and a block of 4. Which promises does it keep?",
     "Neither is true for every `n` and `shift`. Take the line away.",
+    real=lambda _: Trial(empty(2**24 - 1), empty(2**24 - 1), 2**24 - 1, 3, 512, grid=2**15),
 )
 def rolled_vector(rng: Rng) -> Trials:
     for n, shift, block in [(1, 0, 4), (4, 0, 4), (5, 2, 4), (23, 9, 8), (1001, 3, 512)]:
@@ -250,12 +283,15 @@ def _has_a_fitting_key(attempt: Attempt) -> str | None:
     'Use `restore_value=["out_ptr"]`, and key on `columns` and a bucket of `rows`.',
     helpers=[magnitude_kernel],
     rules=[_has_a_choice, _has_a_fitting_key],
+    real=lambda _: Trial(_real(), 0.5),
 )
 def column_magnitude(rng: Rng) -> Trials:
     for shape in _SHAPES:
         x, start = _activations(rng, *shape), rng.values().item() + 0.5
+        start = 0 if shape == (3, 2) else start  # from which torch.full makes a tensor of integers
         x[:2, 0] = 40_000  # two of them are too much for a float16 sum
-        yield Trial(x, start, result=start + x.float().abs().sum(0), scored=shape == _SCORED)
+        result = start + x.float().abs().sum(0)
+        yield Trial(x, start, result=result, scored=shape == _SCORED, long=LONG in shape)
 
 
 progress = Progress(
