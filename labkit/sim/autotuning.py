@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from labkit.sim import comparison, sampling
+from labkit.sim import sampling
+from labkit.sim.comparison import relative_error
 from labkit.sim.errors import KernelError
 from labkit.sim.findings import Finding
 from labkit.sim.internals import fake_gpu
@@ -89,12 +90,13 @@ class Autotuner:
         chosen, outcomes, before = call.configs[0], [], _Snapshot(kept)
         for config in call.configs:
             with self._running(config, seed, may_skip=True) as trial:
-                with call.trial(config):
+                with call.trial(config), fake_gpu.unseen():
                     outcomes += [_outcome(trial, host)]
                 if len(outcomes) == 1:
                     chosen, after_first = config, _Snapshot(kept)
             before.restore()
-        host.report(_uneven_coverage(call.name, outcomes))
+        with fake_gpu.unseen():
+            host.report(_uneven_coverage(call.name, outcomes))
         # The trials leave their mark on the tensors only where Triton would have timed them.
         if timed := bool(outcomes) and call.key not in self._timed:
             after_first.restore()
@@ -102,9 +104,8 @@ class Autotuner:
         with self._running(chosen, seed):
             result = call.run(chosen)
         with fake_gpu.unseen():
-            is_known = not host.unknown.cause(tensors.values())
-        if timed and is_known:
-            host.report(_changed_by_rerun(call.name, outcomes[0], tensors))
+            if timed and not host.unknown.cause(tensors.values()):
+                host.report(_changed_by_rerun(call.name, outcomes[0], tensors))
         self._chosen[key] = self._timed[call.key] = chosen
         return result
 
@@ -138,9 +139,8 @@ class _Snapshot:
 def _outcome(trial: ConfigurationRun, host: HostMemory) -> _Outcome:
     """It is empty if any of the launch's tensors is unknown."""
     outcome, launch = _Outcome(trial.configuration, {}, {}, {}), trial.launch
-    with fake_gpu.unseen():
-        if not launch or host.unknown.cause(buffer.tensor for buffer in launch.buffers):
-            return outcome
+    if not launch or host.unknown.cause(buffer.tensor for buffer in launch.buffers):
+        return outcome
     for buffer in launch.buffers:
         if buffer.on_chip or not (accesses := launch.select(buffer.name)):
             continue
@@ -151,14 +151,8 @@ def _outcome(trial: ConfigurationRun, host: HostMemory) -> _Outcome:
             touched[access.offsets] = True
         outcome.covered[buffer.name] = int(touched.sum())
         if writes:
-            with fake_gpu.unseen():
-                outcome.written[buffer.name] = buffer.tensor.detach().clone()
+            outcome.written[buffer.name] = buffer.tensor.detach().clone()
     return outcome
-
-
-def _differ(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0) -> bool:
-    with fake_gpu.unseen():
-        return comparison.relative_error(actual, expected) > tolerance
 
 
 def _changed_by_rerun(
@@ -166,7 +160,7 @@ def _changed_by_rerun(
 ) -> Iterator[Finding]:
     """The same launch has now run twice, on the same schedule, and must have done the same."""
     for name, once in first.written.items():
-        if name in tensors and _differ(tensors[name], once):
+        if name in tensors and relative_error(tensors[name], once):
             text = (
                 f"{kernel} updates {name} in place, and @triton.autotune runs it many times to "
                 f"time it, so the first call's result is wrong.\n{first.sites[name]}\nGive the "
@@ -188,7 +182,7 @@ def _uneven_coverage(kernel: str, outcomes: list[_Outcome]) -> Iterator[Finding]
                 some, most = outcome.covered.get(name, 0), fullest.covered[name]
                 results = outcome.written.keys() & fullest.written.keys()
                 if some < most and any(
-                    _differ(outcome.written[out], fullest.written[out], _ROUNDING)
+                    relative_error(outcome.written[out], fullest.written[out]) > _ROUNDING
                     for out in results
                 ):
                     site = fullest.sites[name]

@@ -25,25 +25,21 @@ _CHOICES = ast.BoolOp, ast.IfExp, ast.comprehension, ast.Lambda
 _COMPARISONS = ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE
 
 
-class Unknown:
-    def __init__(self) -> None:
-        self._causes: Any = ByIdentity()  # by storage: such as "matmul was only sampled"
-
-    def __bool__(self) -> bool:
-        return bool(self._causes)
+class Unknown(ByIdentity):
+    """By storage, why its values are unknown: such as "matmul was only sampled"."""
 
     def add(self, tensor: torch.Tensor, cause: str) -> None:
-        self._causes[tensor.untyped_storage()] = cause
+        self[tensor.untyped_storage()] = cause
 
     def overwritten(self, tensor: torch.Tensor) -> None:
         """All of `tensor` has got known values, which helps if it fills its storage."""
         if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
-            self._causes.pop(tensor.untyped_storage(), None)
+            self.pop(tensor.untyped_storage(), None)
 
     def cause(self, tensors: Iterable[Any]) -> str | None:
         """Why one of these tensors is unknown, if any is."""
-        plain = filter(is_plain, tensors) if self._causes else ()
-        return next(filter(None, (self._causes.get(t.untyped_storage()) for t in plain)), None)
+        plain = filter(is_plain, tensors) if self else ()
+        return next(filter(None, (self.get(t.untyped_storage()) for t in plain)), None)
 
 
 def made_up(addresses: Ints, dtype: np.dtype[Any]) -> Array:
