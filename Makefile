@@ -13,7 +13,7 @@ OVERLAY = $(BIN)/python -m pip install --no-compile --upgrade --target $(@D)
 # Each notebook's cells must stay in one process, and in order.
 NBVAL := $(BIN)/pytest --nbval notebooks -n 2 --dist loadfile
 
-.PHONY: lab test test-all test-broad notebooks docs binder
+.PHONY: lab test test-all test-broad notebooks docs site binder
 .SECONDARY:
 
 # Start JupyterLab, on this machine only and behind a token. LAB_FLAGS passes it more options.
@@ -49,6 +49,12 @@ notebooks: $(READY)
 docs: $(READY)
 	$(BIN)/python tools/update_tables.py
 
+# Build the web edition in build/site. Any warning fails it, and a broken link within it is one.
+site: .venv/site/.installed
+	rm -rf build/site
+	.venv/site/bin/sphinx-build --quiet --fail-on-warning --fresh-env \
+		--conf-dir docs/site --doctree-dir build/doctrees . build/site
+
 # Build Binder's environment with micromamba, and run the book in it.
 binder:
 	tools/check_binder.sh
@@ -58,6 +64,11 @@ $(READY): requirements.txt pyproject.toml
 		{ echo "Python 3.11 or later is needed. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --requirement requirements.txt
+	touch $@
+
+.venv/site/.installed: docs/site/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --requirement $<
 	touch $@
 
 .venv/triton-%/.installed: | $(READY)
