@@ -5,6 +5,7 @@ explorer simulates only while no cell runs, and a cell starts only when the simu
 """
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from labkit import sim
 
 _changed = threading.Condition()  # held during a simulation, and told when a cell ends
 _running: set[threading.Thread] = set()  # those that are in a cell, or in a widget's callback
+_last_end = 0.0  # of a cell or a callback, by `time.monotonic`
 
 
 def _started() -> None:
@@ -23,8 +25,11 @@ def _started() -> None:
 
 
 def _ended() -> None:
+    global _last_end
     with _changed:
-        _running.discard(threading.current_thread())
+        if threading.current_thread() in _running:
+            _running.remove(threading.current_thread())
+            _last_end = time.monotonic()
         _changed.notify_all()
 
 
@@ -40,6 +45,16 @@ def _follow_the_shell() -> None:
 def none_running() -> bool:
     with _changed:
         return not any(thread.is_alive() for thread in _running)
+
+
+def idle_for(seconds: float) -> bool:
+    """Whether no cell has run for so long, as is never so between the cells of Run All."""
+    with _changed:
+        return none_running() and time.monotonic() - _last_end >= seconds
+
+
+def in_a_notebook() -> bool:
+    return get_ipython() is not None
 
 
 @contextmanager

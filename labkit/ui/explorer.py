@@ -15,12 +15,22 @@ from labkit.ui.text import describe
 LABEL_STYLE = {"description_width": "85px"}
 _WHOLE_LABEL = {"description_width": "initial"}
 WORKING = "Working… a setting that is new has to be compiled first."
+# Where a page is short, what is under the controls scrolls, so that they stay in view. A menu's
+# arrow is drawn in the colour of its text, since ipywidgets' own is black in every theme.
 _BAR_STYLE = """<style>
 .labkit-bar > .widget-slider {width: auto; margin-right: 6px}
 .labkit-bar .slider-container {flex: 0 0 90px}
 .labkit-bar {align-items: center}
 .labkit-bar .widget-readout {min-width: 36px; margin-left: 8px; text-align: left}
 .labkit-explorer .widget-html-content {line-height: 1.4; min-width: 0}
+.labkit-explorer > * {flex: none}
+.labkit-explorer:has(> .labkit-body) {max-height: max(600px, 100vh - 125px)}
+.labkit-explorer > .labkit-body {flex: 0 1 auto}
+.labkit-live .widget-dropdown > select {
+  background-image: linear-gradient(45deg, transparent 50%, currentColor 50%),
+    linear-gradient(135deg, currentColor 50%, transparent 50%);
+  background-size: 5px 5px; background-position: right 11px center, right 6px center
+}
 .labkit-stale {opacity: 0.4; transition: opacity 0.1s 0.3s}
 </style>"""
 
@@ -35,7 +45,7 @@ def as_text(text: str, error: bool = False, small: bool = False) -> str:
         "white-space: pre-wrap; word-break: normal; overflow-wrap: break-word; line-height: 1.4; "
         f"margin: 0; padding: 4px 8px; border-left: 4px solid {RED if error else GREY}"
     )
-    style += "; font-size: 11.5px" if small else ""
+    style += "; font-size: 11px" if small else ""
     return f'<pre style="{style}">{_escaped(text)}</pre>' if text else ""
 
 
@@ -54,13 +64,13 @@ def slider(label: str, options: Sequence[Any], value: Any) -> widgets.Widget:
     )
 
 
-def menu(label: str, options: Sequence[Any], value: Any = None) -> widgets.Widget:
+def menu(
+    label: str, options: Sequence[Any], value: Any = None, kind: Any = widgets.Dropdown
+) -> widgets.Widget:
     """A drop-down list, of values or of (text, value) pairs. The first is the default."""
     layout = {"width": "max-content", "margin": "2px 12px 2px 2px"}
     chosen = {} if value is None else {"value": value}
-    return widgets.Dropdown(
-        description=label, options=options, style=_WHOLE_LABEL, layout=layout, **chosen
-    )
+    return kind(description=label, options=options, style=_WHOLE_LABEL, layout=layout, **chosen)
 
 
 def button(label: str, action: Callable[[], None], width: str = "auto") -> widgets.Button:

@@ -20,7 +20,7 @@ from labkit.sim.cards import WARP
 from labkit.sim.memory import Buffer, Ints
 from labkit.sim.placement import Placement, explained
 from labkit.ui.colours import GREY, PALE, PART_COLOURS, PROGRAM_COLOURS
-from labkit.ui.picture import WIDTH, Picture, Sheet, centred
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred, inches
 
 _WRAP = 32  # a 1-D tensor longer than twice this is folded into rows
 _MOST_CELLS = (256, 512)  # past this, one cell of the picture stands for several elements
@@ -89,7 +89,7 @@ class Flattened:
         down, across = names or (down, across)
         ticks: dict[str, Any] = {"integer": True, "steps": [1, 2, 4, 8], "min_n_ticks": 1}
         axes.xaxis.set_major_locator(MaxNLocator("auto", **ticks))
-        axes.yaxis.set_major_locator(MaxNLocator(4, **ticks))
+        axes.yaxis.set_major_locator(MaxNLocator(min(int(inches(axes)[1] / 0.2) or 1, 4), **ticks))
         axes.set_xlabel(across, labelpad=1)
         if len(self.shape) > 1 or self.folded:
             axes.set_ylabel(down, labelpad=2)
@@ -137,6 +137,7 @@ class Footprint:
         self, accesses: list[Access], by: str = "program", threads: Sequence[Ints] = ()
     ) -> None:
         """To go by warp or thread, it needs the `threads` of each access's lanes."""
+        self.by = by
         self.colours = PART_COLOURS if by == "access" else PROGRAM_COLOURS
         self.flat = flat = Flattened(accesses[0].buffer.shape)
         places = np.concatenate([flat.place(a.indices) for a in accesses], axis=1)
@@ -222,27 +223,32 @@ def touched(
         raise ValueError(f"by={by!r} must be 'program' or 'access', or 'warp' or 'thread'")
     launch = last_launch(run)
     names = arguments or tuple(buffer.name for buffer in launch.buffers)
-    by_thread = _first_threads(launch, names, arch) if by in ("warp", "thread") else None
+    by_thread, by_tma = _makers(launch, names, arch) if by in ("warp", "thread") else (None, set())
     panels = []
     for name, (kind, verb) in itertools.product(names, _VERBS.items()):
-        if accesses := [
-            a for a in launch.select(name, kind) if by_thread is None or a in by_thread
-        ]:
+        every = launch.select(name, kind)
+        if accesses := [a for a in every if by_thread is None or a in by_thread]:
             threads = [by_thread[access] for access in accesses] if by_thread else ()
             panels.append((f"{name}, {verb}", Footprint(accesses, by, threads)))
+        if tiles := [access for access in every if access in by_tma]:
+            panels.append((f"{name}, {verb} by the TMA", Footprint(tiles, "program")))
     programs = math.prod(launch.grid)
     footprints = [footprint for _, footprint in panels]
     boxes, height = _flow(footprints, width) if width >= WIDTH else _pack(footprints, width)
+    by = "program" if by_tma and not by_thread else by
     what = _OWNERS[by]
     remarks = [
         f"Colours, and any numbers, are {what}, not values." if panels else "No memory was touched."
     ]
-    if by_thread is not None:
+    if by_thread:
         remarks.append(
             "Each program numbers its own from 0. If several hold an element, this is the first."
         )
-        if len(by_thread) < sum(len(launch.select(name)) for name in names):
-            remarks.append("Loads that the compiler drops, and the TMA's accesses, have no thread.")
+    if by_tma:
+        remarks.append("No thread touches what the TMA moves, so its tiles are drawn by program.")
+    accessed = sum(len(launch.select(name)) for name in names)
+    if by_thread is not None and len(by_thread) + len(by_tma) < accessed:
+        remarks.append("Loads that the compiler drops have no thread.")
     if any(footprint.flat.folded for footprint in footprints):
         remarks.append("A long vector is folded into lines.")
     if any(footprint.cut for footprint in footprints):
@@ -261,11 +267,17 @@ def touched(
     return sheet.finish(_legend(footprints, by))
 
 
-def _first_threads(launch: Launch, names: Sequence[str], arch: str | None) -> dict[Access, Ints]:
+def _makers(
+    launch: Launch, names: Sequence[str], arch: str | None
+) -> tuple[dict[Access, Ints], set[Access]]:
+    """The accesses that threads make, each with the first thread of every lane, and the TMA's."""
     with explained(launch):
         placement = Placement(launch, arch)
         found = {a: placement.first_threads(a) for name in names for a in launch.select(name)}
-    return {access: threads for access, threads in found.items() if threads is not None}
+        by_tma = {
+            a for a, threads in found.items() if threads is None and placement.instructions(a)
+        }
+    return {access: threads for access, threads in found.items() if threads is not None}, by_tma
 
 
 def _flow(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
@@ -305,7 +317,8 @@ def _pack(footprints: list[Footprint], width: float) -> tuple[list[Box], float]:
 
 
 def _legend(footprints: list[Footprint], by: str) -> dict[str, str | Artist]:
-    seen = {int(p) for each in footprints for p in np.unique(each.last[~each.shared])}
+    named = [footprint for footprint in footprints if footprint.by == by]
+    seen = {int(p) for each in named for p in np.unique(each.last[~each.shared])}
     owners = sorted(seen - {-1})
     legend: dict[str, str | Artist] = {}
     for owner in owners if len(owners) <= 4 else owners[:2]:

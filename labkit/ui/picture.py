@@ -20,8 +20,10 @@ from numpy.typing import ArrayLike
 from labkit.ui.colours import INK
 
 WIDTH = 9.0  # inches
-NARROW = 5.4  # for a picture that has an explorer's time and reason beside it
+NARROW = 5.4  # for a picture that has an explorer's time and counts beside it
+COLUMN = 3.85  # for the figures of that time
 _DPI = 100
+_MOST_SHRUNK = 0.85  # on a page too narrow for that, a picture scrolls
 _LINE = 0.19  # inches per line of small text
 
 Legend = Mapping[str, str | Artist]  # for each label, a colour or a sample of what it names
@@ -47,9 +49,12 @@ class Picture:
     def as_html(self) -> str:
         """An image for a widget, with the title and the notes as its alt text."""
         words = f"{self.title}. {' '.join(self.notes)}".strip().encode(errors="replace").decode()
+        least = int(_MOST_SHRUNK * int.from_bytes(self.png[16:20]))  # those bytes hold its width
         return (
-            f'<img class="labkit-picture" alt="{html.escape(words)}" style="max-width: 100%" '
-            f'src="data:image/png;base64,{self.base64}">'
+            f'<div style="overflow-x: auto; margin: 2px 0">'
+            f'<img class="labkit-picture" alt="{html.escape(words)}" '
+            f'style="display: block; max-width: 100%; min-width: {least}px" '
+            f'src="data:image/png;base64,{self.base64}"></div>'
         )
 
 
@@ -121,6 +126,11 @@ def centred(axes: Axes, x: float, y: float, text: object, size: float = 9, **sty
     axes.text(x, y, str(text), ha="center", va="center", size=size, parse_math=False, **style)
 
 
+def inches(axes: Axes) -> tuple[float, float]:
+    """A panel's width and height."""
+    return axes.bbox.width / _DPI, axes.bbox.height / _DPI
+
+
 def draw_cells(
     axes: Axes, colours: ArrayLike, labels: ArrayLike = (), size: float = 8.5, gap: float = 1
 ) -> None:
@@ -131,8 +141,10 @@ def draw_cells(
     if gap:
         axes.vlines(np.arange(columns + 1) - 0.5, -0.5, rows - 0.5, color="white", lw=gap)
         axes.hlines(np.arange(rows + 1) - 0.5, -0.5, columns - 0.5, color="white", lw=gap)
+    room = 72 * inches(axes)[0] / columns  # in points
     for (row, column), label in np.ndenumerate(np.atleast_2d(labels)):
-        centred(axes, column, row, label, size)
+        digits = len(str(label)) if str(label).isdigit() else 1
+        centred(axes, column, row, label, min(size, 1.1 * room / digits))
     axes.spines[:].set_visible(False)
 
 

@@ -1,5 +1,6 @@
 """One warp's request, drawn over the sectors that it moves."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from labkit.sim.memory import Ints
 from labkit.sim.placement import OFF, Placement, addresses, explained
 from labkit.ui.colours import INK, ORANGE, PALE, SKY
 from labkit.ui.footprint import last_launch
-from labkit.ui.picture import WIDTH, Picture, Sheet, centred
+from labkit.ui.picture import WIDTH, Picture, Sheet, centred, inches
 
 _LINE = 4 * SECTOR  # bytes in a row of the picture: one cache line
 _ROW = 0.26  # inches
@@ -118,13 +119,18 @@ def draw_request(axes: Axes, request: Request, numbers: bool = True, size: float
             box = (left, row - 0.4), SECTOR, 0.8
             axes.add_patch(Rectangle(*box, color=ORANGE if is_moved else PALE, lw=0))
             axes.add_patch(Rectangle(*box, fill=False, ec=INK, lw=0.8, zorder=3, clip_on=False))
+    # A number that has no room to lie level in its box, in points, may have room to stand upright.
+    across, down = 72 * inches(axes)[0] * width / _LINE, 72 * inches(axes)[1] * 0.8 / len(lines)
+    digits = len(str(request.threads.max()))
+    level, upright = min(1.15 * across / digits, size), min(1.5 * down / digits, across, size)
+    fitting, rotation = (level, 0) if level >= 5.5 else (upright, 90)
     for start, thread in zip(request.starts.tolist(), request.threads.tolist(), strict=True):
         row, left = lines.index(start // _LINE), start % _LINE
         axes.add_patch(Rectangle((left, row - 0.4), width, 0.8, fc=SKY, ec="white", lw=0.6))
-        if numbers and (fitting := min(size * width / len(str(thread)) / 1.6, size)) >= 5:
-            centred(axes, left + width / 2, row, thread, fitting)
+        if numbers and fitting >= 5:
+            centred(axes, left + width / 2, row, thread, fitting, rotation=rotation)
     axes.set(xlim=(0, _LINE), ylim=(len(lines) - 0.5, -0.5), xlabel="+ bytes", ylabel="byte")
     axes.set_xticks(range(0, _LINE + 1, SECTOR))
-    rows = range(0, len(lines), 1 if numbers else 4)
+    rows = range(0, len(lines), math.ceil(0.17 * len(lines) / inches(axes)[1]))
     axes.set_yticks(rows, [f"{lines[row] * _LINE:,}" for row in rows])
     axes.spines[:].set_visible(False)

@@ -49,8 +49,8 @@ def test_a_warps_queues_at_shared_bins_are_the_profiles():
     assert turns.tolist() == [4] * line.requests and (turns - 1).sum() == line.bank_conflicts
 
 
-def test_the_tma_has_no_threads_to_draw():
-    assert "have no thread" in ui.touched(simulated("descriptor"), by="warp").notes[0]
+def test_the_tma_has_no_threads_so_its_tiles_are_drawn_by_program():
+    assert "drawn by program" in ui.touched(simulated("descriptor"), by="warp").notes[0]
 
 
 def test_a_request_is_drawn_over_its_sectors():

@@ -1,6 +1,6 @@
 """Chapter 4's own figures: barriers, the holders of an element, and banks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -69,8 +69,11 @@ def _one_add(index_ptr: tl.tensor, BINS: tl.constexpr) -> None:
     bins.add(tl.load(index_ptr + tl.arange(0, 32)))
 
 
-def add_once(index: torch.Tensor) -> None:
+def add_once(index: torch.Tensor | Sequence[int]) -> None:
     """Launch one warp, whose thread `t` adds to the int32 bin `index[t]`."""
+    index = torch.as_tensor(index)
+    if index.is_floating_point():
+        raise TypeError(f"indices must be whole numbers, and not {index.dtype}")
     if index.shape != (WARP,):
         raise ValueError(f"a warp needs {WARP} indices, and not {tuple(index.shape)}")
     _one_add[(1,)](index.int(), _MOST_BINS, num_warps=1)
@@ -81,8 +84,10 @@ def turns(launch: Launch) -> int:
     return int(turns_at(shared_adds(launch)[0])[0, 0])
 
 
-def banks(indices: Mapping[str, torch.Tensor]) -> Picture:
+def banks(indices: Mapping[str, torch.Tensor | Sequence[int]]) -> Picture:
     """For each list of 32 bins, the queues when one warp adds to them."""
+    if not isinstance(indices, Mapping):
+        raise TypeError('give each list of indices a name, as in banks({"mine": [...]})')
     with labkit.simulate() as trace:
         for index in indices.values():
             add_once(index)
