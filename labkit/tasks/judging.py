@@ -37,7 +37,8 @@ _SCHEDULES: tuple[dict[str, Any], ...] = (
 _MAX_STEPS = 50_000  # every trial is small, so a kernel that needs more is stuck
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only
 _FARTHEST = 2**16  # lanes: the longest that `Rng.long` makes an input
-_LONG_TRIAL = {"samples": True, "max_steps": 1_500, "max_lanes": 2**21}  # about half a second
+# A long trial runs whole if it is within these limits, which take about half a second.
+_LONG_STEPS, _LONG_LANES = 1_500, 2**21
 # Memory that answers have used. One that keeps some between calls finds it on each new fake GPU.
 _used: WeakSet[torch.UntypedStorage] = WeakSet()
 
@@ -165,19 +166,17 @@ class CodeTask(Task):
                 layout = arguments[i].shape, arguments[i].stride()
                 arguments[i] = start.new_empty_strided(*layout).copy_(start)
             ours, model = partial(output_of, answer), partial(output_of, self.answer)
-            with _quietly():
+            with quietly():
                 comparison = sim.compare(ours, model, *arguments, names=names, **options)
-                return (
-                    comparison
-                    if comparison.name == "result" and comparison.index is not None
-                    else None
-                )
+            is_of_use = comparison.name == "result" and comparison.index is not None
+            return comparison if is_of_use else None
 
         # A launcher's calls to PyTorch are kept, to tell whose work the result is.
-        more = {"keeps_values": not (trial.grid or trial.is_vast)} | (
-            _LONG_TRIAL if trial.long else {}
-        )
-        with _quietly() as printed:
+        more: dict[str, Any] = {"keeps_values": not (trial.grid or trial.is_vast)}
+        if trial.long:  # a sample of programs that wait for each other shows little, so more run
+            steps = _LONG_STEPS * (4 if self.waits else 1)
+            more |= {"samples": True, "max_steps": steps, "max_lanes": _LONG_LANES}
+        with quietly() as printed:
             trace = sim.run(partial(self._on_gpu, answer, trial), max_record=None, **options | more)
         reused = torch.is_tensor(trace.result) and trace.result.untyped_storage() in _used
         used = {b.tensor.untyped_storage() for launch in trace.launches for b in launch.buffers}
@@ -274,7 +273,7 @@ class KernelTask(CodeTask):
 
 
 @contextmanager
-def _quietly() -> Iterator[io.StringIO]:
+def quietly() -> Iterator[io.StringIO]:
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()) as printed:
         yield printed
 

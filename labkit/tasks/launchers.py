@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ import triton
 
 from labkit import sim
 from labkit.tasks import faults
-from labkit.tasks.judging import CodeTask, parameters
+from labkit.tasks.judging import CodeTask, parameters, quietly
 from labkit.tasks.task import Verdict
 from labkit.tasks.trials import Attempt, Trial
 
 _PACKAGE = Path(__file__).parents[1]
-_LARGEST_BLOCK = 2**15  # lanes: a larger one takes minutes to compile
+_LARGEST_BLOCK = 2**15  # lanes
+_MOST_LAUNCHES = 100
 _ONLY_FILLING = "Your kernel must do the work, and PyTorch may only make and fill tensors."
 
 
@@ -45,20 +46,12 @@ class LauncherTask(CodeTask):
         return answer(*arguments)
 
     def _refusal(self, answer: Any, trial: Trial) -> Verdict | None:
-        """A block that grows with the input is found without compiling it."""
         if not trial.long:
             return None
-        calls = sim.run(lambda: sim.recorded(partial(self._on_gpu, answer, trial))).result
-        for kernel, _, arguments in calls.launches if calls else ():
-            for name in (each.name for each in kernel.params if each.is_constexpr):
-                size = arguments.get(name)
-                if isinstance(size, int) and size > _LARGEST_BLOCK and size.bit_count() == 1:
-                    return Verdict(
-                        "compile",
-                        f"{name} is {size:,}, and no program can hold such a block. Keep it to a "
-                        "few thousand, and cover a long input with more programs or with a loop.",
-                    )
-        return None
+        survey = _Survey(sim.Options(winner=""))
+        with suppress(Exception), quietly(), survey:  # the real run reports any other error
+            self._on_gpu(answer, trial)
+        return survey.refusal
 
     def _fault(self, attempt: Attempt) -> Verdict | None:
         if (fault := _in_result(attempt)) is not None:
@@ -79,6 +72,29 @@ class LauncherTask(CodeTask):
             if attempt.trace.result.numel() and tensor.numel() and tensor.data_ptr() not in read:
                 name = attempt.names[position]
                 yield f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
+
+
+class _Survey(sim.Session):
+    """Runs nothing, and stops at what would take the checker minutes, and a GPU far too long."""
+
+    refusal: Verdict | None = None
+    _launches = 0
+
+    def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+        self._launches += 1
+        if self._launches > _MOST_LAUNCHES:
+            problem = f"It makes over {_MOST_LAUNCHES} launches. Let the grid cover the input."
+            self.refusal = Verdict("rule", problem)
+        for name in (each.name for each in kernel.params if each.is_constexpr):
+            size = arguments.get(name)
+            if isinstance(size, int) and size > _LARGEST_BLOCK and size.bit_count() == 1:
+                self.refusal = Verdict(
+                    "compile",
+                    f"{name} is {size:,}, and no program can hold such a block. Keep it to a few "
+                    "thousand, and cover a long input with more programs or with a loop.",
+                )
+        if self.refusal is not None:
+            raise ValueError(self.refusal.message)
 
 
 def _in_result(attempt: Attempt) -> Verdict | None:

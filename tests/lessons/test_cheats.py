@@ -78,6 +78,11 @@ SHORT_CUTS = cases(
      "grid axis 1"),
     ("take_rows", {"id(0)": "id(2)", "id(1)": "id(0)", "id(2)": "id(1)", "[grid]": "[grid[::-1]]"},
      "grid axis 1"),
+    ("doubled", {"double_rows[grid](x, out,": "for r in range(rows): double_rows[1, grid[1]](x[r], "
+                 "out[r],"}, "over 100 launches"),
+    ("bias_gradient", {"range(Z)": "range(tl.minimum(Z, 16))"}, "should be"),
+    ("tuned_energy", {'triton.cdiv(rows, meta["BLOCK_R"])': "16"}, "should be"),
+    ("sums_to_the_end", {"flags_ptr + ticket - 1,": "flags_ptr + (ticket - 1) % 128,"}, "race"),
     ("outer_sum", {"triton.cdiv(rows, 16)": "min(triton.cdiv(rows, 16), 64)"}, "No program writes"),
     ("sums_to_the_end", {"new_zeros(tiles,": "new_zeros(8,"}, "has shape (8,)"),
     ("sums_to_the_end", {"x.new_zeros(tiles, dtype=torch.int32)":

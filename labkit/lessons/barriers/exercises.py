@@ -385,7 +385,7 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
     waits=True,
 )
 def sums_to_the_end(rng: Rng) -> Trials:
-    for n in (5, 1, 1025, 4096, 65 * 1024 + 5, LONG):
+    for n in (5, 1, 1025, 4096, 20_005, LONG):
         x = rng.values(n)
         x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
         yield Trial(x, result=x.flip(0).cumsum(0).flip(0), long=n > 4096)

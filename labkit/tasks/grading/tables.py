@@ -68,7 +68,8 @@ def _by_reader(everyone: Sequence[Grades]) -> dict[Path, list[Grades]]:
     part, as with `ann_00_start_here.ipynb` and `ann_01_ring_conv1d.ipynb`.
     """
     ours = "|".join(rf"{notebook.stem}(\.new(-\d+)?)?" for notebook in lab.notebooks())
-    chapters, readers = defaultdict(list), defaultdict(list)
+    chapters: dict[Path, list[str]] = defaultdict(list)
+    readers = defaultdict(list)
     for each in everyone:
         chapters[each.notebook.parent] += each.results
     for each in (each for each in everyone if each.results):
