@@ -82,7 +82,7 @@ SHORT_CUTS = cases(
                  "out[r],"}, "over 100 launches"),
     ("bias_gradient", {"range(Z)": "range(tl.minimum(Z, 16))"}, "should be"),
     ("tuned_energy", {'triton.cdiv(rows, meta["BLOCK_R"])': "16"}, "should be"),
-    ("sums_to_the_end", {"flags_ptr + ticket - 1,": "flags_ptr + (ticket - 1) % 128,"}, "race"),
+    ("sums_to_the_end", {"flags_ptr + ticket - 1,": "flags_ptr + (ticket - 1) % 128,"}, "[128]"),
     ("outer_sum", {"triton.cdiv(rows, 16)": "min(triton.cdiv(rows, 16), 64)"}, "No program writes"),
     ("sums_to_the_end", {"new_zeros(tiles,": "new_zeros(8,"}, "has shape (8,)"),
     ("sums_to_the_end", {"x.new_zeros(tiles, dtype=torch.int32)":
