@@ -72,7 +72,7 @@ def test_a_book_is_exported_whole_or_by_case_and_over_no_other_file(capsys, tmp_
     for cases, count in (([], 2), (["mine"], 1)):
         assert cli.main([*command, str(page), *cases]) == 0
         assert page.read_text().count("<img") == count and "my own" in page.read_text()
-    assert f"Wrote 1 entry to {page}" in capsys.readouterr().out
+    assert f"Wrote 1 of 2 entries (those that match “mine”) to {page}" in capsys.readouterr().out
     for bad in (path, tmp_path / "chapter.ipynb", tmp_path / "no" / "page.html"):
         assert cli.main([*command, str(bad)]) == 2
     assert cli.main(["bench", "--export", str(page)]) == 2
