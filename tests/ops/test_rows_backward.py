@@ -5,6 +5,7 @@ import torch
 
 import labkit
 from labkit import gather_rows, reference
+from labkit.ops.rows import sorting
 
 
 def test_the_gradient_of_a_sum_has_stride_zero(device):
@@ -41,6 +42,42 @@ def test_runs_of_any_length_with_padding_and_bad_indices(device, seed, monkeypat
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("count", "length", "dtype"),
+    [(1100, 700, torch.int64), (600, 1, torch.int32), (513, 2**31 - 1, torch.int64)],
+)
+@pytest.mark.sweep
+def test_the_radix_sort_keeps_equal_indices_in_order(device, monkeypatch, count, length, dtype):
+    monkeypatch.setattr(sorting, "_MOST_RANKED", 0)
+    rows = (length * torch.rand(2 * count, dtype=torch.float64) ** 4).to(device, dtype)[::2]
+    rows[::7], rows[5], rows[6] = -3, length, length - 1
+    keys, order = sorting.sorted_keys(rows, length, 2)
+    wanted = rows.masked_fill((rows < 0) | (rows >= length) | (rows == 2), -1).sort(stable=True)
+    assert (keys.tolist(), order.tolist()) == (wanted.values.tolist(), wanted.indices.tolist())
+
+
+@pytest.mark.parametrize("width", [3, 17])
+@pytest.mark.sweep
+def test_a_gradient_that_is_not_finite_stays_in_its_row(device, monkeypatch, width):
+    monkeypatch.setattr(sorting, "_MOST_RANKED", 0)
+    src = torch.zeros(5, width, device=device, requires_grad=True)
+    rows, grad = torch.arange(150, device=device) % 5, torch.ones(150, width, device=device)
+    grad[0], grad[2], grad[149] = torch.nan, torch.inf, -torch.inf
+    gather_rows(src, rows, pad=0).backward(grad)
+    assert src.grad.T.tolist() == [[0, 30, torch.inf, 30, -torch.inf]] * width
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [4097, 300_001, 2**20, 2**20 + 1])
+@pytest.mark.parametrize(("length", "width"), [(3, 33), (50_257, 5), (2**19, 1)])
+def test_each_way_of_sorting_at_its_real_size(count, length, width):
+    src = torch.zeros(length, width, device="cuda", requires_grad=True)
+    rows = (length * torch.rand(count, device="cuda") ** 4).long()
+    grad = torch.randint(-9, 9, (count, width), device="cuda").float()
+    gather_rows(src, rows).backward(grad)
+    assert torch.equal(src.grad, torch.zeros_like(src).index_add_(0, rows, grad))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.sweep
 def test_gradcheck_to_second_order(device, dtype):
@@ -66,7 +103,7 @@ def test_compiles(arch, dtype):
         gather_rows(src, [1, 1]).backward(torch.ones(2, 512, dtype=dtype))
     compiled = trace.launches[-1].compile(arch)
     assert compiled.spills == 0
-    assert "LDG.E.128" in compiled.sass
+    assert compiled.load_width == 16
 
 
 @pytest.mark.gpu
@@ -83,3 +120,10 @@ def test_an_embedding_gives_the_same_bits_each_time_with_no_float32_table(gpu_me
         torch.zeros_like(src).double().index_add_(0, tokens.flatten(), grad.flatten(0, 1).double())
     )
     torch.testing.assert_close(first.double(), exact, rtol=2**-8, atol=1e-3)
+
+
+@pytest.mark.broad
+def test_the_radix_sort_compiles(arch):
+    with labkit.simulate() as trace:
+        sorting.sorted_keys(torch.arange(4097) % 500, 500, None)
+    assert [launch.compile(arch).spills for launch in trace.launches] == [0, 0]

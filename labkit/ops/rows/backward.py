@@ -14,144 +14,133 @@ from torch import Tensor
 from labkit._runtime import indices, layout
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two
 from labkit._runtime.layout import corner, offsets, tile_columns
+from labkit.ops.rows.sorting import sorted_keys
 
 _CHUNKS = 32, 64, 128  # rows. A short one is quicker, and a long one needs less scratch
-_IN_FLIGHT = 16  # rows that are loaded before the first is used
-_MOST_RANKED = 4096  # up to so many indices, comparing all pairs is quicker than PyTorch's sort
-_SKIPPED = tl.constexpr(-1)  # the key of a row that adds to nothing
-_PAST_END = tl.constexpr(-2)
+_WIDE = tl.constexpr(16)  # elements of a row, above which a warp takes one row at a time
+_ENOUGH_WARPS = 2048  # to keep memory busy
 
 
-@triton.jit(do_not_specialize=["count", "length", "pad"])
-def keys_kernel(
-    keys_ptr: tl.tensor, order_ptr: tl.tensor, rows_ptr: tl.tensor,
-    count: tl.tensor, length: tl.tensor, pad: tl.int64, stride: tl.tensor, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["count", "chunk_rows"])
+def sum_runs_kernel(
+    out_ptr: tl.tensor, values_ptr: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
+    edges_ptr: tl.tensor, edge_keys_ptr: tl.tensor,  # the new list
+    count: tl.tensor, chunk_rows: tl.tensor, vectors: tl.tensor,
+    sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, KEY_STRIDE: tl.constexpr,
+    VECTOR: tl.constexpr, WIDE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turn indices into sort keys. Given an `order` to fill, sort them too."""
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    keys, place = _keys(rows_ptr, i, count, length, pad, stride, keys_ptr.dtype.element_ty), i
-    if order_ptr is not None:  # a key's place is the number of keys that come before it
-        earlier = tl.zeros([BLOCK, 512], tl.int32)
-        for start in range(0, count, 512):
-            j = start + tl.arange(0, 512)[None, :]
-            others = _keys(rows_ptr, j, count, length, pad, stride, keys.dtype)
-            first = (others < keys[:, None]) | (others == keys[:, None]) & (j < i[:, None])
-            earlier += (first & (j < count)).to(tl.int32)
-        place = tl.sum(earlier, 1).to(tl.int64)
-        tl.store(order_ptr + place, i, mask=i < count)
-    tl.store(keys_ptr + place, keys, mask=i < count)
+    """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`."""
+    chunk, first_vector = corner(vectors, 1, BLOCK_C // VECTOR)
+    c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C)
+    start = chunk * chunk_rows
+    last = (tl.minimum(count - start, chunk_rows) - 1).to(tl.int32)
+    keys_ptr += start * KEY_STRIDE
+    # The keys of the first and last runs. A list of one chunk has no neighbours, so it has neither.
+    head = tl.load(keys_ptr, mask=count > chunk_rows, other=-1)
+    tail = tl.load(keys_ptr + last * KEY_STRIDE, mask=count > chunk_rows, other=-1)
+    source = values_ptr + offsets(0, c, sizes, strides, VECTOR), strides[0] * VECTOR, in_row
+    columns, width = offsets(0, c, sizes, out_strides, VECTOR), out_strides[0] * VECTOR
+    edge_ptrs = edges_ptr + 2 * chunk * width + columns
+    target = out_ptr + columns, edge_ptrs, width, head, tail
+
+    total = tl.zeros([1, BLOCK_C], edges_ptr.dtype.element_ty)
+    for step in range(0, last + 1, BLOCK_R):
+        if WIDE:  # all threads are on one row, so they can branch past the store together
+            loaded: tl.tuple = ()
+            for j in tl.static_range(BLOCK_R):
+                loaded += (_load(step + j, start, last, keys_ptr, order_ptr, KEY_STRIDE, *source),)
+            for j in tl.static_range(BLOCK_R):
+                key, ends_run, row = loaded[j]
+                total += row.to(total.dtype)
+                if ends_run:
+                    _store(total, key, in_row, *target)
+                    total = tl.zeros_like(total)
+        else:  # a running sum down a tile of rows, which starts again at each new key
+            r = tl.arange(0, BLOCK_R)[:, None]
+            keys, ends, rows = _load(
+                step + r, start, last, keys_ptr, order_ptr, KEY_STRIDE, *source
+            )
+            rows = rows.to(total.dtype) + tl.where(r == 0, total, 0)
+            sums = tl.associative_scan((rows, keys.broadcast_to(rows.shape)), 0, _add_in_run)[0]
+            _store(sums, keys, ends & in_row, *target)
+            total = tl.sum(tl.where((r == BLOCK_R - 1) & ~ends, sums, 0), 0, keep_dims=True)
+
+    tl.store(edge_ptrs + width, 0, mask=(head == tail) & in_row)  # one run has no second sum
+    tl.store(edge_keys_ptr + 2 * chunk, head, mask=first_vector == 0)
+    tl.store(edge_keys_ptr + 2 * chunk + 1, tail, mask=first_vector == 0)
 
 
 @triton.jit
-def _keys(
-    rows_ptr: tl.tensor, i: tl.tensor, count: tl.tensor, length: tl.tensor, pad: tl.tensor,
-    stride: tl.tensor, dtype: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    row = tl.load(rows_ptr + i.to(tl.int64) * stride, mask=i < count, other=_SKIPPED)
-    return tl.where((row >= 0) & (row < length) & (row != pad), row, _SKIPPED).to(dtype)
+def _load(
+    i: tl.tensor, start: tl.tensor, last: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
+    KEY_STRIDE: tl.constexpr, ptrs: tl.tensor, stride: tl.tensor, in_row: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Entry `i` of a chunk: its key, whether it ends a run, and its row.
+
+    Past the end it repeats the last row, which is cheaper than a mask, and ends no run.
+    """
+    at = tl.minimum(i, last)
+    key = tl.load(keys_ptr + at * KEY_STRIDE)
+    ends_run = (key != tl.load(keys_ptr + tl.minimum(i + 1, last) * KEY_STRIDE)) | (i == last)
+    taken = start + at if order_ptr is None else tl.load(order_ptr + (start + at) * KEY_STRIDE)
+    taken = tl.where(key < 0, 0, taken)  # skipped rows need not come from memory
+    # A wide row is read once, so it need not push the sums out of the cache. Narrow ones share.
+    EVICT: tl.constexpr = "evict_first" if ptrs.numel >= _WIDE else ""
+    row = tl.load(ptrs + taken.to(tl.int64) * stride, in_row, 0, eviction_policy=EVICT)
+    return key, ends_run, row
 
 
-@triton.jit(do_not_specialize=["count"])
-def sum_runs_kernel(
-    out_ptr: tl.tensor, values_ptr: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
-    edges_ptr: tl.tensor, edge_keys_ptr: tl.tensor,  # the new list, unless this is one chunk
-    count: tl.tensor, chunk_rows: tl.tensor, vectors: tl.tensor,
-    sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr,
-    IN_FLIGHT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+@triton.jit
+def _store(
+    sums: tl.tensor, key: tl.tensor, mask: tl.tensor, out_ptrs: tl.tensor, edge_ptrs: tl.tensor,
+    width: tl.tensor, head: tl.tensor, tail: tl.tensor,
 ) -> None:  # fmt: skip
-    """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`."""
-    ACC: tl.constexpr = tl.float64 if out_ptr.dtype.element_ty == tl.float64 else tl.float32
-    first_chunk, first_vector = corner(vectors, BLOCK_R, BLOCK_C // VECTOR)
-    c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C)
-    chunk = first_chunk + tl.arange(0, BLOCK_R)[:, None]  # narrow rows: several, side by side
-    start, end = chunk * chunk_rows, tl.minimum((chunk + 1) * chunk_rows, count)
-    live = start < end
-    head = tl.load(keys_ptr + start, mask=live, other=_PAST_END)
-    tail = tl.load(keys_ptr + end - 1, mask=live, other=_PAST_END)
+    on_edge = (key == head) | (key == tail)
+    tl.store(edge_ptrs + tl.where(key == head, 0, width), sums, mask & on_edge)
+    tl.store(out_ptrs + key.to(tl.int64) * width, sums, mask & ~on_edge & (key >= 0))
 
-    total, key = tl.zeros([BLOCK_R, BLOCK_C], ACC), head
-    for step in range(0, tl.minimum(count, chunk_rows), IN_FLIGHT):
-        keys: tl.tuple = (key,)
-        rows: tl.tuple = ()
-        for j in tl.static_range(IN_FLIGHT):
-            i = start + step + j
-            taken = i if order_ptr is None else tl.load(order_ptr + i, mask=i < end, other=0)
-            ptrs = values_ptr + offsets(taken, c, sizes, strides, VECTOR)
-            rows += (tl.load(ptrs, mask=(keys[j] >= 0) & in_row, other=0),)
-            keys += (tl.load(keys_ptr + i + 1, mask=i + 1 < end, other=_PAST_END),)
-        for j in tl.static_range(IN_FLIGHT):
-            total += rows[j].to(ACC)
-            ends_run = keys[j] != keys[j + 1]
-            whole = ends_run & (keys[j] >= 0)
-            if edges_ptr is not None:
-                on_edge = (keys[j] == head) | (keys[j] == tail)
-                edge = offsets(2 * chunk + (keys[j] != head), c, sizes, out_strides, VECTOR)
-                tl.store(edges_ptr + edge, total, mask=whole & on_edge & in_row)
-                whole &= ~on_edge
-            to = offsets(keys[j].to(tl.int64), c, sizes, out_strides, VECTOR)
-            tl.store(out_ptr + to, total, mask=whole & in_row)
-            total = tl.where(ends_run, 0, total)
-        key = keys[IN_FLIGHT]
 
-    if edges_ptr is not None:  # a chunk of one run has zeros for its second sum
-        second = offsets(2 * chunk + 1, c, sizes, out_strides, VECTOR)
-        tl.store(edges_ptr + second, total, mask=live & (head == tail) & in_row)
-        tl.store(edge_keys_ptr + 2 * chunk, head, mask=live & (first_vector == 0))
-        tl.store(edge_keys_ptr + 2 * chunk + 1, tail, mask=live & (first_vector == 0))
+@triton.jit
+def _add_in_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) -> tl.tuple:
+    return tl.where(a_key == b_key, a + b, b), b_key
 
 
 @planned
-def _keys_plan(rows: Tensor, length: int, pad: int | None) -> Plan:
-    block = 8 if len(rows) <= _MOST_RANKED else 1024
-    return Plan(
-        keys_kernel,
-        cdiv(len(rows), block),
-        count=len(rows),
-        length=length,
-        pad=-1 if pad is None else pad,
-        stride=rows.stride(0),
-        BLOCK=block,
-    )
-
-
-def _chunk_rows(values: Tensor, table: Tensor) -> int:
-    """The shortest chunk whose two sums take an eighth of the table's memory, or a megabyte."""
-    sums = 2 * values.numel() * max(values.itemsize, 4)  # bytes, if each row were a chunk
-    room = max(table.nbytes // 8, 2**20)
-    return next((rows for rows in _CHUNKS if sums // rows <= room), _CHUNKS[-1])
-
-
-@planned
-def _sum_plan(values: Tensor, chunk_rows: int) -> Plan:
+def _plan(values: Tensor, keys: Tensor, table_bytes: int, first: bool) -> Plan:
+    # The shortest chunk whose two sums take an eighth of the table's memory, or a megabyte.
+    sums, room = 2 * values.numel() * max(values.itemsize, 4), max(table_bytes // 8, 2**20)
+    chunk_rows = next((rows for rows in _CHUNKS if sums // rows <= room), _CHUNKS[-1])
+    width = values[0].numel()
+    if wide := first and width > _WIDE.value:
+        block_c = min(power_of_two(width), 32 * max(16 // values.itemsize, 4))
+        chunks = cdiv(len(values), chunk_rows)
+        while chunk_rows > 32 and block_c > 64 and chunks * cdiv(width, block_c) < _ENOUGH_WARPS:
+            block_c //= 2
+        block_r, per_thread = 8, block_c // 32
+    else:  # the later lists are short, and tall tiles finish them in the fewest launches
+        block_c = min(power_of_two(width), _WIDE.value if first else 4)
+        per_thread = min(block_c, 4)
+        block_r = 128 * per_thread // block_c
     out_strides = layout.contiguous_strides(values.shape)
-    row = layout.row_layout(values.shape[1:], out_strides, values.stride(), values.itemsize)
-    tile = 32 * max(row.vector, 4)  # one warp
-    block_c = min(power_of_two(row.width), tile)
-    block_r = min(tile // block_c, 32)
+    itemsize = max(values.itemsize, 16 // per_thread)  # a vector is at most a thread's share
+    row = layout.row_layout(values.shape[1:], out_strides, values.stride(), itemsize)
+    chunk_rows = max(chunk_rows, block_r)
     return Plan(
         sum_runs_kernel,
-        cdiv(len(values), chunk_rows * block_r) * cdiv(row.width, block_c),
+        cdiv(len(values), chunk_rows) * cdiv(width, block_c),
         count=len(values),
         chunk_rows=chunk_rows,
-        vectors=row.width // row.vector,
+        vectors=width // row.vector,
         sizes=row.sizes,
         out_strides=row.dst_strides,
         strides=row.src_strides,
+        KEY_STRIDE=keys.stride(0),
         VECTOR=row.vector,
-        IN_FLIGHT=_IN_FLIGHT,
+        WIDE=wide,
         BLOCK_R=block_r,
         BLOCK_C=block_c,
         num_warps=1,
     )
-
-
-def _sorted(rows: Tensor, length: int, pad: int | None) -> tuple[Tensor, Tensor]:
-    """The keys in order, and where each came from. A narrower key takes fewer passes to sort."""
-    dtype = torch.int16 if length < 2**15 else torch.int32 if length < 2**31 else torch.int64
-    keys = rows.new_empty(len(rows), dtype=dtype)
-    order = rows.new_empty(len(rows), dtype=torch.int64) if len(rows) <= _MOST_RANKED else None
-    _keys_plan(rows, length, pad)(keys, order, rows)
-    return keys.sort(stable=True) if order is None else (keys, order)
 
 
 def empty_table(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor:
@@ -167,13 +156,14 @@ def sum_rows(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor
     if not values.numel() or not length:
         return table
     order: Tensor | None
-    keys, order = _sorted(indices.flat_on(grad.device, rows), length, pad)
+    keys, order = sorted_keys(indices.flat_on(grad.device, rows), length, pad)
     wide = torch.promote_types(values.dtype, torch.float32)
-    while len(values) > (chunk_rows := _chunk_rows(values, table)):
-        chunks = cdiv(len(values), chunk_rows)
+    while True:
+        plan = _plan(values, keys, table.nbytes, order is not None)
+        chunks = cdiv(len(values), plan.arguments["chunk_rows"])
         edges = values.new_empty((2 * chunks, *values.shape[1:]), dtype=wide)
         edge_keys = keys.new_empty(2 * chunks)
-        _sum_plan(values, chunk_rows)(out, values, keys, order, edges, edge_keys)
+        plan(out, values, keys, order, edges, edge_keys)
+        if chunks == 1:
+            return table
         values, keys, order = edges, edge_keys, None
-    _sum_plan(values, chunk_rows)(out, values, keys, order, None, None)
-    return table
