@@ -8,8 +8,10 @@ import triton.language as tl
 
 from labkit._runtime import alarms
 from labkit._runtime.launch import Plan, cdiv, planned, zeroed_scratch
+from labkit._runtime.layout import corner
 
 _MOST_PAIRED = 4096  # up to so many destinations, comparing every pair is quickest
+_OTHERS = 128  # rows with which one program compares its own
 _CELLS_PER_ROW = 8  # of the hash table, which then seldom has two rows for one cell
 _MOST_CAPTURED = 2**28  # bytes
 _captured: dict[tuple[torch.dtype, bytes], torch.Tensor] = {}
@@ -54,10 +56,15 @@ def validate_kernel(
     flag_ptr: tl.tensor, host_flag_ptr: tl.tensor, src_rows_ptr: tl.tensor, dst_rows_ptr: tl.tensor,
     seen_ptr: tl.tensor,  # `cells` zeros, in which to note destinations
     count: tl.tensor, src_len: tl.tensor, dst_len: tl.tensor, index_strides: tl.tuple,
-    cells: tl.tensor, pad: tl.int64, padded: tl.tensor, METHOD: tl.constexpr, BLOCK: tl.constexpr,
+    cells: tl.tensor, pad: tl.int64, padded: tl.tensor,
+    METHOD: tl.constexpr, BLOCK: tl.constexpr, OTHERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Set both error flags if an index is out of range, or `METHOD` finds a destination twice."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
+    if METHOD == "pairs":  # a program compares its block with OTHERS rows, from `start` on
+        first, start = corner(count, BLOCK, OTHERS)
+        if start >= first + BLOCK:
+            return
     i = first + tl.arange(0, BLOCK)
     src, reads = _load(src_rows_ptr, i, index_strides[1], count, pad, padded)
     bad = reads & ((src < 0) | (src >= src_len))
@@ -67,13 +74,13 @@ def validate_kernel(
         bad |= writes & ~inside
         copied = reads & writes & inside
         if METHOD == "pairs":
-            equals = tl.zeros([BLOCK, 512], tl.int32)  # each is equal to itself, too
-            for start in range(0, first + BLOCK, 512):
-                j = start + tl.arange(0, 512)[None, :]
-                also_reads = _load(src_rows_ptr, j, index_strides[1], count, pad, padded)[1]
-                other = _load(dst_rows_ptr, j, index_strides[0], count, pad, padded)[0]
-                equals += (tl.where(also_reads, other, -1) == dst[:, None]).to(tl.int32)
-            bad |= copied & (tl.sum(equals, 1) > 1)
+            j = start + tl.arange(0, OTHERS)
+            also_reads = _load(src_rows_ptr, j, index_strides[1], count, pad, padded)[1]
+            others = _load(dst_rows_ptr, j, index_strides[0], count, pad, padded)[0]
+            others = tl.where(also_reads, others, -1).to(tl.int32)
+            equals = tl.sum((others[:, None] == dst.to(tl.int32)[None, :]).to(tl.int32), 0)
+            itself = (i >= start) & (i < start + OTHERS)
+            bad |= copied & (equals > itself.to(tl.int32))
         elif METHOD == "bitmap":
             bit = 1 << (dst & 63)
             seen = tl.atomic_or(seen_ptr + (dst >> 6), bit, mask=copied, sem="relaxed")
@@ -133,15 +140,15 @@ def _plan(
     count, words = len(src_rows), cdiv(dst_len, 64)
     if dst_rows is None:
         method, cells, block, warps = None, 0, 1024, 4
-    elif count <= _MOST_PAIRED:
-        method, cells, block, warps = "pairs", 0, 8, 8
+    elif count <= _MOST_PAIRED and dst_len < 2**31:
+        method, cells, block, warps = "pairs", 0, 64, 4
     elif words <= _CELLS_PER_ROW * count:
         method, cells, block, warps = "bitmap", words, 256, 4
     else:
         method, cells, block, warps = "hash", _CELLS_PER_ROW * count, 64, 1
     return Plan(
         validate_kernel,
-        cdiv(count, block),
+        cdiv(count, block) * (cdiv(count, _OTHERS) if method == "pairs" else 1),
         count=count,
         src_len=src_len,
         dst_len=dst_len,
@@ -150,6 +157,7 @@ def _plan(
         **padding(pad),
         METHOD=method,
         BLOCK=block,
+        OTHERS=_OTHERS,
         num_warps=warps,
     )
 

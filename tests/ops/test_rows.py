@@ -411,3 +411,9 @@ class TestOnTheGpu:
             """
         )
         assert "device-side assert" in error.stderr
+
+
+def test_many_tiny_rows_are_read_before_any_is_written(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.rows._MANY_ROWS", 3)
+    dst, src = torch.zeros(5, device=device), torch.arange(7.0, device=device)
+    assert copy_rows(dst, [4, 0, 1, 2], src, [6, 5, -1, 1], pad=-1).tolist() == [5, 0, 1, 0, 6]

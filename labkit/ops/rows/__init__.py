@@ -20,6 +20,8 @@ _LARGEST_TILE = 2**16
 _LONG_ROW = 256  # elements
 _LONG_GATHER = 2**22  # bytes, from which a launch to validate is quicker than waiting for the end
 _FEW_INDICES = 2**22  # unless there are more than so many, to read twice
+_MANY_ROWS = 2**21
+_PARTLY_CACHED = 2**27  # bytes of a table, of which the L2 cache can hold a good part
 _BAD_INDEX = "a row index is out of range, or is repeated"
 
 
@@ -39,7 +41,7 @@ def rows_kernel(
     live = i < count
 
     # One index per row. A bad one is masked off, so it can never reach outside a tensor.
-    src_row = tl.load(src_rows_ptr + i * index_strides[1], mask=live, other=-1).to(tl.int64)
+    src_row = _index(src_rows_ptr + i * index_strides[1], live)
     wanted = is_used(src_row, live, pad, padded)
     read = wanted & (src_row >= 0) & (src_row < src_len)
     if STAGED:  # `src` holds the rows already gathered, in order
@@ -49,7 +51,7 @@ def rows_kernel(
         if flag_ptr is not None:
             tl.store(flag_ptr + 0 * i, 1, mask=wanted & ~read & (first_vector == 0))
     else:
-        dst_row = tl.load(dst_rows_ptr + i * index_strides[0], mask=live, other=-1).to(tl.int64)
+        dst_row = _index(dst_rows_ptr + i * index_strides[0], live)
         write = is_used(dst_row, read, pad, padded) & (dst_row >= 0) & (dst_row < dst_len)
         if flag_ptr is not None:
             write &= tl.load(flag_ptr) == 0
@@ -61,6 +63,12 @@ def rows_kernel(
     src_ptrs = src_ptr + offsets(src_row, c, sizes, src_strides, VECTOR)
     dst_ptrs = dst_ptr + offsets(dst_row, c, sizes, dst_strides, VECTOR)
     tl.store(dst_ptrs, tl.load(src_ptrs, mask=read & in_row, other=0), mask=write & in_row)
+
+
+@triton.jit
+def _index(ptrs: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Narrow rows' indices outweigh their table, and must not push it out of the cache."""
+    return tl.load(ptrs, mask=live, other=-1, eviction_policy="evict_first").to(tl.int64)
 
 
 class Config(NamedTuple):
@@ -248,6 +256,8 @@ def _copy(
     if dst.dtype in checks.INDEX_DTYPES:  # the indices might be among the rows written
         targets, sources = (i.clone() if layout.overlap(dst, i) else i for i in (targets, sources))
     staged = layout.overlap(dst, src) and not _writes_no_row_read(dst, dst_rows, src, src_rows, pad)
+    # Tiny rows are best all read and then all written, so each table has the cache to itself.
+    staged |= len(sources) >= _MANY_ROWS and src[:1].nbytes <= 8 and dst.nbytes <= _PARTLY_CACHED
     plan = _plan(dst, src, targets, sources, pad, staged, config)
     on_host = partial(check_rows, dst_rows, dst_len, src_rows, src_len, pad)
     on_gpu = src.is_cuda and (dst_rows.is_cuda or src_rows.is_cuda)
