@@ -291,3 +291,11 @@ class TestOnTheGpu:
         x.normal_()
         graph.replay()
         assert torch.equal(dst, x.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16])
+@pytest.mark.parametrize("shape", [(66, 36), (40, 6), (17001, 5), (4099, 33)])
+def test_narrow_elements_in_small_vectors_and_in_strips(device, monkeypatch, shape, dtype):
+    monkeypatch.setattr("labkit.ops.tiles._LONG", 4096)
+    x = torch.randint(100, shape, device=device, dtype=dtype)
+    assert torch.equal(transpose(x), x.T)

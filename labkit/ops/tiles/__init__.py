@@ -21,6 +21,8 @@ from labkit.ops.tiles import descriptors
 
 ADDRESSINGS = ("auto", "pointers", "block_ptr", "descriptor")
 _LARGEST_TILE = 2**16  # bytes: a tile may have to pass through shared memory
+_LONG = 2**16  # columns, whose sectors the L2 cache cannot keep from one row of tiles to the next
+_STRIP = 2**14  # columns that it can
 
 
 @triton.jit
@@ -28,8 +30,18 @@ def pointers_kernel(
     dst_ptr: tl.tensor, src_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     dst_strides: tl.tuple, src_strides: tl.tuple, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     OFFSET: tl.constexpr = tl.int64,  # within a tile. Small elements cannot afford 64 bits
+    VECTOR_M: tl.constexpr = 1, VECTOR_N: tl.constexpr = 1,  # down `src`, and along `dst`
+    STRIP: tl.constexpr = None,  # columns that are finished, top to bottom, before the next start
 ) -> None:  # fmt: skip
-    m, n = corner(N, BLOCK_M, BLOCK_N)
+    # Triton notices only multiples of 16. Rounding shows it smaller ones, for wider accesses.
+    M, N = M // VECTOR_M * VECTOR_M, N // VECTOR_N * VECTOR_N
+    src_strides = src_strides[0], src_strides[1] // VECTOR_M * VECTOR_M
+    dst_strides = dst_strides[0] // VECTOR_N * VECTOR_N, dst_strides[1]
+    m, n = corner(N if STRIP is None else STRIP, BLOCK_M, BLOCK_N)
+    if STRIP is not None:  # to `corner`, the strips lie one below the other
+        down = tl.cdiv(M, BLOCK_M)
+        strip = ((m // BLOCK_M).to(tl.int32) // down).to(tl.int64)
+        m, n = m - strip * down * BLOCK_M, n + strip * STRIP
     src_ptr += m * src_strides[0] + n * src_strides[1]
     dst_ptr += m * dst_strides[0] + n * dst_strides[1]
     i, j = tl.arange(0, BLOCK_M)[:, None].to(OFFSET), tl.arange(0, BLOCK_N)[None, :].to(OFFSET)
@@ -82,7 +94,13 @@ def _choose(
         tile = min(32768 // itemsize, 8192 if tma else 16384)
         wide, per_warp = 128, tile // 8
     else:  # rows that start within sectors: a store that part-fills one costs more than a load
-        tile, wide, per_warp = 4096, 128, 1024 if itemsize == 1 else 512
+        tile, wide, per_warp = (8192, 256, 1024) if itemsize <= 2 else (4096, 128, 512)
+        if shape[0] % 16 == 0 and shape[1] % 4:  # wide loads leave each thread many narrow stores
+            per_warp = 512
+        if itemsize == 1 and given == Config() and shape[1] > _LONG:
+            rows = min(rows, tile // wide)
+            while -shape[0] % rows > shape[0] // 4:  # a masked byte costs as much as any other
+                rows //= 2
     # A descriptor's tile spans 16 bytes along each contiguous axis. One side is widened to that
     # before the other is worked out from it.
     least_n = descriptors.ALIGNMENT // itemsize if tma else 1
@@ -105,7 +123,11 @@ def _plan(dst: Tensor, src: Tensor, addressing: str, config: Config) -> Plan:
     turned, tma = layout.by_columns(src.shape, src.stride()), addressing == "descriptor"
     whole = tma or all(n % 16 == 0 for n in (rows, columns, dst.stride(0), src.stride(1)))
     block_m, block_n, warps = _choose(dst.shape, itemsize, turned, whole, tma, config)
-    programs = cdiv(rows, block_m) * cdiv(columns, block_n)
+    pointers = addressing in ("auto", "pointers")
+    # Tiles one above the other share sectors of `src`, so they must not run too far apart in time.
+    in_strips = pointers and turned and not whole and rows > block_m and columns > _LONG
+    covered = cdiv(columns, _STRIP) * _STRIP if in_strips else columns
+    programs = cdiv(rows, block_m) * cdiv(covered, block_n)
     common: dict[str, Any] = {
         "N": columns,
         "BLOCK_M": block_m,
@@ -123,8 +145,12 @@ def _plan(dst: Tensor, src: Tensor, addressing: str, config: Config) -> Plan:
         return Plan(block_ptr_kernel, programs, layout.as_words(itemsize), **common)
     span = max(block_m * t.stride(0) + block_n * t.stride(1) for t in (dst, src))
     # Wide elements in odd rows measure faster with 64 bits, which leave room for fewer programs.
-    offset = tl.int32 if (whole or itemsize <= 2) and span < 2**31 else tl.int64
-    return Plan(pointers_kernel, programs, layout.as_words(itemsize), OFFSET=offset, **common)
+    common["OFFSET"] = tl.int32 if (whole or itemsize <= 2) and span < 2**31 else tl.int64
+    if turned and not whole and itemsize <= 2:  # wide loads pay only where the stores are wide too
+        common["VECTOR_N"] = stored = layout.widest_vector(itemsize, columns, dst.stride(0))
+        common["VECTOR_M"] = min(layout.widest_vector(itemsize, rows, src.stride(1)), stored)
+    strip = _STRIP if in_strips else None
+    return Plan(pointers_kernel, programs, layout.as_words(itemsize), STRIP=strip, **common)
 
 
 def _launches(
