@@ -19,6 +19,7 @@ from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for,
 from labkit._runtime.repeat import repeatable
 from labkit._runtime.rounding import accumulator
 from labkit.language import _spin
+from labkit.ops.tiles import transpose
 
 
 @triton.jit
@@ -27,7 +28,8 @@ def cumsum_kernel(
     rows: tl.tensor, length: tl.tensor, tiles: tl.tensor, slots: tl.tensor,  # the last two per row
     sizes: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,  # along a row, then between rows
     CARRY: tl.constexpr, REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
-    VECTOR: tl.constexpr, ALIKE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr, RAGGED: tl.constexpr, ALIKE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     before = tl.zeros([BLOCK_R, 1], CARRY)
     if LEVELS:
@@ -39,10 +41,12 @@ def cumsum_kernel(
         row, first, count = tl.program_id(0), 0, tiles
     r = row.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     c = tl.arange(0, BLOCK)[None, :]
+    if REVERSE and VECTOR > 1:  # take the tile's vectors from its end
+        c = tl.max_contiguous(tl.multiple_of(c ^ (BLOCK - VECTOR), (1, VECTOR)), (1, VECTOR))
     out_row = layout.offsets(0, r, sizes, out_strides, 1)
     x_row = layout.offsets(0, r, sizes, x_strides, 1)
-    # A row may start within a vector. Its tiles then start that much `early`, so they are aligned.
-    early = (out_row % VECTOR).to(tl.int32)
+    # A RAGGED row may start within a vector. Its tiles start that much `early`, to be aligned.
+    early = (out_row % VECTOR if RAGGED else 0 * r).to(tl.int32)
     out_row = out_row // VECTOR * VECTOR
     x_row = out_row if ALIKE else x_row - early.to(tl.int64) * x_strides[0]
 
@@ -53,13 +57,15 @@ def cumsum_kernel(
         out_ptrs = out_ptr + out_row + (start + c)
         left = tl.minimum(length - start, BLOCK).to(tl.int32)
         # With no mask, the loads stay wide whatever the length is.
-        if LEVELS and left == BLOCK and (VECTOR == 1 or start > 0):
-            _scan(out_ptrs, x_ptrs, (), before, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP)
+        place = scratch_ptr, tile, tiles
+        if LEVELS and left == BLOCK and (not RAGGED or start > 0):
+            _scan(out_ptrs, x_ptrs, (), before, place, REVERSE, VECTOR, LEVELS, GROUP)
         else:
-            masks = _masks(r < rows, c, tl.where(start > 0, 0, early), left + early, VECTOR)
-            before = _scan(
-                out_ptrs, x_ptrs, masks, before, scratch_ptr, tile, tiles, REVERSE, LEVELS, GROUP
-            )
+            if RAGGED:
+                masks = _masks(r < rows, c, tl.where(start > 0, 0, early), left + early, VECTOR)
+            else:
+                masks = ((r < rows) & (c < left // VECTOR * VECTOR),)
+            before = _scan(out_ptrs, x_ptrs, masks, before, place, REVERSE, VECTOR, LEVELS, GROUP)
 
 
 @triton.jit
@@ -67,18 +73,15 @@ def _masks(
     live: tl.tensor, c: tl.tensor, low: tl.tensor, high: tl.tensor, VECTOR: tl.constexpr
 ) -> tl.tuple:
     """Columns `low` to `high`: the whole vectors, which one instruction can move, and the rest."""
-    if VECTOR == 1:
-        return (live & (c < high),)
-    else:
-        whole = live & (c // VECTOR >= tl.cdiv(low, VECTOR)) & (c // VECTOR < high // VECTOR)
-        return whole, live & (c >= low) & (c < high) & ~whole
+    vector = tl.max_constancy(c // VECTOR, (1, VECTOR))
+    whole = live & (vector >= tl.cdiv(low, VECTOR)) & (vector < high // VECTOR)
+    return whole, live & (c >= low) & (c < high) & ~whole
 
 
 @triton.jit
 def _scan(
-    out_ptrs: tl.tensor, x_ptrs: tl.tensor, masks: tl.tuple, before: tl.tensor,
-    slots_ptr: tl.tensor, tile: tl.tensor, tiles: tl.tensor,
-    REVERSE: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
+    out_ptrs: tl.tensor, x_ptrs: tl.tensor, masks: tl.tuple, before: tl.tensor, place: tl.tuple,
+    REVERSE: tl.constexpr, VECTOR: tl.constexpr, LEVELS: tl.constexpr, GROUP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Scan one tile, on top of the sums `before` it. Returns the sums after it."""
     x = tl.load(x_ptrs) if len(masks) == 0 else tl.load(x_ptrs, masks[0], other=0)
@@ -87,12 +90,21 @@ def _scan(
     OUT: tl.constexpr = out_ptrs.dtype.element_ty
     x = x.to(OUT if OUT.primitive_bitwidth == 64 else tl.float32)
     if LEVELS:
-        before += look_back(slots_ptr, tl.sum(x), tile, tiles, LEVELS, GROUP)
-    sums = before.to(x.dtype) + tl.cumsum(x, 1, REVERSE)
+        before += look_back(place[0], tl.sum(x), place[1], place[2], LEVELS, GROUP)
+    if REVERSE and VECTOR > 1:  # Triton's own reverse would move every element between threads
+        sums = before.to(x.dtype) + _flip(tl.cumsum(_flip(x, VECTOR), 1), VECTOR)
+    else:
+        sums = before.to(x.dtype) + tl.cumsum(x, 1, REVERSE)
     tl.store(out_ptrs, sums, None if len(masks) == 0 else masks[0])
     if len(masks) == 2:
         tl.store(out_ptrs, sums, masks[1])
     return before + tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
+def _flip(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Reverse each vector. One thread holds all of it, so this only renames registers."""
+    return tl.flip(x.reshape(x.shape[0], x.shape[1] // VECTOR, VECTOR), 2).reshape(x.shape)
 
 
 @triton.jit
@@ -151,8 +163,35 @@ class Config(NamedTuple):
     num_warps: int | None = None
 
 
-_LONG_ROW = 64
 _LIMITS = Config(BLOCK=16384, num_warps=32)
+_SHORT_ROW = 32  # elements, up to which the ragged ends of a row would be most of it
+_MANY_ROWS = 2048  # enough to fill a GPU with a program for each
+_LARGE = 2**22  # elements, which the L2 cache may not hold
+
+
+def _choose(
+    rows: int, reach: int, size: int, vector: int, ragged: bool, turned: bool, given: Config
+) -> tuple[int, int, int, bool]:
+    """BLOCK_R, BLOCK, num_warps, and whether one program walks all the tiles of its rows.
+
+    The rules are drawn from sweeps. `size` is the bytes of a sum in the result.
+    """
+    whole = power_of_two(reach)
+    most = (4096 if ragged else 8192) // (1 if size == 4 else 2)
+    block, block_r, warps, walks = given.BLOCK or min(whole, most), 1, 2 if size == 2 else 4, False
+    many = given == Config() and rows >= _MANY_ROWS
+    if turned and rows >= 1024:  # a transposed matrix loads well only in tiles of many rows
+        block = min(given.BLOCK or 128, whole, 1024)
+        block_r, warps, walks = max(2048 // block, 16), 4 if size == 8 else 2, True
+    elif many and size < 8 and reach > (most if size == 4 else 512):
+        # Walking spares the look back, and short tiles hang less over the end of a row.
+        block = 2048 if size == 4 else 512 if rows >= 4 * _MANY_ROWS else 1024
+        warps, walks = block // 512, True
+    elif block >= reach:  # a scan is cheapest where a row stays in one warp
+        tile, per_warp = (1024, 256) if vector > 1 else (512, 512)
+        block_r = min(power_of_two(rows), max(tile // block, 1))
+        warps = warps_for(block_r * block, per_warp if block <= tile else 512)
+    return block_r, block, given.num_warps or warps, walks
 
 
 @planned
@@ -160,22 +199,20 @@ def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
     """A launch, and the words of scratch that it needs."""
     shape, x_strides = x.shape or (1,), x.stride() or (1,)
     out_strides = layout.contiguous_strides(shape)
-    words = 1 if x.is_floating_point() and x.itemsize < 8 else 2  # of 32 bits, in one sum
     rows, length = math.prod(shape[:-1]), shape[-1]
     # To `row_layout`, the scanned axis is the one that is indexed, and the others are flattened.
-    turned = [(strides[-1], *strides[:-1]) for strides in (out_strides, x_strides)]
-    between = layout.row_layout(shape[:-1], turned[0], turned[1], itemsize=16)
+    first = [(strides[-1], *strides[:-1]) for strides in (out_strides, x_strides)]
+    between = layout.row_layout(shape[:-1], first[0], first[1], itemsize=16)
     size = x.itemsize if x.is_floating_point() else 8  # in `out`
-    odd = rows > 1 and length % 16 and length >= _LONG_ROW and x_strides[-1] == 1
-    vector = 16 // size if odd else 1
-    reach = length + vector - math.gcd(length, vector)
-    block = config.BLOCK or min(power_of_two(reach), (4096 if odd else 8192) // words)
-    block_r = min(power_of_two(rows), max(2048 // block, 1)) if block >= reach else 1
-    # A transposed matrix loads well only in tiles of many rows, which one program walks.
-    if walks := x_strides[-1] > 1 and between.src_strides[-1] == 1 and rows >= 1024:
-        block_r, block = 16, min(config.BLOCK or 256, power_of_two(length), 1024)
-    tiles = cdiv(reach, block)
-    warps = config.num_warps or (4 if tiles > 1 else warps_for(block_r * block, 512))
+    widest = min(16 // size, config.BLOCK or 16)
+    vector = math.gcd(widest, length)
+    reach = length + widest - vector  # that of a row that starts as late as it can in a vector
+    ragged = vector < widest and rows > 1 and length > _SHORT_ROW and x_strides[-1] == 1
+    ragged &= length > 256 or power_of_two(reach) == power_of_two(length)
+    vector, reach = (widest, reach) if ragged else (vector, length)
+    turned = x_strides[-1] > 1 and between.src_strides[-1] == 1
+    block_r, block, warps, walks = _choose(rows, reach, size, vector, ragged, turned, config)
+    tiles, words = cdiv(reach, block), 2 if size == 8 else 1  # of 32 bits, in one sum
     counts = [1 if walks else tiles]
     while counts[-1] > 1:
         counts.append(cdiv(counts[-1], 32 * warps))
@@ -195,6 +232,7 @@ def _plan(x: Tensor, reverse: bool, config: Config) -> tuple[Plan, int]:
         LEVELS=levels,
         GROUP=32 * warps,
         VECTOR=vector,
+        RAGGED=ragged,
         ALIKE=x.is_contiguous(),
         BLOCK_R=block_r,
         BLOCK=block,
@@ -235,6 +273,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _cumsum(x: Tensor, reverse: bool, config: Config) -> Tensor:
     if not x.numel():
         return _empty_sums(x)
+    # The rows of a transposed matrix share their sectors, and too few of them cannot be walked.
+    few = x.ndim == 2 and 1 < len(x) < 2 * _MANY_ROWS and x.numel() >= _LARGE
+    if few and layout.by_columns(x.shape, x.stride()):
+        x = transpose(x.detach().T)
     plan, scratch = _plan(x, reverse, config)
     out = _empty_sums(x)
     plan(out, x, zeroed_scratch(x, scratch))

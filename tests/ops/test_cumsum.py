@@ -172,3 +172,19 @@ class TestOnTheGpu:
             replayed.zero_()
             graph.replay()
             assert torch.equal(replayed, first) and torch.equal(cumsum(x), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("length", [6, 24, 33, 59, 1030, 4099])
+def test_each_way_of_loading_a_row_forward_and_backward(device, monkeypatch, length, dtype):
+    monkeypatch.setattr("labkit.ops.cumsum._MANY_ROWS", 3)  # so that the long rows are walked
+    x = torch.randint(-1, 2, (3, length), device=device, dtype=dtype, requires_grad=True)
+    check(x.detach())
+    cumsum(x).backward(x.detach())
+    assert torch.equal(x.grad, reference.cumsum(x.detach().flip(1)).flip(1))
+
+
+def test_a_few_long_transposed_rows_are_turned_first(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.cumsum._LARGE", 0)
+    for x in (whole(70, 3, device=device).T, whole(70, 6, device=device).float()[:, :3].T):
+        check(x)
