@@ -18,9 +18,11 @@ from labkit._runtime.rounding import accumulator
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
+_THIN = 32  # rows
 _PER_WARP = 512  # elements of a tile, until it has four warps
 _ENOUGH_WARPS = 4096  # to fill a GPU
 _MOST_SHARES = 4096  # programs that add to one sum, by atomics that take turns
+_FEW_SHARES = 32  # up to which those sums can be float32
 _SCRATCH_CELLS = 2**21
 _DEEP = 32  # bytes of a batch for each element of its sum, from which that sum is cheap to store
 _FOLDERS = 2048  # programs that keep memory busy. More would only write more partial sums
@@ -101,16 +103,25 @@ class Config(NamedTuple):
 _LIMITS = Config(BLOCK_M=64, BLOCK_N=4096, TILES=2**20, num_warps=32)
 
 
+def _is_thin(rows: int, columns: int, given: Config) -> bool:
+    """Whether to lay tiles along a matrix of a few long rows. Square ones would hang over it."""
+    return rows <= _THIN and columns >= 4 * rows and not (given.BLOCK_M or given.BLOCK_N)
+
+
 def _choose(
-    count: int, rows: int, columns: int, itemsize: int, given: Config
+    batch: int, heads: int, rows: int, columns: int, itemsize: int, given: Config
 ) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n = given.BLOCK_M, given.BLOCK_N
+    if _is_thin(rows, columns, given):  # one warp. A single row of a tile needs no rotating
+        block_m = 1 if rows <= 5 else min(power_of_two(rows), 16)
+        return block_m, min(512 // block_m, 256), given.num_warps or 1
     # In a tall, narrow matrix every diagonal is short, and large tiles mostly hang over its sides.
     side = 16 if 4 * columns <= rows and columns < 128 else 32
     block_m = block_m or min(side, power_of_two(rows), block_n or side, 4096 // (block_n or 1))
-    wide = block_m < side or (columns >= 128 and count * rows * columns > _LARGE)
-    widest = 1024 if block_m == 1 else 128 if wide else side
+    large = columns >= 128 and batch * heads * rows * columns > _LARGE
+    wide = block_m < side or (large and batch >= 8)
+    widest = 1024 if block_m == 1 else 128 if wide else 64 if large else side
     block_n = block_n or max(min(power_of_two(columns), widest), block_m)
     if block_m > block_n or block_m * block_n * itemsize > _LARGEST_TILE:
         raise ValueError(
@@ -127,9 +138,10 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     shape, strides, itemsize = full.shape, full.stride(), checks.sum_dtype(grad).itemsize
     batch, heads, rows, columns = shape
     length = rows + columns - 1
-    if turned := layout.by_columns(shape[2:], strides[2:]):  # that only reverses the result
+    turned = layout.by_columns(shape[2:], strides[2:]) and not _is_thin(rows, columns, config)
+    if turned := turned or _is_thin(columns, rows, config):  # that only reverses the result
         rows, columns, strides = columns, rows, (*strides[:2], strides[3], strides[2])
-    block_m, block_n, warps = _choose(batch * heads, rows, columns, itemsize, config)
+    block_m, block_n, warps = _choose(batch, heads, rows, columns, itemsize, config)
     steps = cdiv(rows, block_m)
     bands = cdiv(columns + (steps - 1) * block_m, block_n)
     longest = min(steps, cdiv(columns + block_n, block_m))  # the most steps of a band
@@ -138,8 +150,10 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     most = min(max(_SCRATCH_CELLS // (heads * length), 2), _MOST_SHARES)
     fills = total * warps / _ENOUGH_WARPS
     tiles = config.TILES or (8 if fills > 4 else 2 if fills > 1 else 1)
+    least_walk = steps if _is_thin(rows, columns, config) and not config.TILES else 1
+    tiles *= least_walk  # a thin matrix's diagonals are short, so a program takes them whole
     while True:
-        depth = min(tiles, batch)
+        depth = min(tiles // least_walk, batch)
         walk = min(tiles // depth, steps)
         walks = min(cdiv(longest - 1, walk) + 1, cdiv(steps, walk))
         if (shares := cdiv(batch, depth) * walks) <= (most if deterministic else _MOST_SHARES):
@@ -233,7 +247,8 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
         fold(folded, grad)
         grad = folded
     plan, rows = _plan(grad, deterministic, config)
-    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=torch.float64)
+    total = dtype if plan.arguments["shares"] <= _FEW_SHARES else torch.float64
+    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=total)
     plan(out, grad)
     return (out.sum(0) if rows > 1 else out).to(dtype)
 

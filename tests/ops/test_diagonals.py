@@ -189,3 +189,11 @@ class TestOnTheGpu:
             graph.replay()
             torch.testing.assert_close(out, reference.diagonal_sums(grad), rtol=0, atol=1e-3)
             assert not deterministic or torch.equal(out, diagonal_sums(grad, deterministic=True))
+
+
+@both_ways
+@pytest.mark.parametrize("shape", [(300, 3), (3, 2, 70, 7), (2, 19, 90)])
+def test_thin_matrices_however_they_are_stored(device, shape, deterministic):
+    grad = whole(*shape, device=device)
+    for each in (grad, grad.mT):
+        check(each, deterministic=deterministic)
