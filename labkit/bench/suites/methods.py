@@ -25,7 +25,7 @@ def compiled(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..
     def prepare(*inputs: Any) -> Call:
         call = partial(torch.compile(function, fullgraph=True, dynamic=False), *inputs, **fixed)
         # Past a few shapes of one function, torch.compile would give up on it.
-        with torch.compiler.config.patch(recompile_limit=256):
+        with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
             call()
         return call
 
