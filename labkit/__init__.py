@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         check,
         compare,
         compile,
+        estimate,
         simulate,
     )
 
@@ -48,6 +49,7 @@ __all__ = [
     "cumsum",
     "diagonal_sums",
     "dropin",
+    "estimate",
     "gather_rows",
     "language",
     "launch_resident",

@@ -9,6 +9,7 @@ from labkit.sim.comparing import Comparison, compare
 from labkit.sim.comparison import absolute_errors, relative_error
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
+from labkit.sim.estimating import Estimate, LaunchEstimate, estimate
 from labkit.sim.findings import Finding
 from labkit.sim.inline_ptx import threads_running, unoptimised_ir
 from labkit.sim.internals.compiler import always_compiling
@@ -26,10 +27,12 @@ __all__ = [
     "Comparison",
     "Compiled",
     "DeadlockError",
+    "Estimate",
     "Finding",
     "KernelError",
     "KernelWarning",
     "Launch",
+    "LaunchEstimate",
     "Options",
     "OutOfBoundsError",
     "RaceError",
@@ -41,6 +44,7 @@ __all__ = [
     "compare",
     "compile",
     "current",
+    "estimate",
     "explain_missing_gpu",
     "jit_function",
     "no_other_fake_gpu",

@@ -84,6 +84,12 @@ class Access:
         """How many different 32-byte sectors the lanes fall in."""
         return np.unique(self.addresses // SECTOR).size
 
+    def pieces(self, size: int) -> Ints:
+        """The different pieces of `size` bytes that the lanes fall in, counted from the storage."""
+        start = self.buffer.tensor.storage_offset() * self.buffer.itemsize
+        found = (self.byte_offsets + start) // size
+        return np.unique(found[np.diff(found, prepend=-1) != 0])
+
     def __repr__(self) -> str:
         return f"<{self.kind} of {self.bytes} bytes of {self.argument} by program {self.program}>"
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 WARP = 32  # threads
 SECTOR = 32  # bytes: the unit in which a GPU moves global memory
+CACHE_LINE = 128  # bytes: four sectors, which a cache looks up at once
 
 
 class Card(NamedTuple):
@@ -27,6 +28,11 @@ class Card(NamedTuple):
     @property
     def model(self) -> str:
         return self.name.partition(" ")[2]
+
+    @property
+    def l1_kib(self) -> int:
+        """Of one SM, with the part that programs take as shared memory."""
+        return self.shared_kib + (32 if self.arch == 75 else 28)
 
     @property
     def shared_per_program(self) -> int:
@@ -65,8 +71,8 @@ _BY_KEY = {_key(card.model): card for card in MODELS} | {
 }
 
 
-def card_of(arch: str) -> Card:
+def card_of(arch: str, parameter: str = "arch") -> Card:
     """The card for a name such as "L4" or "sm_90". LLVM would abort on an unknown architecture."""
     if not isinstance(arch, str) or (key := _key(arch)) not in _BY_KEY:
-        raise ValueError(f"arch={arch!r} must be one of {CHOICES}")
+        raise ValueError(f"{parameter}={arch!r} must be one of {CHOICES}")
     return _BY_KEY[key]

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from labkit._tables import counted
-from labkit.sim.errors import KernelError
+from labkit.sim import estimating
+from labkit.sim.estimating import LaunchEstimate
 from labkit.sim.findings import GIVING_UP, RACES, REFUSALS, REMARKS, Finding, first_of_each
 from labkit.sim.options import Options
 from labkit.sim.session import Session
@@ -35,7 +36,8 @@ class Report:
     strict: bool = False  # whether a warning counts as an error
     launches: Counter[str] = field(default_factory=Counter)  # "checked", or as in `_LAUNCHES`
     findings: list[Finding] = field(default_factory=list)
-    profiles: dict[str, str] | None = None  # of each kernel's first launch, if they were asked for
+    # If they were asked for: of each kernel's first launch, with each autotune configuration.
+    profiles: dict[object, dict[str | None, LaunchEstimate]] | None = None
     _in_other_threads: list[Finding] = field(default_factory=list)
 
     def session(self, **options: Any) -> Session:
@@ -54,8 +56,9 @@ class Report:
             self.launches[extent := _extent(findings)] += 1
             is_sound = extent != "unchecked" and all(f.severity != "error" for f in findings)
             if self.profiles is not None and is_sound:
-                key = f"{launch.kernel.fn.__code__}"
-                self.profiles[key] = self.profiles.get(key) or _profile(launch, extent)
+                tried = self.profiles.setdefault(launch.kernel.fn.__code__, {})
+                if launch.configuration not in tried and math.prod(launch.grid):
+                    tried[launch.configuration] = estimating.of_checked(launch)
 
     def add(self, other: "Report") -> None:
         self.launches += other.launches
@@ -114,7 +117,8 @@ class Report:
         ]
         if os.environ.get("GITHUB_ACTIONS") == "true":
             lines += [_annotation(each) for each in listed if each.severity != "note"]
-        return "\n\n".join([*(self.profiles or {}).values(), *shown, "\n".join(lines)])
+        profiles = [_profile([*each.values()]) for each in (self.profiles or {}).values() if each]
+        return "\n\n".join([*profiles, *shown, "\n".join(lines)])
 
     def as_json(self, status: int) -> str:
         findings = [
@@ -192,12 +196,12 @@ def _annotation(finding: Finding) -> str:
     return f"::{level} {place}title=labkit {finding.kind}::{escaped(finding.message)}"
 
 
-def _profile(launch: Launch, extent: str) -> str:
-    try:
-        caveat = "\nThe counts are those of the sampled programs." if extent == "sampled" else ""
-        return f"{launch.profile()!r}{caveat}"
-    except KernelError as error:
-        return f"{launch.name} has no profile: {error}"
+def _profile(configurations: list[LaunchEstimate]) -> str:
+    """The profile and the estimate of the fastest, and how the others compare."""
+    best = LaunchEstimate.fastest_of(configurations)
+    if not best.profile:
+        return repr(best)
+    return f"{best.profile!r}\n\n{replace(best, profile=replace(best.profile, remarks=[]))!r}"
 
 
 def _path(site: Site) -> str:

@@ -94,13 +94,13 @@ class Session(AbstractContextManager[Trace]):
         self._issued: set[object] = set()
         self._autotuner, self._constants = Autotuner(options.winner), Constants()
         self._outer: Session | None = None
-        self._host: HostMemory | None = None
+        self.host: HostMemory | None = None
         self._opens_gpu = options.fake_gpu
 
     def __enter__(self) -> Trace:
         self._outer = outer = current()
         if outer and outer.options.fake_gpu:
-            self._host = outer._host
+            self.host = outer.host
             if not self._opens_gpu:
                 self._autotuner = outer._autotuner
                 self.options = replace(
@@ -111,11 +111,11 @@ class Session(AbstractContextManager[Trace]):
                     shuffle=self.options.shuffle or outer.options.shuffle,
                 )
         elif self._opens_gpu:
-            self._host = HostMemory(_report_to_current, _keep_in_current)
-        self._earlier_outputs = self._host.outputs.unjudged() if self._host else set()
+            self.host = HostMemory(_report_to_current, _keep_in_current)
+        self._earlier_outputs = self.host.outputs.unjudged() if self.host else set()
         with ExitStack() as stack:
-            if self._host and self._opens_gpu:
-                stack.enter_context(fake_gpu.opened(self.arch, self._host))
+            if self.host and self._opens_gpu:
+                stack.enter_context(fake_gpu.opened(self.arch, self.host))
             if not isinstance(launches.interceptor(), launches.Calls):  # inside which nothing runs
                 stack.enter_context(launches.intercepting(self, other_threads=True))
             self._close = stack.pop_all().close
@@ -133,12 +133,12 @@ class Session(AbstractContextManager[Trace]):
     @property
     def resident(self) -> int:
         """How many programs of any kernel are sure to run at once."""
-        return self.options.resident or card_of(self.arch if self._host else "sm_90").sms
+        return self.options.resident or card_of(self.arch if self.host else "sm_90").sms
 
     def judge_outputs(self) -> None:
         """Report the outputs that were left partly unwritten, and that nothing has looked at."""
-        if self._host and self._opens_gpu:
-            self.report(self._host.outputs.judge(self._earlier_outputs))
+        if self.host and self._opens_gpu:
+            self.report(self.host.outputs.judge(self._earlier_outputs))
 
     def launch(self, kernel: Any, grid: Any, arguments: dict[str, Any]) -> WarmedUp:
         """Triton's `kernel[grid](...)` arrives here. With no grid it is only a warm-up."""
@@ -162,14 +162,14 @@ class Session(AbstractContextManager[Trace]):
         """None if the launch has gone into a graph, and has yet to run."""
         options, trial = self.options, self._autotuner.trial
         try:
-            if not self._host:
+            if not self.host:
                 return checking.on_the_cpu(launch, options, self.resident, self._rng)
             if (stream := fake_gpu.current_stream()).is_capturing():
                 admission.admit(launch, options)
                 stream.captured(partial(launch.kernel[launch.grid], **launch.arguments))
                 return None
             remarks = [*self._constants.remarks(launch)]
-            return remarks + checking.on_a_fake_gpu(launch, options, self._host, self._rng, trial)
+            return remarks + checking.on_a_fake_gpu(launch, options, self.host, self._rng, trial)
         except Stop as stop:
             if trial and trial.may_skip and stop.finding.skippable:
                 raise error_for(stop.finding) from None  # the autotuner catches it
@@ -177,8 +177,8 @@ class Session(AbstractContextManager[Trace]):
 
     def tune(self, call: TunedCall) -> Any:
         """The call of a `@triton.autotune` kernel arrives here."""
-        if self._host and call.is_timed:
-            return self._autotuner.tune(call, self._rng.getrandbits(32), self._host, self.options)
+        if self.host and call.is_timed:
+            return self._autotuner.tune(call, self._rng.getrandbits(32), self.host, self.options)
         return call.run(call.configs[0])
 
     def report(self, findings: Iterable[Finding], launch: Launch | None = None) -> None:

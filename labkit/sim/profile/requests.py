@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from labkit.sim.access import Access
-from labkit.sim.cards import SECTOR, WARP
-from labkit.sim.internals.ir.outline import Instruction
+from labkit.sim.cards import CACHE_LINE, SECTOR, WARP
+from labkit.sim.internals.interpreter.contract import Place
+from labkit.sim.internals.ir.outline import LOADED, Instruction
 from labkit.sim.memory import Ints
-from labkit.sim.placement import OFF, Placement, addresses
+from labkit.sim.placement import OFF, Placement, addresses, block_size
 from labkit.sim.profile.assembler import Assembler
+from labkit.sim.profile.weights import Weights
 from labkit.sim.record import LaunchRecord
 from labkit.sim.source import Site
 
@@ -27,13 +29,18 @@ class Line:
     kind: str  # "load", "store", "atomic"; "TMA" and one of those; "shared add", load or store
     argument: str
     requests: int = 0
-    sectors: int = 0
+    sectors: int = 0  # of each request, added up
+    distinct: int = 0  # sectors, each counted once however often it is asked for
     bytes: int = 0  # wanted. Those that several threads of a request want count once
     vector_bytes: int = 0  # what a thread moves at once: the width that carries the most
     atomics: int = 0  # lanes
     longest_queue: int = 0  # the most of those on one address
     bank_conflicts: int = 0  # the turns that its requests take, beyond one each
     exact: bool = True  # not if the compiler has merged its loads with others, or copied them
+    lanes: float = field(default=0, repr=False)  # of its blocks, and how many of those were off
+    masked: float = field(default=0, repr=False)
+    share: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # of `Work`
+    places: set[Place] = field(default_factory=set, repr=False, compare=False)
     widths: Counter[int] = field(default_factory=Counter, repr=False, compare=False)
     samples: dict[int, tuple[Access, Instruction]] = field(
         default_factory=dict, repr=False, compare=False
@@ -61,28 +68,51 @@ class Line:
         return self.sectors * (self.kind == "store")
 
 
-def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
+@dataclass
+class Requests:
+    """What the requests from one place in a kernel add up to, over the whole launch."""
+
+    kind: str  # "load", "store" or "atomic"
+    is_cached: bool  # whether it is a load that L1 may serve
+    is_gathered: bool  # whether its addresses come from memory
+    returns: bool  # whether it is an atomic whose thread waits for the answer
+    sectors: float = 0
+    cache_lines: float = 0
+    bank_turns: float = 0  # L1 is made of banks, as shared memory is
+    atomic_turns: float = 0  # one for each sector, and one more for each repeat of an address
+
+
+def count(
+    launch: LaunchRecord, placement: Placement, weights: Weights
+) -> tuple[list[Line], dict[Place, Requests]]:
     lines: dict[tuple[Site, str, str], Line] = {}
+    places: dict[Place, Requests] = {}
     targets: dict[object, list[Ints]] = defaultdict(list)  # of each line's atomics
     assembler = Assembler(launch, placement)
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
-        if access.buffer.is_bins and access.kind == "load":
+        weight = weights.of_program(access.program) * weights.of_trips(access.program, access.trips)
+        if not weight or (access.buffer.is_bins and access.kind == "load"):
             continue  # labkit.language reads its bins in a way that nobody can tune
         for instruction in placement.instructions(access, hoisted=False):
             key = access.site, _kind(access, instruction), ", ".join(a.argument for a in parts)
             line = lines.setdefault(key, Line(*key))
-            if instruction.path == "tma":
-                line.bytes += access.bytes
-                continue
+            line.places.add(access.place)
+            line.lanes += weight * (size := block_size(access))
+            line.masked += weight * (size - sum(a.byte_offsets.size for a in parts))
             if access.buffer.on_chip:
-                _count_bank_conflicts(line, access, instruction)
+                _count_bank_conflicts(line, access, instruction, weight)
             else:
+                if not (made := places.get(access.place)):
+                    made = places[access.place] = _no_requests(access, instruction)
+                if instruction.path == "tma":
+                    _count_tile(made, line, access, weight)
+                    continue
                 starts, widths = assembler.remake(
                     addresses(parts, instruction), instruction, access
                 )
-                _count_sectors(line, starts, widths)
+                _count_sectors(made, line, starts, widths, weight)
                 line.exact &= assembler.is_exact(instruction, access)
             line.widths[instruction.width] += access.bytes
             sample = line.samples.setdefault(instruction.width, (access, instruction))
@@ -90,13 +120,37 @@ def count(launch: LaunchRecord, placement: Placement) -> list[Line]:
                 line.samples[instruction.width] = access, instruction
             if line.kind in ("atomic", "shared add"):
                 targets[key] += [a.addresses for a in parts]
+                line.atomics += round(weight * sum(a.byte_offsets.size for a in parts))
     for key, line in lines.items():
         line.vector_bytes = max(line.widths, key=line.widths.__getitem__, default=0)
         if key in targets:
-            hits = np.unique(np.concatenate(targets[key]), return_counts=True)[1]
-            line.atomics, line.longest_queue = int(hits.sum()), int(hits.max(initial=0))
+            line.longest_queue = round(line.atomics * busiest_share(targets[key], weights))
     first_use = {a.site: a.place.calls for a in reversed(launch.accesses)}
-    return sorted(lines.values(), key=lambda line: first_use[line.site])
+    return sorted(lines.values(), key=lambda line: first_use[line.site]), places
+
+
+def _no_requests(access: Access, instruction: Instruction) -> Requests:
+    return Requests(
+        access.kind,
+        is_cached=access.kind == "load" and instruction.is_cached,
+        is_gathered=LOADED in instruction.address_inputs,
+        returns=bool(access.order and access.order.acquires),
+    )
+
+
+def busiest_share(targets: list[Ints], weights: Weights) -> float:
+    """The share of all hits that go to the busiest target, given the targets of each access.
+
+    In a sample, one of many equal targets gets the most hits by chance. So a target counts only as
+    far as it stands out, or else it goes by how often two accesses meet.
+    """
+    hits = np.unique(np.concatenate(targets), return_counts=True)[1]
+    if weights.programs is None or not hits.size:
+        return float(hits.max(initial=0) / max(hits.sum(), 1))
+    within = sum((np.unique(each, return_counts=True)[1] ** 2).sum() for each in targets)
+    pairs = hits.sum() ** 2 - sum(each.size**2 for each in targets)
+    meeting = ((hits**2).sum() - within) / pairs if pairs else 0
+    return float(meeting and max(meeting, (hits.max() - 4 * hits.max() ** 0.5) / hits.sum()))
 
 
 def _kind(access: Access, instruction: Instruction) -> str:
@@ -107,11 +161,35 @@ def _kind(access: Access, instruction: Instruction) -> str:
     return _KINDS[instruction.opcode]
 
 
-def _count_sectors(line: Line, starts: Ints, widths: list[int]) -> None:
+def _count_sectors(
+    made: Requests, line: Line, starts: Ints, widths: list[int], weight: float
+) -> None:
     starts = np.sort(starts, axis=-1)
-    line.requests += int((starts[..., -1] != OFF).sum())
-    line.sectors += int(_distinct(starts // SECTOR).sum())
-    line.bytes += int((_distinct(starts) * widths).sum())
+    different, sectors = _distinct(starts), _distinct(starts // SECTOR).sum()
+    line.requests += round(weight * (different > 0).sum())
+    line.sectors += round(weight * sectors)
+    line.bytes += round(weight * (different * widths).sum())
+    made.sectors += weight * sectors
+    made.cache_lines += weight * _distinct(starts // CACHE_LINE).sum()
+    made.bank_turns += weight * _turns(starts, max(*widths, _BANK_BYTES))
+    if made.kind == "atomic":
+        made.atomic_turns += weight * (sectors + (starts != OFF).sum() - different.sum())
+
+
+def _turns(starts: Ints, width: int) -> int:
+    """The turns that sorted requests take at the banks, which give one word each in a turn."""
+    words, banks = starts.reshape(-1, WARP) // width, BANKS * _BANK_BYTES // width
+    request, thread = np.nonzero(np.diff(words, prepend=OFF))
+    hits = np.bincount(request * banks + words[request, thread] % banks, None, len(words) * banks)
+    return int(hits.reshape(-1, banks).max(axis=1).sum())
+
+
+def _count_tile(made: Requests, line: Line, access: Access, weight: float) -> None:
+    """The TMA fetches a whole tile, and makes no requests to L1."""
+    line.bytes += round(weight * access.bytes)
+    made.sectors += weight * (sectors := access.pieces(SECTOR).size)
+    made.cache_lines += weight * access.pieces(CACHE_LINE).size
+    made.atomic_turns += weight * sectors * (made.kind == "atomic")
 
 
 def _distinct(rows: Ints) -> Ints:
@@ -145,12 +223,14 @@ def turns_at(banks: Ints) -> Ints:
     return turns
 
 
-def _count_bank_conflicts(line: Line, access: Access, instruction: Instruction) -> None:
+def _count_bank_conflicts(
+    line: Line, access: Access, instruction: Instruction, weight: float
+) -> None:
     words = np.sort(_words(access, instruction), axis=1)
     if access.kind != "atomic":  # threads that load or store one word do so together
         words = np.where(np.diff(words, axis=1, prepend=OFF) == 0, OFF, words)
     turns = turns_at(np.where(words == OFF, OFF, words % BANKS))
     live = (words != OFF).sum(axis=1)
     fewest = -(-live * instruction.width // (BANKS * _BANK_BYTES))  # wide ones need more anyway
-    line.requests += int((turns > 0).sum())
-    line.bank_conflicts += int((turns - fewest).sum())
+    line.requests += round(weight * (turns > 0).sum())
+    line.bank_conflicts += round(weight * (turns - fewest).sum())

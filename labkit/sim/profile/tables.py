@@ -2,23 +2,36 @@
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from labkit import _tables
 from labkit._tables import counted
+from labkit.sim.profile.dots import Conversion, Dot
 from labkit.sim.profile.occupancy import Occupancy
-from labkit.sim.profile.remarks import Remark
 from labkit.sim.profile.requests import Line
+from labkit.sim.profile.work import Work
+from labkit.sim.source import Site
 
 _WORDS = 3  # how many of a table's first columns hold words, not numbers
 _WIDTH = 100
 
 
+class Remark(NamedTuple):
+    kind: str
+    site: Site | None
+    text: str
+    cost: float = 0  # the share of a large launch's time that mending it is estimated to save
+
+    def __str__(self) -> str:
+        text = f"Line {self.site.line}: {self.text}" if self.site else self.text
+        return f"{text} (Estimated cost: {self.cost:.0%} of the time.)" if self.cost else text
+
+
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """A launch on one architecture. It holds counts, and no estimate of time."""
+    """What one launch asks of one card."""
 
     kernel: str
     arch: str
@@ -27,8 +40,24 @@ class Profile:
     atomics: Sequence[Line]  # global atomics
     bins: Sequence[Line]  # adds to shared bins, and inline PTX's own accesses to shared memory
     apart: Sequence[Line]  # through the TMA, which makes no requests
+    dots: Sequence[Dot]
+    conversions: Sequence[Conversion]
     occupancy: Occupancy
-    remarks: Sequence[Remark]
+    work: Work  # what an estimate of its time is made from
+    busiest_arithmetic: str  # a kind, such as "float64", or "issue" for all kinds together
+    waits: float  # how often a warp must stop for memory
+    costliest: Mapping[str, Site]  # by limit
+    remarks: list[Remark]
+
+    @property
+    def distinct_sectors(self) -> int:
+        """The sectors that are read and those that are written, each counted once."""
+        return sum(line.distinct for line in [*self.lines, *self.atomics, *self.apart])
+
+    @property
+    def flops(self) -> int:
+        """Those of `tl.dot`."""
+        return sum(dot.flops for dot in self.dots)
 
     @property
     def load_requests(self) -> int:
@@ -87,13 +116,17 @@ def _tables_of(profile: Profile) -> list[_Table]:
 
     traffic = table(
         "Global loads and stores",
-        ["requests", "sectors", "bytes wanted", "bytes a thread"],
-        [(x, [x.requests, x.sectors, f"{x.wanted:.0%}", x.vector_bytes]) for x in profile.lines],
+        ["requests", "sectors", "distinct", "bytes wanted", "bytes a thread"],
+        [
+            (x, [x.requests, x.sectors, x.distinct, f"{x.wanted:.0%}", x.vector_bytes])
+            for x in profile.lines
+        ],
     )
-    traffic.rows.append(["all", "loads", "", profile.load_requests, profile.load_sectors, "", ""])
-    traffic.rows.append(
-        ["all", "stores", "", profile.store_requests, profile.store_sectors, "", ""]
-    )
+    for kind in ("load", "store"):
+        counts = [(x.requests, x.sectors, x.distinct) for x in profile.lines if x.kind == kind]
+        totals = map(sum, zip((0, 0, 0), *counts, strict=True))
+        traffic.rows.append(["all", f"{kind}s", "", *totals, "", ""])
+    ahead = {True: "yes", False: "no", None: ""}
     tables = [
         traffic,
         table(
@@ -106,9 +139,27 @@ def _tables_of(profile: Profile) -> list[_Table]:
             ["requests", "atomics", "bank conflicts"],
             [(x, [x.requests, x.atomics, x.bank_conflicts]) for x in profile.bins],
         ),
-        table("Not counted above", ["bytes"], [(x, [x.bytes]) for x in profile.apart]),
+        table(
+            "Through the TMA",
+            ["bytes", "distinct sectors"],
+            [(x, [x.bytes, x.distinct]) for x in profile.apart],
+        ),
+        _Table(
+            "Matrix products",
+            ["line", "M × N × K", "type", "instruction", "FLOPs", "loads ahead"],
+            [[*_block(x), x.instruction, x.flops, ahead[x.pipelined]] for x in profile.dots],
+        ),
+        _Table(
+            "Changes of layout through shared memory",
+            ["line", "block", "type", "times"],
+            [[*_block(x), x.times] for x in profile.conversions],
+        ),
     ]
     return [each for each in tables if each.rows]
+
+
+def _block(each: Dot | Conversion) -> list[object]:
+    return [str(each.site.line) if each.site else "", " × ".join(map(str, each.shape)), each.dtype]
 
 
 def _heading(profile: Profile) -> str:

@@ -16,6 +16,7 @@ _LISTED = re.compile(
     re.MULTILINE,
 )
 _NO_SCOREBOARD = 7
+_GLOBAL = {"LDG", "LDGSTS", "STG", "ATOMG", "ATOM", "RED", "REDG", "UTMALDG", "UTMASTG", "UTMAREDG"}
 
 
 class Sass(NamedTuple):
@@ -34,6 +35,11 @@ class Sass(NamedTuple):
     stall: int  # the cycles before its warp may issue another
     sets: int | None  # the scoreboard that tells when its result is there
     waits_on: int  # a bit for each scoreboard
+
+    @property
+    def is_global(self) -> bool:
+        """Whether it is an access to global memory."""
+        return self.opcode in _GLOBAL
 
     @property
     def width(self) -> int:

@@ -27,6 +27,7 @@ class Instruction:
     users: Mask  # of those, the ones whose access can make a difference
     width: int  # bytes that a thread moves at once
     requests: int  # how many times it does so
+    is_cached: bool = False  # whether it is a load that L1 may serve
     address_inputs: frozenset[str] = frozenset()  # the kernel's arguments that decide each
     mask_inputs: frozenset[str] = frozenset()
     # For a direct load in a kernel that was assembled:

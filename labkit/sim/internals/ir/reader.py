@@ -37,6 +37,7 @@ _ACCESS = re.compile(
     r"\b(?:ld|st|atom|red)\.[\w.:]*(?:global|shared)[\w.:]*"
     r"|cp\.async\.(?:c[ag]|bulk)\.(?!wait)|cp\.reduce\."
 )
+_PAST_L1 = re.compile(r"\.(cg|cv|volatile|relaxed|acquire)\b")
 _INLINE = "tt.elementwise_inline_asm"
 _INLINE_ACCESS = re.compile(r"(?<![\w.])(?:ldu?|st|atom|red)\.")
 _AS_WRITTEN = re.compile(r"tt\.(load|descriptor_(load|gather))$")
@@ -161,6 +162,7 @@ class _Reader:
             threads,
             width,
             min(accesses, layout.elements().shape[1]),
+            is_cached=not is_tma and not _PAST_L1.search(found[0]),
         )
 
     def _find_users(self, body: list[Op], ops: list[Op]) -> None:

@@ -1,0 +1,158 @@
+"""Estimates how long a function's launches take on a card, and what limits them."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from labkit.sim import admission, checking
+from labkit.sim.cards import card_of
+from labkit.sim.errors import KernelError
+from labkit.sim.estimating import sample
+from labkit.sim.estimating.causes import cause_of
+from labkit.sim.estimating.result import Estimate, LaunchEstimate
+from labkit.sim.findings import Finding, Stop
+from labkit.sim.internals.autotuner import TunedCall, describe
+from labkit.sim.options import Options
+from labkit.sim.profile import limits, profile
+from labkit.sim.record import LaunchRecord
+from labkit.sim.session import Session, current
+from labkit.sim.trace import Launch
+from labkit.sim.values.host import HostMemory
+
+__all__ = ["Estimate", "LaunchEstimate", "estimate"]
+
+
+def estimate(function: Callable[[], object], card: str = "H100") -> Estimate:
+    """Estimate the time of the Triton launches in `function()`, from a cold cache, with no GPU.
+
+    Their tensors must have their real sizes, on the CPU or made inside with `device="cuda"`. Only
+    indices and lengths need real values. A few programs of each launch are simulated, and they
+    write nothing. PyTorch's own operations run as usual, and their time is not counted.
+
+    Raises:
+        KernelError: For a launch that the card would refuse, or in whose sample an error shows.
+    """
+    if not callable(function):
+        raise TypeError(
+            "labkit.estimate takes a function to call, as in labkit.estimate(lambda: add(x, y)), "
+            f"but got {type(function).__name__}"
+        )
+    name, unknown = card_of(card, "card").model, ""
+    session = _Estimating(Options(arch=card, samples=True, max_record=0))
+    try:
+        with session:
+            function()
+    except KernelError as error:
+        if not (error.finding and error.finding.kind == "value-needed"):
+            raise
+        unknown = (
+            "the function needs a kernel's result, which an estimate does not work out. Estimate "
+            f"the launches before and after this line apart:\n{error.finding.site}"
+        )
+    return Estimate.of(session.estimates, name, unknown)
+
+
+def _of_launch(launch: LaunchRecord, options: Options, host: HostMemory) -> LaunchEstimate:
+    """Samples a launch into its record, which must be blank. Raises `Stop` for an error."""
+    card = card_of(launch.arch)
+    resident = admission.admit(launch, options)
+    try:
+        found = profile(launch, launch.arch, sample.take(launch, options, host, resident))
+    except (sample.Unknowable, KernelError) as error:
+        return _unknown(launch, str(error))
+    total, times = limits.times(found.work, card)
+    return LaunchEstimate(
+        card=card.model,
+        kernel=launch.name,
+        microseconds=total,
+        limits=times,
+        causes={limit: cause_of(limit, found) for limit in times},
+        profile=found,
+    )
+
+
+def of_checked(launch: Launch) -> LaunchEstimate:
+    """For a launch that the open session has just run. If it ran whole, its profile is exact."""
+    assert (session := current()) and session.host
+    try:
+        found = _of_launch(_blank(launch), session.options, session.host)
+    except Stop as stop:
+        found = _unknown(launch, f"it cannot be sampled: {stop.finding.text}")
+    if all(each.kind != "sampled" for each in launch.all_findings):
+        with suppress(KernelError):
+            found = replace(found, profile=launch.profile())
+    return replace(found, configuration=launch.configuration)
+
+
+def _unknown(launch: LaunchRecord, why: str) -> LaunchEstimate:
+    return LaunchEstimate(card=card_of(launch.arch).model, kernel=launch.name, unknown=why)
+
+
+def _blank(launch: LaunchRecord) -> LaunchRecord:
+    return LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
+
+
+class _Estimating(Session):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, self._inner_launch)
+        self.estimates: list[LaunchEstimate] = []
+
+    def _and_outer(self) -> Iterator[Session]:
+        """A sample checks little, so no session around this one may count it as checked."""
+        yield self
+
+    def _inner_launch(self, launch: Launch | None, findings: list[Finding]) -> None:
+        """The function may open a simulation of its own, which then runs the launch."""
+        if launch and launch.routes:
+            self.estimates.append(of_checked(launch))
+
+    def _check(self, launch: Launch) -> list[Finding]:
+        assert self.host
+        if not math.prod(launch.grid):
+            return []
+        record = _blank(launch)
+        try:
+            found = _of_launch(record, self.options, self.host)
+        except Stop as stop:
+            # A sample leaves out trips and stores, so only a true run can say that it is an error.
+            if errors := self._errors_of(_blank(launch)):
+                return errors
+            found = _unknown(launch, f"it cannot be sampled: {stop.finding.text}")
+        self.estimates.append(found)
+        written = [
+            a.buffer.tensor for a in record.accesses if a.kind != "load" and a.byte_offsets.size
+        ]
+        for tensor in {id(each): each for each in written}.values():
+            self.host.lose(tensor, f"{launch.name} was only sampled")
+        return []
+
+    def _errors_of(self, launch: LaunchRecord) -> list[Finding]:
+        assert self.host
+        try:
+            findings = checking.on_a_fake_gpu(
+                launch, self.options, self.host, random.Random(0), None
+            )
+        except Stop as stop:
+            findings = [stop.finding]
+        return [each for each in findings if each.severity == "error"]
+
+    def tune(self, call: TunedCall) -> Any:
+        """Triton keeps the fastest configuration, so that is the one whose time counts."""
+        before, ranking, refusal = len(self.estimates), [], None
+        for config in call.configs if call.is_timed else call.configs[:1]:
+            try:
+                result = call.run(config)
+            except KernelError as error:
+                if not (error.finding and error.finding.skippable):
+                    raise
+                refusal = error
+            ranking += [replace(x, configuration=describe(config)) for x in self.estimates[before:]]
+            del self.estimates[before:]
+        if refusal and not ranking:
+            raise refusal
+        if ranking:
+            self.estimates.append(LaunchEstimate.fastest_of(ranking))
+        return result

@@ -1,0 +1,197 @@
+"""Runs a few programs of a launch, with their long loops cut short, and writes nothing."""
+
+import io
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from labkit.sim.access import Access
+from labkit.sim.cards import card_of
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Taint
+from labkit.sim.machine.loops import Loop
+from labkit.sim.machine.machine import Machine, Sample
+from labkit.sim.options import Options
+from labkit.sim.rates import rates_of
+from labkit.sim.profile.weights import Weights
+from labkit.sim.record import LaunchRecord
+from labkit.sim.values.host import HostMemory
+
+# What a sample may cost, in operations on small blocks. It takes about half a second.
+_BUDGET = 8_000
+_LANES_PER_OPERATION = 400  # an access to so many lanes takes as long as one of those
+_TRIPS = 16, 8, 4, 3  # that a long loop may be cut to
+_GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
+
+
+class Unknowable(Exception):
+    """A launch has no estimate. The message reads on from "because"."""
+
+
+def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int) -> Weights:
+    """Record a sample in `launch`. So many of its programs are `resident` at once."""
+    count = math.prod(launch.grid)
+
+    # One program shows what a sample costs, and whether unknown values steer the work.
+    blank = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
+    middle = np.ravel_multi_index([size // 2 for size in launch.grid], launch.grid, order="F")
+    watching = replace(options, tracks_taint=True)
+    probe = _Sampler(blank, watching, host, Weights({int(middle): 1}), _TRIPS[-1])
+    probe.run_sample()
+    # Long loops get more trips, as long as that leaves enough for a dozen programs.
+    costs = {n: probe.cost * (n / _TRIPS[-1]) ** probe.depth for n in _TRIPS}
+    trips = next((n for n in _TRIPS if costs[n] * min(count, 12) < _BUDGET), _TRIPS[-1])
+    share = int(min(max(_BUDGET / costs[trips] / (2 + len(launch.grid)), 2), 16))
+    weights = _choose(launch, share, resident)
+    _Sampler(launch, replace(options, tracks_taint=False), host, weights, trips).run_sample()
+    return weights
+
+
+def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
+    """About `share` programs for each purpose. A small grid runs whole."""
+    count, grid = math.prod(launch.grid), launch.grid
+    if count <= 2 * share:
+        everyone = list(range(count))
+        return Weights(dict.fromkeys(everyone, 1.0), neighbours=[everyone], window=everyone)
+    # Each axis is cut into equal parts, and each part gets one program. The parts of the first
+    # axis go in another order, so that a grid that was flattened onto it is covered too.
+    rng, typical = random.Random(0), max(share, 4)
+    parts = [rng.sample(range(typical), typical) for _ in grid]
+    positions = [
+        [
+            int(size * (part + (0.5 + part * _GOLDEN * (size > 16 * typical)) % 1) / typical)
+            for part in order
+        ]
+        for size, order in zip(grid, parts, strict=True)
+    ]
+    programs: dict[int, float] = {}
+    for program in np.ravel_multi_index(positions, grid, order="F").tolist():
+        programs[program] = programs.get(program, 0) + count / typical
+
+    data = sum(t.nbytes for t in launch.arguments.values() if hasattr(t, "nbytes"))
+    fitting = count * rates_of(card_of(launch.arch)).l2_bytes / max(data, 1)
+    length = int(min(max(fitting, resident, 2), count))
+    first = (count - length) // 2
+    window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
+
+    run, neighbours = 1 << share.bit_length() - 1, []
+    middle = np.unravel_index(first + length // 2, grid, order="F")
+    for axis, size in enumerate(grid):
+        if size > 1 and (stride := math.prod(grid[:axis])) < length:
+            steps = min(run, size, max(length // stride, 2))
+            start = (
+                first
+                + length // 2
+                - stride * int(middle[axis] - min(middle[axis] // steps * steps, size - steps))
+            )
+            neighbours.append([start + i * stride for i in range(steps)])
+    return Weights(programs, neighbours=neighbours, window=sorted(window))
+
+
+class _Sampler(Machine):
+    """What an atomic finds, and what has never been written, count as unknown values."""
+
+    def __init__(
+        self, launch: LaunchRecord, options: Options, host: HostMemory, weights: Weights, trips: int
+    ) -> None:
+        assert weights.programs
+        chosen = {*weights.programs, *weights.window, *itertools.chain(*weights.neighbours)}
+        if weights.window:  # the ends of the grid show how much of each tensor the launch spans
+            chosen |= {0, math.prod(launch.grid) - 1}
+        sample = Sample(sorted(chosen), max_steps=2 * _BUDGET)
+        super().__init__(launch, options, 1, random.Random(0), host, sample)
+        self.weights, self._trips, self._programs = weights, trips, len(chosen)
+        self.cost, self._largest = 10.0, 0
+        self.depth = 0  # how many of the loops that were cut lie one in another
+        self._after_atomic = False
+
+    def run_sample(self) -> None:
+        with redirect_stdout(io.StringIO()):
+            self._interpret()
+        name = self.launch.name
+        if self.launch.waits or (self.met_unknown and self.unknown_cause == _RACE):
+            raise Unknowable(
+                f"the programs of {name} wait for each other, or go by what an atomic finds, and "
+                "how long that takes depends on their timing"
+            )
+        if site := self.met_unknown:
+            raise Unknowable(
+                f"the work of {name} depends on values that are unknown ({self.unknown_cause}). "
+                f"Give it real ones:\n{site}"
+            )
+        if self.finished < self._programs:
+            raise Unknowable(f"a program of {name} has too many trips that cannot be foreseen")
+
+    def count(self, lanes: int) -> None:
+        self.cost += 2 + lanes / _LANES_PER_OPERATION
+        self._largest = max(self._largest, lanes)
+        super().count(lanes)
+
+    def computed(self) -> None:
+        self.cost += 1 + self._largest / _LANES_PER_OPERATION / 10
+
+    def _marks_if_unwritten(self, access: Access, dtype: Any, taint: Taint) -> Array | None:
+        marks = super()._marks_if_unwritten(access, dtype, Taint.UNKNOWN)
+        if marks is not None and dtype.kind not in "fV":
+            self.unknown_cause = f"nothing has written {access.argument}"
+        return marks
+
+    def mark_if_unknown(self, pointers: Ints) -> int:
+        if not self._after_atomic:
+            return super().mark_if_unknown(pointers)
+        self._after_atomic, self.unknown_cause = False, _RACE
+        return self.taints.mark(Taint.UNKNOWN)
+
+    def store(self, pointers: Ints, mask: Mask | None, values: Array, order: Order | None) -> None:
+        if self._is_on_chip(pointers):
+            super().store(pointers, mask, values, order)
+        else:
+            self._check("store", pointers, mask, values.itemsize, order)
+
+    def atomic(
+        self, op: str, pointers: Ints, mask: Any, values: Array, order: Order, compare: Any = None
+    ) -> Array:
+        if self._is_on_chip(pointers):
+            return super().atomic(op, pointers, mask, values, order, compare)
+        self._check("atomic", pointers, mask, values.itemsize, order)
+        self._after_atomic = not self.route.spread and not self.route.in_descriptor
+        return np.zeros_like(values)
+
+    def _is_on_chip(self, pointers: Ints) -> bool:
+        buffer = self.space.owner(int(pointers.max()))
+        return bool(buffer and buffer.on_chip)
+
+    def _cut(self, length: int) -> int:
+        """How many trips to make of the loop that is starting, which the route has just noted."""
+        if length <= self._trips + 1:
+            return length
+        run = self.program, *next(reversed(self.route.turns))
+        self.weights.later_trips[run] = (length - 1) / (self._trips - 1)
+        self.depth = max(self.depth, 1 + len([*self.weights.cut_loops(self.program, run[2])]))
+        return self._trips
+
+    def for_loop(self, values: range) -> Iterator[int]:
+        yield from super().for_loop(values[: self._cut(len(values))])
+
+    def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> Any:
+        return _CutLoop(self, same, trips() if trips else 0)
+
+
+_RACE = "what an atomic finds depends on the other programs"
+
+
+class _CutLoop(Loop):
+    def __init__(self, sampler: _Sampler, same: Callable[[Any, Any], bool], length: int) -> None:
+        super().__init__(sampler, same)
+        self._sampler, self._length, self._left = sampler, length, math.inf
+
+    def trip(self, state: object, has_timeout: bool = False) -> bool:
+        if self._length and (cut := self._sampler._cut(self._length)) < self._length:
+            self._left = cut
+        self._length, self._left = 0, self._left - 1
+        return self._left >= 0 and super().trip(state, has_timeout)

@@ -1,0 +1,50 @@
+"""How much of a whole launch each part of a record stands for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from labkit.sim.internals.interpreter.contract import Place, Trips
+from labkit.sim.record import LaunchRecord
+
+LoopRun = tuple[int, Place | None, Trips]  # a program, a loop, and the trips of the loops around it
+
+
+@dataclass
+class Weights:
+    """By default the record is that of the whole launch, and everything stands for itself."""
+
+    # For a sample: how many programs each typical one stands for. Others ran only to show what
+    # neighbours share, and are not counted.
+    programs: dict[int, float] | None = None
+    # For a loop that was cut short: how many trips each one after its first stands for.
+    later_trips: dict[LoopRun, float] = field(default_factory=dict)
+    # A sample also has runs of neighbours along each grid axis, and a few programs that are spread
+    # over a window: so many programs in a row that their data fills the L2 cache.
+    neighbours: list[list[int]] = field(default_factory=list)
+    window: list[int] = field(default_factory=list)
+
+    def of_program(self, program: int) -> float:
+        return 1.0 if self.programs is None else self.programs.get(program, 0.0)
+
+    def of_trips(self, program: int, trips: Trips) -> float:
+        weight = 1.0
+        for _, growth in self.cut_loops(program, trips):
+            weight *= growth
+        return weight
+
+    def cut_loops(self, program: int, trips: Trips) -> Iterator[tuple[LoopRun, float]]:
+        """Those that a point in a program lies in, past their first trips, the innermost first."""
+        for depth in reversed(range(len(trips) if self.later_trips else 0)):
+            if (run := (program, trips[depth][0], trips[:depth])) in self.later_trips:
+                yield run, self.later_trips[run]
+
+    def turns(self, launch: LaunchRecord) -> Counter[Place | None]:
+        """In the whole launch: how often each branch is taken, and the trips of each loop."""
+        totals: Counter[Place | None] = Counter()
+        for program, route in launch.routes.items():
+            for (place, trips), count in route.turns.items() if self.of_program(program) else ():
+                growth = self.later_trips.get((program, place, trips), 1)
+                times = self.of_program(program) * self.of_trips(program, trips)
+                totals[place] += times * (count and 1 + (count - 1) * growth)  # type: ignore[assignment]
+        return totals
