@@ -22,7 +22,7 @@ _INSTRUCTIONS = {
     "tt.dot": "mma",
     "tt.dot_scaled": "mma",
 }
-_BLOCK = re.compile(r"(?:tensor|memdesc)<((?:\d+x)+)(\w+)")
+_BLOCK = re.compile(r"(?:tensor|memdesc)<((?:\d+x)+)(?:!tt\.)?(\w+)")
 
 
 class Dot(NamedTuple):

@@ -171,7 +171,7 @@ def _count_sectors(
     line.bytes += round(weight * (different * widths).sum())
     made.sectors += weight * sectors
     made.cache_lines += weight * _distinct(starts // CACHE_LINE).sum()
-    made.bank_turns += weight * _turns(starts, max(*widths, _BANK_BYTES))
+    made.bank_turns += weight * _turns(starts, max([*widths, _BANK_BYTES]))
     if made.kind == "atomic":
         made.atomic_turns += weight * (sectors + (starts != OFF).sum() - different.sum())
 
