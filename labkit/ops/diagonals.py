@@ -18,7 +18,7 @@ from labkit._runtime.rounding import accumulator
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
-_THIN = 32  # rows
+_THIN = 64  # rows
 _PER_WARP = 512  # elements of a tile, until it has four warps
 _ENOUGH_WARPS = 4096  # to fill a GPU
 _MOST_SHARES = 4096  # programs that add to one sum, by atomics that take turns

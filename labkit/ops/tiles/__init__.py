@@ -146,11 +146,11 @@ def _plan(dst: Tensor, src: Tensor, addressing: str, config: Config) -> Plan:
     span = max(block_m * t.stride(0) + block_n * t.stride(1) for t in (dst, src))
     # Wide elements in odd rows measure faster with 64 bits, which leave room for fewer programs.
     common["OFFSET"] = tl.int32 if (whole or itemsize <= 2) and span < 2**31 else tl.int64
+    common |= {"VECTOR_M": 1, "VECTOR_N": 1, "STRIP": _STRIP if in_strips else None}
     if turned and not whole and itemsize <= 2:  # wide loads pay only where the stores are wide too
         common["VECTOR_N"] = stored = layout.widest_vector(itemsize, columns, dst.stride(0))
         common["VECTOR_M"] = min(layout.widest_vector(itemsize, rows, src.stride(1)), stored)
-    strip = _STRIP if in_strips else None
-    return Plan(pointers_kernel, programs, layout.as_words(itemsize), STRIP=strip, **common)
+    return Plan(pointers_kernel, programs, layout.as_words(itemsize), **common)
 
 
 def _launches(
