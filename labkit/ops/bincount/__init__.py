@@ -36,14 +36,13 @@ _MOST_WINDOWS = 16  # shared memory holds a window of the bins, and each window 
 _WORTH_CACHING = 2**20  # values, from which looking for busy bins pays even with no replicas
 _REGISTERS = 2**16  # of an SM
 _REPLICA_CELLS = 2**21  # in all replicas together, which should stay in the L2 cache
-_MOST_WIDE = 3 * 2**20  # float64 bins that the L2 cache holds
 _QUICK_CELLS = 2**14  # in replicas that take next to no time to sum
 
 
 @triton.jit(do_not_specialize=["pad"])
 def bincount_kernel(
     table_ptr: tl.tensor, index_ptr: tl.tensor, weights_ptr: tl.tensor,
-    host_flag_ptr: tl.tensor, peaks_ptr: tl.tensor, narrow_ptr: tl.tensor,
+    host_flag_ptr: tl.tensor, peaks_ptr: tl.tensor,
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
     digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
     TRIPS: tl.constexpr, SPILLS: tl.constexpr,  # the two ways to keep float32 bins, if either
@@ -94,10 +93,7 @@ def bincount_kernel(
                 values, here = tl.where(here, spilt, values), here & ~full
             else:
                 shared.update(local, OP, slot, values, here)
-            live &= ~here
-            if narrow_ptr is not None:
-                values, live = spills.add_globally(narrow_ptr + index, values, live)
-            _add_in_place(table_ptr, index, values, live, SHARE)
+            _add_in_place(table_ptr, index, values, live & ~here, SHARE)
         elif WINDOW:
             live &= (index >= first) & (index < first + WINDOW)
             if SPILLS:
@@ -337,12 +333,10 @@ def _bincount(
     alarm, finish = alarms.start(check, flat, on_gpu, on_host, problem)
     host_flag = alarm.host_flag if alarm else None
 
-    def run(
-        plan: Plan, dtype: torch.dtype, peaks: Tensor | None = None, narrow: Tensor | None = None
-    ) -> Tensor:
+    def run(plan: Plan, dtype: torch.dtype, peaks: Tensor | None = None) -> Tensor:
         replicas = plan.arguments["replicas"]
         table = flat.new_zeros((replicas, bins) if replicas > 1 else bins, dtype=dtype)
-        plan(table, flat, weights, host_flag, peaks, narrow)
+        plan(table, flat, weights, host_flag, peaks)
         if alarm:
             alarm.mark_end_of_checks()
         if replicas == 1:
@@ -353,16 +347,12 @@ def _bincount(
         bits, digits = fixed_point.digits(len(flat), dtype)
         first, later = plan_for("peaks"), [plan_for("digits", (i, bits)) for i in range(digits)]
         blank = flat.new_empty(bins, dtype=torch.int32)  # stands for the tables of all the passes
-        check_size(
-            [(plan, (blank, flat, weights, host_flag, blank, None)) for plan in (first, *later)]
-        )
+        check_size([(plan, (blank, flat, weights, host_flag, blank)) for plan in (first, *later)])
         peaks = run(first, torch.int32)
         sums = [run(plan, torch.int64, peaks) for plan in later]
         out = fixed_point.to_float(sums, peaks, bits)
-    elif (plan := plan_for()).arguments["SPILLS"] and bins > _MOST_WIDE:
-        out = flat.new_zeros(bins, dtype=dtype)
-        out += run(plan, torch.float64, narrow=out)
     else:
+        plan = plan_for()
         out = run(plan, torch.int64 if weights is None else _float_for(plan))
     out = out.to(dtype)
     finish()

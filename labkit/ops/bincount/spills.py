@@ -20,22 +20,5 @@ def add(bins: shared.SharedBins, index: tl.tensor, values: tl.tensor, mask: tl.t
     before = shared.update(bins, "fetch_add", index, values, mask)
     # This is exact if `before` is the larger, and is otherwise too small to matter.
     lost = values - ((before + values) - before)
-    spills = mask & _is_too_much(lost, values)
+    spills = mask & (tl.abs(lost) > tl.abs(values) * _TOLERATED) & (tl.abs(lost) < float("inf"))
     return shared.update(bins, "fetch_xchg", index, 0, spills) + lost, spills
-
-
-@triton.jit
-def add_globally(ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """The same for float32 bins in global memory, of which the cache holds twice as many.
-
-    An atomic there takes the tiniest floats for 0, so values near those go to float64 whole.
-    """
-    added = mask & (tl.abs(values) >= 2.0**-100)
-    before = tl.where(added, tl.atomic_add(ptrs, values, added, sem="relaxed"), 0)
-    lost = values - ((before + values) - before)
-    return tl.where(added, lost, values), tl.where(added, _is_too_much(lost, values), mask)
-
-
-@triton.jit
-def _is_too_much(lost: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return (tl.abs(lost) > tl.abs(values) * _TOLERATED) & (tl.abs(lost) < float("inf"))
