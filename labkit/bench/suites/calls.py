@@ -187,8 +187,10 @@ def copy(
 
 
 def _index_add(index: Tensor, weights: Tensor | None = None, *, bins: int) -> Tensor:
-    values = torch.ones_like(index) if weights is None else weights.float()
-    return values.new_zeros(bins).index_add_(0, index, values)
+    """It counts in 32 bits, since `torch.compile` makes no atomics of 64."""
+    values = torch.ones_like(index, dtype=torch.int32) if weights is None else weights.float()
+    sums = values.new_zeros(bins).index_add_(0, index, values)
+    return sums.long() if weights is None else sums
 
 
 @halving("n")
@@ -234,11 +236,14 @@ def diagonals(shape: Shape, dtype: torch.dtype = BF16, layout: str = "") -> Case
 def cumsum(
     shape: Shape, dtype: torch.dtype = F32, layout: str = "", clock: Clock = "device"
 ) -> Case:
+    def exact(x: Tensor) -> Tensor:  # PyTorch sums a gradient in the type of the input
+        return reference.cumsum(x.double()).to(dtype) if x.requires_grad else reference.cumsum(x)
+
     moved = math.prod(shape) * (dtype.itemsize + (dtype.itemsize if dtype.is_floating_point else 8))
     return _case(
         "cumsum{} " + _spelt(shape, dtype, layout), moved,
         lambda device: (_tensor(device, shape, dtype, layout),),
-        labkit.cumsum, lambda x: x.cumsum(-1), reference.cumsum,
+        labkit.cumsum, lambda x: x.cumsum(-1), exact,
         {F32: 1e-4, BF16: 2**-7, F16: 2**-10}.get(dtype, 0), clock,
     )  # fmt: skip
 
