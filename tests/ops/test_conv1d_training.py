@@ -148,6 +148,21 @@ def test_odd_lengths_with_time_contiguous(device, dtype, shape, width):
     check(x, weight, state=state)
 
 
+@layouts
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
+def test_many_sequences_in_a_block_and_rows_of_any_alignment(device, by_time, seed):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.half, torch.bfloat16, torch.float32])
+    batch, steps, width = rng.randint(3, 24), rng.randint(1, 70), rng.randint(2, 8)
+    channels = rng.choice([6, 12, 33, 70])
+    shape = batch, steps + rng.choice([0, 0, 8]), channels + rng.choice([0, 1, 2, 8])
+    x = data(*shape, by_time=by_time, device=device, dtype=dtype)[:, :steps, :channels]
+    shapes = (channels, width), (channels,), (batch, width - 1, channels)
+    weight, bias, state = (data(*each, device=device, dtype=dtype) for each in shapes)
+    check(x, weight, bias, state if seed % 2 else None, activation="silu" if seed % 3 else None)
+
+
 def test_a_nan_stays_out_of_the_channels_that_share_its_vector(device):
     x, dy = (data(2, 13, 8, by_time=True, device=device, dtype=torch.half) for _ in range(2))
     weight = data(8, 4, device=device, dtype=torch.half).requires_grad_()
@@ -193,7 +208,7 @@ def test_no_float32_sum_of_the_backward_is_long_enough_to_drift(by_time, width, 
         x = data(*shape, by_time=by_time, dtype=torch.bfloat16)
         tensors = x, x.new_empty(shape[2], width), None, None, None, x, None
         plan = backward._plan.__wrapped__(*tensors, x.stride(), False, True)[0].arguments
-    terms = -(-plan["blocks"] // plan["shares"]) * (plan.get("RUN") or plan["block_t"])
+    terms = -(-plan["blocks"] // plan["shares"]) * (plan.get("RUN") or plan["run_t"])
     assert terms * 2**-24 < 1e-4
 
 
@@ -393,6 +408,28 @@ def test_the_windows_stay_in_registers(arch, by_time):
     assert (forward.load_width, backward.load_width) == ((16, 16) if by_time else (8, 4))
     assert not backward.opcodes(loop=True).keys() & {"LDS", "STS", "BAR", "SHFL"}
     assert not by_time or not forward.opcodes().keys() & {"LDS", "STS", "BAR", "SHFL"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "gap", "width"), [((9, 64), 8, 4), ((9, 66), 0, 4), ((9, 67), 0, 2)]
+)
+@pytest.mark.sweep
+def test_rows_move_in_the_widest_vectors_that_their_strides_allow(shape, gap, width):
+    x = data(shape[0], shape[1] + gap, dtype=torch.half)[:, : shape[1]]
+    weight = data(shape[1], 7, dtype=torch.half).requires_grad_()
+    with labkit.simulate() as trace:
+        causal_conv1d(x, weight).backward(x)
+    for compiled in (launch.compile() for launch in trace.launches[:2]):
+        assert compiled.load_width >= width
+        assert not compiled.opcodes(loop=True).keys() & {"LDS", "STS", "BAR", "SHFL"}
+
+
+def test_short_sequences_with_time_contiguous_fill_every_warp_and_sector():
+    x = data(8, 48, 32, by_time=True)
+    with labkit.simulate() as trace:
+        causal_conv1d(x, data(32, 4))
+    profile = trace.launches[0].profile()
+    assert (profile.store_requests, profile.store_sectors) == (x.nbytes / 512, x.nbytes / 32)
 
 
 def test_mambas_own_backward_fits_three_programs_on_an_sm_of_an_h100():

@@ -26,22 +26,25 @@ _LIMITS = Config(BLOCK_T=2**20, BLOCK_N=4096, UNROLL=64, num_warps=32)
 _ENOUGH_PROGRAMS = 4096  # to fill a large GPU a few times over
 
 
-@triton.jit(do_not_specialize=["T", "BLOCK_T"])
+# A bias known to be contiguous would be loaded in vectors, and rows that cannot be would then be
+# laid out to match it, and pass through shared memory on their way to the store.
+@triton.jit(do_not_specialize=["T", "BLOCK_T", "bias_stride"])
 def conv1d_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor,
     state_ptr: tl.tensor, blocks_ptr: tl.tensor, ids_ptr: tl.tensor, T: tl.tensor, N: tl.tensor,
     x_strides: tl.tuple, y_strides: tl.tuple, state_strides: tl.tuple,  # (sequence, time, channel)
     W_STRIDES: tl.constexpr, bias_stride: tl.tensor, K: tl.constexpr, SILU: tl.constexpr,
-    BLOCK_T: tl.tensor, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_T: tl.tensor, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
+    x_strides, y_strides = parts.aligned(x_strides, VECTOR), parts.aligned(y_strides, VECTOR)
 
     # One grid axis, since the others stop at 65,535. Neighbouring programs take neighbouring
     # channels. Offsets are 64-bit, for tensors past 2**31 elements.
     pid, n_blocks = tl.program_id(0), (N - 1) // BLOCK_N + 1
     n = (pid % n_blocks).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     sequence, first, length, start = parts.locate_block(blocks_ptr, pid // n_blocks, T, BLOCK_T)
-    steps, live = tl.minimum(length - start, BLOCK_T).to(tl.int32), n < N
+    steps, live = tl.minimum(length - start, BLOCK_T).to(tl.int32), n < N // VECTOR * VECTOR
     x_ptrs = parts.pointers(x_ptr, x_strides, sequence, first, n)
     y_ptrs = parts.pointers(y_ptr, y_strides, sequence, first + start, n)
 
@@ -66,15 +69,18 @@ def conv1d_kernel(
             y_ptrs += y_strides[1]
 
 
-def _choose(x: Tensor, weight: Tensor, given: Config) -> dict[str, Any]:
+def _choose(x: Tensor, weight: Tensor, y_strides: parts.Strides, given: Config) -> dict[str, Any]:
     """Fill the gaps in the config, by rules drawn from sweeps."""
     batch, steps, channels = (1, *x.shape)[-3:]
     width, shared = weight.shape[-1], weight.ndim == 1 or weight.stride(0) == 0
     # A thread takes 8 bytes of each row, or fewer where the ring and its taps would spill.
     registers = width * (1 if shared else 2) * (2 if x.dtype == torch.float64 else 1)
     per_thread = min(8 // x.itemsize, 4 if registers <= 16 else 2 if registers <= 64 else 1)
-    threads = 32 * (given.num_warps or 2)
-    block_n = given.BLOCK_N or min(threads * per_thread, power_of_two(channels))
+    vector = parts.widest_vector(per_thread, channels, parts.strides_of(x), y_strides)
+    per_thread = min(per_thread, vector if x.itemsize == 2 else 2)  # rows that are not aligned
+    threads = 32 * (given.num_warps or (4 if per_thread * x.itemsize == 2 and width <= 8 else 2))
+    narrowest = 32 * min(per_thread, 2)
+    block_n = given.BLOCK_N or parts.channel_block(channels, threads * per_thread, narrowest)
     # Short time blocks suit the memory best, but the halo and the taps need some length to pay.
     if per_thread == 4 and registers <= 8:
         span, trip = 16, 8
@@ -92,6 +98,7 @@ def _choose(x: Tensor, weight: Tensor, given: Config) -> dict[str, Any]:
         "BLOCK_T": block_t,
         "BLOCK_N": block_n,
         "UNROLL": given.UNROLL or min(block_t, trip),
+        "VECTOR": vector,
         "num_warps": given.num_warps or warps_for(block_n, 32 * per_thread),
     }
 
@@ -114,15 +121,15 @@ def plan_forward(
     by_time = parts.time_is_contiguous(x_strides) and parts.time_is_contiguous(y_strides)
     if by_time:
         sizes = time_major.choose(x, weight.shape[-1], y_strides, [x_strides], packed, config)
+        blocks = time_major.block_count(sequences, steps, packed, sizes)
+        together = blocks if packed else cdiv(steps, sizes["BLOCK_T"])
+        sizes["together"] = together if sizes["runs"] is None else None
     else:
-        sizes = _choose(x, weight, config)
-    reach = time_major.reach(steps, sizes) if by_time else steps
-    blocks = parts.block_count(sequences, reach, sizes["BLOCK_T"], packed) if steps else 0
-    if by_time:
-        sizes["blocks"] = blocks
+        sizes = _choose(x, weight, y_strides, config)
+        blocks = parts.block_count(sequences, steps, sizes["BLOCK_T"], packed)
     return Plan(
         time_major.time_kernel if by_time else conv1d_kernel,
-        blocks * cdiv(channels, sizes["BLOCK_N"]),
+        blocks * cdiv(channels, sizes["BLOCK_N"]) if steps else 0,
         T=steps,
         N=channels,
         x_strides=x_strides,

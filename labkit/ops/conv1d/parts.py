@@ -1,5 +1,6 @@
 """What the conv1d kernels have in common. Strides are always (sequence, time, channel)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit._runtime.launch import cdiv
+from labkit._runtime.launch import cdiv, power_of_two
 
 Strides = tuple[int, ...]
 
@@ -96,6 +97,12 @@ def locate_block(
     else:  # packed sequences, whose blocks `packing` has listed
         row = blocks_ptr + 4 * block.to(tl.int64)
         return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def aligned(strides: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
+    """The same strides. Triton sees multiples of 16 for itself, but must be shown smaller ones."""
+    return strides[0] // VECTOR * VECTOR, strides[1] // VECTOR * VECTOR, strides[2]
 
 
 @triton.jit
@@ -225,6 +232,19 @@ def block_count(sequences: int, steps: int, block_t: int, packed: bool) -> int:
     if packed:
         return sequences and steps // block_t + sequences
     return sequences * max(cdiv(steps, block_t), 1)
+
+
+def widest_vector(most: int, channels: int, *layouts: Strides) -> int:
+    """How many channels, up to `most`, one aligned access can take from any row of each layout."""
+    return math.gcd(most, channels, *(stride for strides in layouts for stride in strides[:2]))
+
+
+def channel_block(channels: int, widest: int, narrowest: int) -> int:
+    """The channels in a block: `widest`, or fewer if the last block would be largely masked off."""
+    block_n = min(widest, power_of_two(channels))
+    while block_n > narrowest and -channels % block_n > channels // 4:
+        block_n //= 2
+    return block_n
 
 
 def time_is_contiguous(strides: Sequence[int]) -> bool:
