@@ -35,7 +35,8 @@ class Sweep:
     """`launcher(*inputs(device, **problem), **options)`, for every mix of the `choices`.
 
     The choices that `inputs` names as arguments are the problem. The others are the options.
-    `inputs` gives a small problem on the CPU, to be simulated and drawn, and a large one on a GPU.
+    `inputs` gives a small problem on the CPU, to be simulated and drawn, and a large one on a GPU,
+    to be timed and estimated.
     Triton compiles differently for a multiple of 16, so the two sizes should agree about that.
     """
 
@@ -44,7 +45,8 @@ class Sweep:
     inputs: Callable[..., Sequence[Any]]
     choices: Mapping[str, Sequence[Any]]
     reference: Callable[..., Result] | None = None
-    tolerance: float = 0.0
+    # As in a `Case`. Without it an explorer judges as `labkit.compare` does, and a case is exact.
+    tolerance: float | None = None
     # A problem's title and bytes on a GPU, as in a `Case`. Without it, they are the tensors' own.
     size: Callable[..., tuple[str, int]] | None = None
     runs: Callable[[Setting], bool] = lambda _: True  # the others are not recorded
@@ -56,6 +58,10 @@ class Sweep:
         _device, *named = inspect.signature(self.inputs).parameters
         return [name for name in self.choices if name in named]
 
+    @property
+    def functions(self) -> tuple[object, ...]:
+        return self.launcher, self.inputs, self.reference
+
     def problem(self, setting: Setting) -> dict[str, Any]:
         return {name: setting[name] for name in self._for_inputs}
 
@@ -65,6 +71,12 @@ class Sweep:
     def settings(self) -> list[Setting]:
         mixes = itertools.product(*self.choices.values())
         return [dict(zip(self.choices, mix, strict=True)) for mix in mixes]
+
+    def rivals(self, setting: Setting) -> list[Setting]:
+        """Every setting that has the same problem as this one."""
+        options = {name: self.choices[name] for name in self.options(setting)}
+        mixes = itertools.product(*options.values())
+        return [{**setting, **dict(zip(options, mix, strict=True))} for mix in mixes]
 
     def address(self, setting: Setting) -> Address:
         options = self.options(setting)
@@ -82,6 +94,13 @@ class Sweep:
                 "launcher's positional arguments, such as (x,)"
             )
         return tuple(given)
+
+    def launch(self, arguments: Sequence[Any], setting: Setting) -> Any:
+        return self.launcher(*arguments, **self.options(setting))
+
+    def size_at(self, setting: Setting, arguments: Sequence[Any], result: Any) -> tuple[str, int]:
+        """The title and the bytes of a problem on a GPU, given one launch of it."""
+        return self.size(**self.problem(setting)) if self.size else size_of(arguments, result)
 
     def method(self, setting: Setting) -> Method:
         """The launcher at this setting. A `config` given to `prepare` overrides its integers."""
@@ -101,7 +120,7 @@ class Sweep:
             inputs=lambda device: self.arguments(device, setting),
             expected=self.reference or (lambda *_: _UNCHECKED),
             methods=[self.method(setting)],
-            tolerance=self.tolerance,
+            tolerance=self.tolerance or 0.0,
         )
 
 

@@ -4,9 +4,10 @@ from labkit.sim import explain_missing_gpu
 from labkit.ui.benchmarks import BenchmarkExplorer, errors, growth, speeds
 from labkit.ui.book_view import LabBookView
 from labkit.ui.contention import contention
+from labkit.ui.explore import explore
 from labkit.ui.explorer import Explorer
 from labkit.ui.footprint import touched
-from labkit.ui.kernel_explorer import explore
+from labkit.ui.limits import limits
 from labkit.ui.request import request
 from labkit.ui.text import counts, fails, instructions, source, table
 from labkit.ui.threads import threads
@@ -23,6 +24,7 @@ __all__ = [
     "fails",
     "growth",
     "instructions",
+    "limits",
     "request",
     "source",
     "speeds",

@@ -1,117 +1,48 @@
-"""One explorer for any kernel: move a control, and see the time, the reason and the picture."""
+"""One explorer for any kernel: move a control, and see the time, what limits it, and a picture."""
 
 import numbers
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
-import torch
+from traitlets import validate
 
+from labkit import sim
 from labkit._tables import counted
 from labkit.bench import Record
-from labkit.bench.cases import Result
 from labkit.bench.labbook.entries import DEFAULT_BOOK
 from labkit.bench.sweep import Setting, Sweep, size_of
-from labkit.sim import KernelError
-from labkit.sim.cards import CARDS
+from labkit.sim.cards import MODELS, card_of
 from labkit.sim.profile import Profile
-from labkit.ui import reason, stopwatch
+from labkit.ui import ranking, reason, stopwatch
+from labkit.ui.definitions import fingerprint
+from labkit.ui.estimator import Options
 from labkit.ui.explorer import WORKING, Explorer, as_text, menu, row, slider, small_print
 from labkit.ui.footprint import touched
+from labkit.ui.limits import explanation
 from labkit.ui.picture import NARROW, Picture, Sheet
 from labkit.ui.simulated import Simulated, simulate
 from labkit.ui.text import describe
-from labkit.ui.times import MeasuredTimes, Times
+from labkit.ui.timing import Known, Timing
 
 Draw = Callable[[Simulated, Mapping[str, Any]], Picture]  # it gets the values of all the controls
 
-_OWN_CONTROLS = ("picture", "arch")
-_LEFT, _RIGHT = "0 0 370px", "1 1 400px"  # the columns, as CSS flex
+RANKING = "all settings, ranked"  # the last entry of the menu of pictures
+_LEFT, _RIGHT = "0 1 390px", "1 1 480px"  # the columns, as CSS flex
 
 
-def explore(
-    launcher: Callable[..., Any],
-    inputs: Callable[..., Any],
-    *,
-    reference: Callable[..., Result] | None = None,
-    tolerance: float | None = None,
-    start: Setting | None = None,
-    book: str | os.PathLike[str] = DEFAULT_BOOK,
-    **choices: Iterable[Any],
-) -> "KernelExplorer":
-    """An explorer for `launcher(*inputs(device), **setting)`, with a control for each keyword.
-
-    Args:
-        launcher: A Python function that launches your kernel, and returns its result.
-        inputs: Gives the launcher's positional arguments on a `torch.device`. Those for the CPU go
-            to a fake GPU and are drawn, so keep them small; those on a GPU are timed. If it has
-            an argument with a control's name, it gets that control, and the launcher does not.
-        reference: Gives the right result for the same arguments. A wrong one gets no time.
-        tolerance: The largest error, over the largest right value. By default it suits the dtype.
-        start: The values to open on. By default, the first of each list.
-        book: The lab book that the Save button adds to.
-        choices: The values of each control, such as `BLOCK=[64, 128]`.
-    """
-    if not callable(launcher) or hasattr(launcher, "arg_names"):
-        raise TypeError(
-            f"launcher={launcher!r} must be a Python function that launches your kernel, "
-            "such as lambda x, BLOCK: kernel[(triton.cdiv(len(x), BLOCK),)](x, len(x), BLOCK)"
-        )
-    if not callable(inputs):
-        raise TypeError(
-            "inputs must be a function of the device, such as "
-            "lambda device: (torch.randn(4096, device=device),)"
-        )
-    if reference is not None and not callable(reference):
-        raise TypeError("reference must be a function that takes the launcher's inputs")
-    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
-        raise ValueError(f"tolerance={tolerance!r} must be a number, at least 0")
-    if not choices:
-        raise TypeError("there is nothing to explore: add a keyword, such as BLOCK=[64, 128]")
-    sweep = Sweep(
-        name=getattr(launcher, "__name__", "yours").strip("<>"),
-        launcher=launcher,
-        inputs=inputs,
-        choices={name: _values_of(name, values) for name, values in choices.items()},
-        reference=reference,
-        tolerance=tolerance or 0.0,
-        chapter="explore",
-        role="reader",
-    )
-    arguments = sweep.arguments(torch.device("cpu"), _start_of(sweep, start or {}))
-    if reference and tolerance is None:
-        sweep = replace(sweep, tolerance=_usual_tolerance(reference(*arguments)))
-    return KernelExplorer(sweep, start or {}, book=book)
-
-
-def _values_of(name: str, given: Iterable[Any]) -> list[Any]:
-    if name in _OWN_CONTROLS:
-        raise ValueError(f"the explorer has a control called {name} already; use another keyword")
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TypeError(f"{name}={given!r} must be a list of values, such as [{given!r}]")
-    values = list(given)
-    if not values or len(set(map(str, values))) < len(values):
-        raise ValueError(f"{name}={values!r} must have one value or more, all different")
-    return values
-
-
-def _start_of(sweep: Sweep, start: Setting) -> Setting:
+def start_of(sweep: Sweep, start: Setting) -> Setting:
+    """A whole setting, with the first value of each control that `start` leaves out."""
     for name, value in start.items():
         if value not in sweep.choices.get(name, ()):
             raise ValueError(f"start has {name}={value!r}, which is not among the choices")
-    return {name: start.get(name, values[0]) for name, values in sweep.choices.items()}
-
-
-def _usual_tolerance(expected: Any) -> float:
-    """The default tolerance has room for a few roundings, and for sums in another order."""
-    parts = expected if isinstance(expected, tuple) else (expected,)
-    if not parts or not all(isinstance(part, torch.Tensor) for part in parts):
-        raise TypeError("reference must return a tensor, or a tuple of tensors")
-    steps = [torch.finfo(part.dtype).eps for part in parts if part.is_floating_point()]
-    return max(4 * max(steps), 1e-5) if steps else 0.0
+    return {
+        name: values[values.index(start[name]) if name in start else 0]
+        for name, values in sweep.choices.items()
+    }
 
 
 def footprints(*tensors: str, title: Callable[[Simulated], str] | None = None) -> dict[str, Draw]:
@@ -128,20 +59,26 @@ def footprints(*tensors: str, title: Callable[[Simulated], str] | None = None) -
 class _View(NamedTuple):
     """All that the simulator and the compiler have to say about one state of the controls."""
 
+    setting: Setting
+    options: Options
     picture: Picture | None = None
     profile: Profile | None = None
     summary: str = ""
-    remarks: str = ""  # as HTML
+    warnings: str = ""  # as HTML
     size: tuple[str, int] = ("", 0)  # of the drawn input
     error: str | None = None
-    fails: bool = False  # whether the error is the kernel's, so that it must get no time
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {name: str(value) for name, value in {**self.setting, **self.options}.items()}
 
 
 class KernelExplorer(Explorer):
-    """The time, the reason and a picture for each setting of a sweep.
+    """The time, the limits, the counts and a picture for each setting of a sweep.
 
     `controls` has the sweep's choices, then any that are given here, `picture` and `arch`.
-    `simulator` names those controls that are options of `labkit.sim.run`.
+    `simulator` names those controls that are options of `labkit.sim.run`. The curve is over the
+    control `axis`, or else over the one that moved last. `note` is a sentence to go under it.
     """
 
     def __init__(
@@ -151,109 +88,159 @@ class KernelExplorer(Explorer):
         pictures: Mapping[str, Draw] | None = None,
         *,
         simulator: Iterable[str] = (),
+        axis: str | None = None,
+        note: str = "",
         book: str | os.PathLike[str] = DEFAULT_BOOK,
         **others: widgets.Widget,
     ) -> None:
         self.reason = ""
-        self._sweep, self._pictures = sweep, pictures or footprints()
+        self._sweep, self._pictures, self._note = sweep, pictures or footprints(), note
         self._simulator = [*simulator, "arch"]
-        self._axis = next(iter(sweep.choices))  # the curve is over the control that moved last
-        self._view = _View()
-        # The last setting that had a profile, that profile, and what was said to have changed.
-        self._compared: tuple[dict[str, str], Profile, str] | None = None
+        self._axis = axis or next(iter(sweep.choices))
+        self._definitions = fingerprint(*sweep.functions)
         self._views = lru_cache(1024)(self._make_view)
         self._runs = lru_cache(16)(self._simulate)
+        self._compared: list[_View] = []  # the last two settings that were right, and had counts
+        self._drawing = threading.RLock()
         device = stopwatch.gpu()
-        self._times = MeasuredTimes(sweep, device, book, self._timed) if device else Times(sweep)
-        self._reason, self._remarks, self._caption, self._error = (widgets.HTML() for _ in range(4))
+        self._timing = Timing(sweep, device, book, self._refresh)
+        self._curve, self._limits, self._changed, self._counts = (widgets.HTML() for _ in range(4))
+        self._remarks, self._caption, self._error = (widgets.HTML() for _ in range(3))
 
-        first = _start_of(sweep, start)
+        first = start_of(sweep, start)
         controls = {name: _control(name, sweep.choices[name], first[name]) for name in first}
         for name, control in controls.items():  # these run before the redraw that follows
-            control.observe(lambda _, name=name: setattr(self, "_axis", name), "value")
-        controls |= others | {"picture": menu("picture", list(self._pictures))}
-        super().__init__(lambda **_: _blank(), **controls, arch=_archs(device))
+            control.observe(lambda _, name=name: setattr(self, "_axis", axis or name), "value")
+        controls |= others | {"picture": menu("picture", [*self._pictures, RANKING])}
+        recorded = self._timing.times.record(first)  # the estimate opens on the same card
+        card = (recorded and stopwatch.model_of(recorded.card)) or stopwatch.card_for(device)
+        arch = menu("compile for", [each.model for each in MODELS], card, kind=_CardMenu)
+        super().__init__(lambda **_: _blank(), **controls, arch=arch)
         self.redraw()
 
     def _under_the_controls(self) -> Sequence[widgets.Widget]:
-        self._left = widgets.VBox([self._times.widget, self._reason, self._remarks])
-        self._right = widgets.VBox([self._error, self._image, self._caption])
+        self._left = widgets.VBox([self._curve, self._limits, self._changed, self._counts])
+        self._right = widgets.VBox([self._error, self._image, self._caption, self._remarks])
         self._left.layout.flex, self._right.layout.flex = _LEFT, _RIGHT
-        self._body = row(self._left, self._right)
-        return row(*self._times.buttons, self._status), self._body
+        self._body = row(self._left, self._right).add_class("labkit-body")
+        return row(*self._timing.times.buttons, self._status), self._body
 
     @property
     def time(self) -> Record | None:
         """The measurement of the setting on show, if it has one."""
-        return self._times.record
+        return self._known(self._view).record
+
+    @property
+    def estimate(self) -> sim.Estimate | None:
+        """The estimate for the setting on show at its real size, once there is one."""
+        return self._known(self._view).estimate
+
+    @property
+    def ranking(self) -> list[ranking.Row]:
+        """Every setting of the problem on show, fastest first, as far as the times are known."""
+        return self._timing.ranking(self._view.setting, self._view.options)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait until the GPU has timed all that it was asked to. False if `timeout` came first."""
-        return self._times.wait(timeout)
+        """Wait for the times and estimates that are due. False if `timeout` came first."""
+        return self._timing.wait(timeout)
 
     def redraw(self) -> None:
         if self._held:
             return
         self._status.value = f"<i>{WORKING}</i>"
         self._body.add_class("labkit-stale")
-        view = _View(error="Interrupted.")
+        if (definitions := fingerprint(*self._sweep.functions)) != self._definitions:
+            self._definitions, self._compared = definitions, []
+            self._views.cache_clear()
+            self._runs.cache_clear()
+            self._timing.start_again()
+        view = self._empty_view()._replace(error="Interrupted.")
         try:
             view = self._views(tuple(control.index for control in self.controls.values()))
         finally:
             self._show(view)
 
-    def _simulate(self, indices: tuple[int, ...]) -> Simulated:
+    def _empty_view(self) -> _View:
         values = self._values()
         setting = {name: values[name] for name in self._sweep.choices}
-        return simulate(self._sweep, setting, **{name: values[name] for name in self._simulator})
+        return _View(setting, {name: values[name] for name in self._simulator})
+
+    def _simulate(self, indices: tuple[int, ...]) -> Simulated:
+        view = self._empty_view()
+        run = simulate(self._sweep, view.setting, **view.options)
+        self._timing.estimator.checked(run, view.options)
+        return run
 
     def _make_view(self, indices: tuple[int, ...]) -> _View:
         """The view for the controls as they stand. Their `indices` only serve as its cache key."""
         names = [*self._sweep.choices, *self._simulator]
         run = self._runs(tuple(self.controls[name].index for name in names))
-        view = _View(error=run.fault or run.skipped, fails=bool(run.fault))
+        view = self._empty_view()._replace(error=self._error_of(run))
         if not run.launches:
             return view
         try:
-            view = _with_reason(view._replace(size=size_of(run.arguments, run.result)), run)
+            view = _with_counts(view._replace(size=size_of(run.arguments, run.result)), run)
             values = self._values()
-            return view._replace(picture=self._pictures[values["picture"]](run, values))
+            draw = self._pictures.get(values["picture"])
+            return view._replace(picture=draw(run, values) if draw else None)
         except Exception as error:
             return view._replace(error=view.error or describe(error))
 
+    def _error_of(self, run: Simulated) -> str | None:
+        """A chapter may know plainer words for its own kernel's fault."""
+        return run.fault or run.skipped
+
     def _show(self, view: _View) -> None:
-        self._view, self.error = view, view.error
-        self.picture = view.picture or self.picture
-        self._image.value = view.picture.as_html() if view.picture else ""
-        self._error.value = as_text(view.error or "", error=True, small=True)
-        self.reason = "\n".join(filter(None, [view.summary, self._changes(view.profile)]))
-        self._reason.value = as_text(self.reason, small=True)
-        self._remarks.value = view.remarks
-        values = self._values()
-        self._times.show({n: values[n] for n in self._sweep.choices}, self._axis, view.fails)
-        self._status.value = ""
-        self._body.remove_class("labkit-stale")
-        self._timed()
+        with self._drawing:
+            self._view, self.error = view, view.error
+            self.picture = view.picture or self.picture
+            self._error.value = as_text(view.error or "", error=True, small=True)
+            if view.profile and not view.error:  # another picture of a setting is no change
+                is_new = not self._compared or self._compared[-1].labels != view.labels
+                self._compared = [*self._compared[-1:], view] if is_new else self._compared
+            self._timing.ask(view.setting, view.options, self._axis, self._ranks)
+            self._status.value = ""
+            self._body.remove_class("labkit-stale")
+            self._refresh()
 
-    def _changes(self, profile: Profile | None) -> str:
-        """What differs from the last setting that had a profile. Another picture is no change."""
-        if not profile:
+    @property
+    def _ranks(self) -> bool:
+        return bool(self.controls["picture"].value == RANKING)
+
+    def _known(self, view: _View) -> Known:
+        return self._timing.known(view.setting, view.options)
+
+    def _refresh(self) -> None:
+        """Show all that depends on a measurement or an estimate, which come from other threads."""
+        with self._drawing:
+            view, timing = self._view, self._timing
+            timing.times.show_progress()
+            note = small_print(self._note) if self._note else ""
+            self._curve.value = timing.curve_html(view.setting, view.options, self._axis) + note
+            self._limits.value = timing.limits_html(view.setting, view.options)
+            changes = self._changes()
+            self.reason = "\n".join(filter(None, [view.summary, changes]))
+            self._changed.value = as_text(changes, small=True)
+            self._counts.value = as_text(view.summary, small=True)
+            self._image.value = view.picture.as_html() if view.picture else ""
+            if self._ranks:
+                names = [*self._sweep.options(view.setting)]
+                self._image.value = ranking.as_html(self.ranking, names, view.setting)
+            self._caption.value = _caption(view, self._known(view))
+            self._remarks.value = view.warnings + _advice(view, self._known(view))
+            self._update_stills()
+
+    def _changes(self) -> str:
+        if len(self._compared) < 2 or self._view.error or not self._view.profile:
             return ""
-        now = {n: str(self.controls[n].value) for n in [*self._sweep.choices, *self._simulator]}
-        before, old, text = self._compared or (now, profile, "")
-        if moved := [f"{n} {before[n]} → {now[n]}" for n in now if before[n] != now[n]]:
-            text = f"With {', '.join(moved)}:\n{reason.changes(old, profile)}"
-        self._compared = now, profile, text
-        return text
-
-    def _timed(self) -> None:
-        """Write the caption, which depends on a time that may come later than the picture."""
-        view, (shapes, drawn_bytes) = self._view, self._view.size
-        is_smaller = drawn_bytes < self._times.timed_bytes
-        smaller = "a smaller input than was timed: " if is_smaller else ""
-        caption = small_print(f"The picture and the counts are for {smaller}{shapes}.")
-        self._caption.value = caption if view.picture else ""
-        self._update_stills()
+        before, after = self._compared
+        assert before.profile and after.profile
+        old, new = before.labels, after.labels
+        moved = [f"{name} {old[name]} → {new[name]}" for name in new if old[name] != new[name]]
+        lines = [*reason.count_changes(before.profile, after.profile)] or ["the same counts"]
+        if (was := self._known(before).estimate) and (now := self._known(after).estimate):
+            lines[:0] = reason.estimate_changes(was, now)
+        return "\n- ".join([f"With {', '.join(moved)}:", *lines])
 
     def still(self) -> tuple[str, Picture | None]:
         setting = ", ".join(f"{c.description} = {c.value}" for c in self.controls.values())
@@ -266,21 +253,37 @@ class KernelExplorer(Explorer):
         return small_print(setting) + page, self._view.picture
 
 
-def _with_reason(view: _View, run: Simulated) -> _View:
-    notices = "".join(small_print(f"Warning: {warning}") for warning in run.warnings)
+def _with_counts(view: _View, run: Simulated) -> _View:
+    view = view._replace(warnings="".join(small_print(f"Warning: {w}") for w in run.warnings))
     try:
         profile = run.profile
-    except KernelError as error:
-        return view._replace(summary=f"No counts: {error}", remarks=notices)
-    summary = reason.summary(profile)
-    if run.launches > 1:
-        summary = f"The largest of {run.launches} launches:\n{summary}"
-    # The drawn input is small on purpose, so its grid gets no remark.
-    remarks = [small_print(str(each)) for each in profile.remarks if each.kind != "small-grid"]
-    if remarks:
+    except sim.KernelError as error:
+        return view._replace(summary=f"No counts: {error}")
+    several = f"The largest of {run.launches} launches:\n" if run.launches > 1 else ""
+    return view._replace(profile=profile, summary=several + reason.summary(profile))
+
+
+def _caption(view: _View, known: Known) -> str:
+    shapes, drawn_bytes = view.size
+    what = "The picture and the counts are" if view.picture else "The counts are"
+    verb = "timed" if known.record else "estimated"
+    smaller = f"a smaller input than was {verb}: " if drawn_bytes < known.bytes else ""
+    return small_print(f"{what} for {smaller}{shapes}.") if view.picture or view.profile else ""
+
+
+def _advice(view: _View, known: Known) -> str:
+    """The cure for the binding limit, and under a fold the remarks at the real size."""
+    if not (estimate := known.estimate):
+        return ""
+    advice = small_print(f"If the limit is {estimate.limited_by}: {explanation(estimate)[1]}")
+    if known.record:  # or else it stands under the curve
+        advice += small_print(estimate.accuracy)
+    slowest = max(estimate.launches, key=lambda launch: launch.microseconds or 0)
+    assert slowest.profile
+    if remarks := [small_print(str(each)) for each in slowest.profile.remarks]:
         heading = f"<summary>{counted(len(remarks), 'remark')} on this setting</summary>"
-        notices += f'<details style="font-size: 12px">{heading}{"".join(remarks)}</details>'
-    return view._replace(profile=profile, summary=summary, remarks=notices)
+        advice += f'<details style="font-size: 12px">{heading}{"".join(remarks)}</details>'
+    return advice
 
 
 def _control(name: str, values: Any, value: Any) -> widgets.Widget:
@@ -290,11 +293,12 @@ def _control(name: str, values: Any, value: Any) -> widgets.Widget:
     return control
 
 
-def _archs(device: torch.device | None) -> widgets.Widget:
-    """The menu of cards opens on this machine's GPU, or else on that of the recordings."""
-    archs = stopwatch.arch_of(device), 90, 80, 120
-    names = {f"sm_{n}": CARDS[n].name.split(" ", 1)[1] for n in archs}
-    return menu("compile for", [(f"{card} ({arch})", arch) for arch, card in names.items()])
+class _CardMenu(widgets.Dropdown):
+    """Code may set its value to any name of a card, such as "rtx-4090" or "sm_80"."""
+
+    @validate("value")
+    def _validate_value(self, proposal: Any) -> str | None:
+        return proposal.value and card_of(proposal.value).model
 
 
 @lru_cache(1)

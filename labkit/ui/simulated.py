@@ -1,6 +1,7 @@
 """One setting of a sweep, run on the simulator's fake GPU with every check."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -31,12 +32,21 @@ class Simulated:
     launches: int = 0  # how many there were, or 0 if there is nothing to draw
     launch: sim.Launch = field(init=False)  # of those, the one that moves the most bytes
     warnings: list[sim.Finding] = field(default_factory=list)
+    error: float = 0.0  # the largest, over the largest of the reference's values
     fault: str | None = None  # why this setting must get no time
     skipped: str | None = None  # why it was not simulated
 
     @cached_property
     def profile(self) -> Profile:
         return self.launch.profile()
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Give every setting the same random inputs, and leave the reader's own seed as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
@@ -47,7 +57,7 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
         nonlocal expected, earlier
         # The inputs are made in here, so that the simulator sees any `torch.empty` among them.
         arguments = sweep.arguments(torch.device("cpu"), setting)
-        tensors = list(_tensors_in(arguments))
+        tensors = list(tensors_in(arguments))
         if (elements := sum(tensor.numel() for tensor in tensors)) > MOST_ELEMENTS:
             run.skipped = (
                 f"The inputs have {elements:,} elements, too many to simulate and draw. Let "
@@ -59,10 +69,9 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
         earlier = len(session.trace.launches) if session else 0
         for tensor in tensors:
             sim.put_on_fake_gpu(tensor)
-        return sweep.launcher(*arguments, **sweep.options(setting))
+        return sweep.launch(arguments, setting)
 
-    with cells.held_back(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # so that only the setting differs
+    with cells.held_back(), seeded():
         trace = sim.run(call, stops_at_race=False, **options)
     if run.skipped:
         return run
@@ -77,8 +86,8 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
     if not (run.fault or launches):
         run.fault = "The launcher launched no Triton kernel on these inputs."
     if not run.fault and expected is not None:
-        if fault := _wrong(run.result, expected, sweep.tolerance):
-            run.fault = f"{fault}{_diagnosis(sweep, setting, options)}"
+        run.error = sim.relative_error(run.result, expected)
+        run.fault = _wrong(sweep, run, expected, options)
         # That result was of one autotune configuration, and a GPU may choose any of them.
         tuned = dict.fromkeys(launch.configuration for launch in launches)
         for winner in filter(None, tuned) if "winner" not in options else ():
@@ -88,12 +97,12 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
     return run
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
 
 
 def _fault(trace: sim.Trace) -> str | None:
@@ -109,26 +118,42 @@ def _fault(trace: sim.Trace) -> str | None:
     return None
 
 
-def _wrong(result: Any, expected: Any, tolerance: float) -> str | None:
-    if (given := _type_of(result)) != (wanted := _type_of(expected)):
+def _wrong(sweep: Sweep, run: Simulated, expected: Any, options: dict[str, Any]) -> str | None:
+    """Unless the sweep has a tolerance of its own, the verdict is that of `labkit.compare`."""
+    if (given := _type_of(run.result)) != (wanted := _type_of(expected)):
         return f"Wrong result: the launcher gave {given}, and the reference {wanted}"
-    if (error := sim.relative_error(result, expected)) > tolerance:
-        return (
-            f"Wrong result: its largest error is {error:.3g} times the largest right value, "
-            f"where {tolerance:.3g} is allowed"
-        )
-    return None
+    if run.error <= (sweep.tolerance or 0):
+        return None
+    comparison = _compared(sweep, run.setting, options)
+    if comparison and sweep.tolerance is None:
+        return None
+    allowed = "" if sweep.tolerance is None else f", where {sweep.tolerance:.3g} is allowed"
+    with cells.held_back():  # the report runs both functions again
+        report = "" if comparison else f"\n{comparison}"
+    return (
+        f"Wrong result: its largest error is {run.error:.3g} times the largest right value"
+        f"{allowed}.{report}"
+    )
 
 
-def _diagnosis(sweep: Sweep, setting: Setting, options: dict[str, Any]) -> str:
-    """The report of `labkit.compare`, if that finds the result wrong too."""
-    assert sweep.reference
+def _compared(sweep: Sweep, setting: Setting, options: dict[str, Any]) -> sim.Comparison:
+    def reference(*arguments: Any) -> Any:
+        assert sweep.reference
+        return sweep.reference(*_on_the_cpu(arguments))
+
     launcher = partial(sweep.launcher, **sweep.options(setting))
-    with cells.held_back(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with cells.held_back(), seeded():
         arguments = sweep.arguments(torch.device("cpu"), setting)
-        comparison = sim.compare(launcher, sweep.reference, *arguments, **options)
-        return "" if comparison.index is None else f".\n{comparison}"
+        return sim.compare(launcher, reference, *arguments, **options)
+
+
+def _on_the_cpu(value: Any) -> Any:
+    """A reference gets CPU tensors while it is simulated, so it may use NumPy."""
+    if isinstance(value, dict):
+        return {key: _on_the_cpu(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_on_the_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def _type_of(value: Any) -> str:

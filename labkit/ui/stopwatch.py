@@ -1,18 +1,22 @@
 """Times a sweep's settings on the GPU, in a thread of its own, so that the page stays alive."""
 
 import dataclasses
+import math
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from labkit import bench, sim
 from labkit.bench import Case, Record
-from labkit.bench.sweep import Address, Setting, Sweep, size_of
-from labkit.sim.cards import CARDS
+from labkit.bench.sweep import Address, Setting, Sweep
+from labkit.sim.cards import CARDS, MODELS
 from labkit.ui import cells
-from labkit.ui.simulated import simulate
+from labkit.ui.definitions import fingerprint
+from labkit.ui.simulated import Simulated, simulate, tensors_in
 from labkit.ui.text import describe
 
 _PAUSE = 0.05  # seconds for which the notebook must be idle before a measurement starts
@@ -25,11 +29,18 @@ def gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def arch_of(device: torch.device | None) -> int:
-    """The architecture to simulate for that GPU: its own if labkit knows it, or else an H100's."""
-    is_gpu = device and device.type == "cuda"
-    major, minor = torch.cuda.get_device_capability(device) if is_gpu else (9, 0)
-    return 10 * major + minor if 10 * major + minor in CARDS else 90
+def model_of(name: str) -> str | None:
+    """The card that a driver's name for a GPU stands for: "H100" for "NVIDIA H100 80GB HBM3"."""
+    return next((card.model for card in MODELS if re.search(rf"\b{card.model}\b", name)), None)
+
+
+def card_for(device: torch.device | None) -> str:
+    """The card to simulate: that GPU, or one of its architecture, or else the H100."""
+    if not device or device.type != "cuda":
+        return "H100"
+    major, minor = torch.cuda.get_device_capability(device)
+    alike = CARDS.get(10 * major + minor, CARDS[90])
+    return model_of(torch.cuda.get_device_name(device)) or alike.model
 
 
 def _watch_other_threads() -> Callable[[], bool]:
@@ -50,7 +61,7 @@ class Stopwatch:
         self.times: dict[Address, Record | str] = {}  # a string says why it could not be run
         self.done = 0  # of the settings that were asked for since it last stood still
         self._sweep, self._device, self._on_change = sweep, device, on_change
-        self._arch = f"sm_{arch_of(device)}"
+        self._card, self._definitions = card_for(device), fingerprint(*sweep.functions)
         self._queue: dict[Address, Setting] = {}
         self._copies: dict[str, Record] = {}  # by case
         self._lock = threading.Lock()
@@ -111,18 +122,22 @@ class Stopwatch:
     def _measure(self, address: Address, setting: Setting) -> Record | str | None:
         """Gives None if the setting was stopped, or if another went ahead of it."""
         # An access out of bounds would end this process's use of the GPU, so this comes first.
-        if fault := simulate(self._sweep, setting, arch=self._arch).fault:
-            return fault
+        if (run := simulate(self._sweep, setting, arch=self._card)).fault:
+            return run.fault
         case: Case | None = None
         while self.waiting[:1] == [address]:
             disturbed = _watch_other_threads()
             time.sleep(_PAUSE)
             if disturbed() or not cells.none_running() or self.waiting[:1] != [address]:
                 continue
+            if fingerprint(*self._sweep.functions) != self._definitions:
+                self.stop()  # the kernel is no longer the one that was checked, or timed so far
+                self._on_change()
+                break
             # Measuring sets PyTorch's seed, which the reader's next cell must not notice.
             gpus = [self._device.index] if self._device.type == "cuda" else []
             with sim.no_other_fake_gpu(), torch.random.fork_rng(devices=gpus):
-                case = case or self._compiled(setting)
+                case = case or self._compiled(run)
                 disturbed = _watch_other_threads()
                 copy, record = bench.measure(case)
                 if record.status != "ok" or not disturbed():
@@ -131,9 +146,9 @@ class Stopwatch:
                     return dataclasses.replace(record, config=dict(address.config), error=error)
         return None
 
-    def _compiled(self, setting: Setting) -> Case:
-        """A setting's case, after one launch on this GPU."""
-        sweep = self._sweep
+    def _compiled(self, run: Simulated) -> Case:
+        """The case of a setting that has been simulated, after one launch on this GPU."""
+        sweep, setting = self._sweep, run.setting
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has a current device of its own
         arguments = sweep.arguments(self._device, setting)
@@ -142,6 +157,23 @@ class Stopwatch:
             raise ValueError(
                 "inputs(device) gave no tensor on the GPU; make them with device=device"
             )
-        result = sweep.launcher(*arguments, **sweep.options(setting))
-        size = sweep.size(**sweep.problem(setting)) if sweep.size else size_of(arguments, result)
-        return sweep.case(setting, size)
+        result = sweep.launch(arguments, setting)
+        case = sweep.case(setting, sweep.size_at(setting, arguments, result))
+        if sweep.tolerance is None:
+            return dataclasses.replace(case, tolerance=_scaled_up(run.error, arguments, result))
+        return case
+
+
+def _scaled_up(error: float, arguments: Any, result: Any) -> float:
+    """The tolerance at the real size, for a setting whose small result was right with this `error`.
+
+    `labkit.compare` runs the reference several times in the simulator, which the real size forbids.
+    So the GPU gets room for the rounding that was accepted there, and for its own longer sums.
+    """
+    floats = [part for part in tensors_in(result) if part.is_floating_point() or part.is_complex()]
+    if not floats:
+        return 0.0
+    longest = max((tensor.numel() for tensor in tensors_in(arguments)), default=1)
+    terms = longest / max(min(part.numel() for part in floats), 1)
+    spacing = max(torch.finfo(part.dtype).eps for part in floats)
+    return max(8 * error, 4 * spacing, 1e-5) + torch.finfo(torch.float32).eps * math.sqrt(terms)

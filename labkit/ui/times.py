@@ -1,8 +1,7 @@
-"""The part of an explorer that shows times: the shipped recordings, or this GPU's own."""
+"""An explorer's measurements: the shipped recordings, or this GPU's own."""
 
 import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import ipywidgets as widgets
 import torch
@@ -10,54 +9,34 @@ import torch
 from labkit import bench
 from labkit.bench import Record, report
 from labkit.bench.sweep import Address, Setting, Sweep, address_of
-from labkit.ui.curve import Point, curve
-from labkit.ui.explorer import small_print
 from labkit.ui.forms import MeasureBar, SaveForm
 from labkit.ui.stopwatch import Stopwatch
 
+_UNDER_THE_COPY = 0.9  # a kernel that moves all its bytes is never much faster than a copy
+
 
 class Times:
-    """A curve and a line of text, for the shipped recordings of a sweep."""
+    """The shipped recordings of a sweep. A reader's own sweep has none."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
-        self.widget = widgets.HTML()
         self.buttons: list[widgets.Widget] = []
-        self.record: Record | None = None  # of the setting on show, if it has a time
-        self.timed_bytes = 0  # of the problem on show, if any point of the curve has a time
         recorded = bench.recordings(sweep.chapter)
         self._times: Mapping[Address, Record | str] = {address_of(r): r for r in recorded}
 
-    def show(self, setting: Setting, control: str, fails: bool) -> None:
-        """Draw the curve over `control` that passes through `setting`."""
-        values = self.sweep.choices[control]
-        labels = [str(value) for value in values]
-        chosen = labels.index(str(setting[control]))
-        found = [self._times.get(self.sweep.address({**setting, control: v})) for v in values]
-        timed = [r if isinstance(r, Record) and r.median_us else None for r in found]
-        if fails:
-            timed[chosen] = None
-        self.record = timed[chosen]
-        sample = self.record or next(filter(None, timed), None)
-        self.timed_bytes = sample.bytes if sample else 0
-        verdict = self._verdict(setting, found[chosen], fails)
-        if not sample:
-            self.widget.value = small_print(verdict, bold=True)
-            return
-        points = [
-            Point(label, r.median_us if r else None, r.copy_us if r else None)
-            for label, r in zip(labels, timed, strict=True)
-        ]
-        origin = ("" if self.record else "The other points: ") + self._origin(sample)
-        image = curve(control, tuple(points), chosen).as_html()
-        self.widget.value = image + small_print(verdict, bold=True) + small_print(origin)
+    def record(self, setting: Setting) -> Record | None:
+        """The measurement of a setting, if that has a time."""
+        found = self._times.get(self.sweep.address(setting))
+        return found if isinstance(found, Record) and found.median_us else None
 
-    def wait(self, timeout: float | None) -> bool:
-        return True
+    def is_wrong(self, setting: Setting) -> bool:
+        """Whether the GPU gave a wrong result, as it may at a size that was not simulated."""
+        found = self._times.get(self.sweep.address(setting))
+        return isinstance(found, Record) and found.status == "wrong"
 
-    def _verdict(self, setting: Setting, found: Record | str | None, fails: bool) -> str:
-        if fails:
-            return "No time: this setting fails."
+    def verdict(self, setting: Setting) -> str:
+        """A setting's time in words, or why it has none. It is empty if nothing was to be had."""
+        found = self._times.get(self.sweep.address(setting))
         if found is None:
             return self._unmeasured(setting)
         if isinstance(found, str):
@@ -65,17 +44,38 @@ class Times:
         if not found.median_us:
             return f"No time ({found.status} on the GPU): {found.reason}"
         ratio = f", {found.ratio:.2f}× a plain copy of the same bytes" if found.ratio else ""
-        return f"{report.microseconds(found.median_us)} µs{ratio}"
+        if found.ratio and found.ratio < _UNDER_THE_COPY:
+            ratio += (
+                ". Not all of those go to or from memory: a cache serves the ones that are read "
+                "again, or some are never read"
+            )
+        return f"{report.microseconds(found.median_us)} µs{ratio}."
+
+    def origin(self, record: Record) -> str:
+        return f"Recorded on {record.card}, Triton {record.versions['triton']}: {record.title}."
+
+    @property
+    def is_busy(self) -> bool:
+        return False
+
+    def ask(self, settings: Sequence[Setting]) -> None:
+        """Time these next, if there is a GPU to do so."""
+
+    def start_again(self) -> None:
+        """Forget what was measured here, since the kernel has been redefined."""
+
+    def show_progress(self) -> None:
+        """Bring the buttons up to date."""
+
+    def wait(self, timeout: float | None) -> bool:
+        return True
 
     def _unmeasured(self, setting: Setting) -> str:
-        return "No time: there is no GPU here, and no recording of this setting."
-
-    def _origin(self, record: Record) -> str:
-        return f"Recorded on {record.card}, Triton {record.versions['triton']}: {record.title}."
+        return ""
 
 
 class MeasuredTimes(Times):
-    """Times each setting that is shown, and then the rest of its curve, in the background."""
+    """Times settings in the background, and has the buttons to time them all and to save them."""
 
     def __init__(
         self,
@@ -85,44 +85,44 @@ class MeasuredTimes(Times):
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(sweep)
-        self.stopwatch = Stopwatch(sweep, device, self._refresh)
-        self._times, self._on_change = self.stopwatch.times, on_change
-        self._shown: tuple[Setting, str, bool] | None = None
-        self._drawing = threading.Lock()
+        self._device, self._on_change = device, on_change
+        self._stopwatches: list[Stopwatch] = []  # the times of an earlier kernel can still be saved
+        self.start_again()
         settings = sweep.settings()
-        label = f"Time all {len(settings):,}"
-        self.bar = MeasureBar(label, lambda: self._ask(settings), self._stop)
+        self.bar = MeasureBar(f"Time all {len(settings):,}", lambda: self.ask(settings), self._stop)
         self.form = SaveForm(book)
         self.buttons = [self.bar.widget, self.form.widget]
 
-    def show(self, setting: Setting, control: str, fails: bool) -> None:
-        self._shown = setting, control, fails
-        self._ask([setting, *({**setting, control: v} for v in self.sweep.choices[control])])
+    def origin(self, record: Record) -> str:
+        checked = "" if self.sweep.reference else " With no reference, it is not checked."
+        return f"Measured here, on {record.card}: {record.title}.{checked}"
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.stopwatch.waiting)
+
+    def ask(self, settings: Sequence[Setting]) -> None:
+        self.stopwatch.ask(settings)
+        self._on_change()
+
+    def start_again(self) -> None:
+        self.stopwatch = Stopwatch(self.sweep, self._device, self._on_change)
+        self._times = self.stopwatch.times
+        self._stopwatches.append(self.stopwatch)
+
+    def show_progress(self) -> None:
+        self.bar.show(self.stopwatch.done, len(self.stopwatch.waiting))
+        runs = (run for stopwatch in self._stopwatches for run in stopwatch.runs())
+        self.form.show(run for run in runs if run not in self.form.saved)
 
     def wait(self, timeout: float | None) -> bool:
         return self.stopwatch.wait(timeout)
 
-    def _ask(self, settings: list[Setting]) -> None:
-        self.stopwatch.ask(settings)
-        self._refresh()
-
     def _stop(self) -> None:
         self.stopwatch.stop()
-        self._refresh()
-
-    def _refresh(self) -> None:
-        with self._drawing:
-            self.bar.show(self.stopwatch.done, len(self.stopwatch.waiting))
-            self.form.show(run for run in self.stopwatch.runs() if run not in self.form.saved)
-            if self._shown:
-                super().show(*self._shown)
-            self._on_change()
+        self._on_change()
 
     def _unmeasured(self, setting: Setting) -> str:
         if self.sweep.address(setting) in self.stopwatch.waiting:
             return "Measuring… (it waits while a cell runs)"
         return "No time: stopped before this setting was measured."
-
-    def _origin(self, record: Record) -> str:
-        checked = "" if self.sweep.reference else " With no reference, it is not checked."
-        return f"Measured here, on {record.card}: {record.title}.{checked}"

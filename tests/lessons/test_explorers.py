@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from labkit.bench.runner import jobs
 from labkit.bench.sweep import Address, address_of
 from labkit.lessons import BENCHMARKED
 from labkit.lessons.atomics.explorer import explore_bins
+from labkit.lessons.atomics.figures import banks
 from labkit.lessons.barriers.explorer import explore_waits
 from labkit.lessons.basics.explorer import explore_blocks, explore_threads
 from labkit.lessons.conv1d.explorer import explore_ring
@@ -36,8 +38,9 @@ def move(explorer, **values):
 
 
 def row(explorer, name):
-    """Requests, sectors, the share wanted and the vector's bytes, as the reason has them."""
-    return next(line for line in explorer.reason.splitlines() if name in line).split()[2:6]
+    """Requests, sectors, the share wanted and the vector's bytes, as the counts have them."""
+    cells = next(line for line in explorer.reason.splitlines() if name in line).split()
+    return [*cells[2:4], *cells[5:7]]
 
 
 @pytest.mark.parametrize("explore", [*TIMED, explore_threads, explore_window])
@@ -51,7 +54,7 @@ def test_every_control_redraws_at_both_ends(explore):
             meant_to_fail = name in ("mask", "checked", "wait", "programs", "resident")
             assert explorer.error is None or meant_to_fail, (name, explorer.error)
             summary = getattr(explorer, "reason", "").split("With ")[0]
-            seen.add(explorer.error or (explorer.picture, summary))
+            seen.add(explorer.error or (explorer._image.value, summary))
         assert len(seen) == 2, f"{name} changes nothing"
         control.index = start
 
@@ -109,7 +112,25 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
     assert f"Recorded on {record.card}" in page and "16,778,216 float32" in page
     assert "a smaller input than was timed: 1,000 float32" in page
     move(explorer, BLOCK=256)
-    assert explorer.time is None and "no recording of this setting" in explorer.still()[0]
+    assert explorer.time is None and "The other points: Recorded on" in explorer.still()[0]
+
+
+def test_the_distinct_sectors_explain_the_times_of_the_strides():
+    explorer = explore_blocks()
+    move(explorer, stride=2)
+    for stride in (4, 8):
+        before = explorer.time.median_us
+        move(explorer, stride=stride)
+        assert f"distinct {1000 * stride // 16:,} → {1000 * stride // 8:,}" in explorer.reason
+        assert explorer.time.median_us > 1.5 * before
+
+
+@pytest.mark.broad
+def test_more_taps_change_no_vector():
+    explorer = explore_ring()
+    move(explorer, K=16)
+    changes = explorer.reason.split("With K 4 → 16:")[1]
+    assert "loads: requests" in changes and "vector" not in changes
 
 
 def test_taking_the_mask_away_shows_the_error_until_the_length_fits():
@@ -158,6 +179,8 @@ def test_row_widths_change_the_loads_as_the_chapter_says():
         move(explorer, width=width, rows="a few rows, repeated")
         assert f"{wanted} of the bytes read are wanted" in explorer.picture.title
         assert row(explorer, "load src_ptr")[2] == wanted
+    move(explorer, width=64, BLOCK_R=32)
+    assert explorer.time.ratio < 0.9 and "a cache serves the ones" in explorer.still()[0]
 
 
 def test_a_window_over_an_unchecked_edge_reads_the_next_row_or_fails():
@@ -178,6 +201,9 @@ def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
     assert explorer.picture.title.endswith("100% of their sectors, and the stores 25%")
     move(explorer, addressing="descriptor")
     assert "widened" in explorer.picture.title and "The TMA moves" in explorer.reason
+    move(explorer, picture="by thread")
+    assert "its tiles are drawn by program" in explorer.picture.notes[0]
+    assert "No memory" not in explorer.picture.notes[0]
     move(explorer, matrix="31 × 45")
     assert "180 bytes apart" in explorer.error
 
@@ -185,7 +211,9 @@ def test_a_flat_tile_wastes_a_transposes_stores_as_the_chapter_says():
 def test_copies_end_a_warps_queues_and_bins_can_outnumber_the_values():
     explorer = explore_bins()
     assert "take 1,024 global atomics" in explorer.picture.title
-    move(explorer, method="up to 32 copies")
+    move(explorer, skew=1)
+    assert "The time over method" in explorer.still()[0]
+    move(explorer, skew=8, method="up to 32 copies")
     assert "Bank conflicts at shared bins: 0." in explorer.reason
     assert "that fit: 32." in explorer.picture.notes[1]
     move(explorer, bins=4096)
@@ -193,12 +221,20 @@ def test_copies_end_a_warps_queues_and_bins_can_outnumber_the_values():
     assert "take 32,768 global atomics" in explorer.picture.title
 
 
+def test_a_warps_indices_may_be_a_list():
+    assert banks({"mine": [*range(32)]}).png == banks({"mine": torch.arange(32)}).png
+    with pytest.raises(TypeError, match="whole numbers"):
+        banks({"mine": [0.5] * 32})
+
+
 def test_who_deadlocks_and_who_races_is_as_the_chapter_says():
     explorer = explore_waits()
     assert explorer.picture.title == "All 512 cells are right, and there is no race"
     move(explorer, programs=8)
     assert explorer.picture.title.startswith("Deadlock: 6 waiting")
-    assert explorer.error.startswith("DeadlockError") and explorer.time is None
+    assert explorer.error.startswith("DeadlockError: 6 of the 8 programs have arrived")
+    assert explorer.wait() and explorer.time is None
+    assert re.search(r"over programs: [\d,]+ µs at 2, [\d,]+ µs at 4\.", explorer.still()[0])
     move(explorer, wait="the neighbours")
     assert explorer.picture.title == "All 1,024 cells are right, and there is no race"
     move(explorer, resident=2)

@@ -150,7 +150,7 @@ def test_the_explorers_things_to_try_show_what_they_say_in_order(monkeypatch):
                 explorer.controls[name].value = value
         explorer.redraw()
         line = next(line for line in explorer.reason.splitlines() if "load src_ptr" in line)
-        return int(line.split()[3]), int(line.split()[5]), explorer.time.median_us
+        return int(line.split()[3]), int(line.split()[6]), explorer.time.median_us
 
     (_, _, at_two), (_, vector, at_one) = load(BLOCK_R=2), load(BLOCK_R=1)
     assert vector == 4 and at_one == pytest.approx(2 * at_two, rel=0.1)

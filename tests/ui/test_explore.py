@@ -2,20 +2,19 @@ import os
 import threading
 import time
 import warnings
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
-from IPython.core.events import EventManager, available_events
 
 import labkit
 from labkit import bench, sim, ui
 from labkit.bench.labbook import entries
 from labkit.lessons.basics.explorer import explore_blocks
 from labkit.ui import cells, stopwatch
-from tests.ui.fake_gpu import CARD, FakeGpu
+from tests.ui.fake_gpu import CARD
 
 PATIENCE = 60  # seconds
 
@@ -46,32 +45,12 @@ def page(explorer):
     return explorer.still()[0]
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(stopwatch, "gpu", lambda: None)
-
-
-@pytest.fixture
-def fake(monkeypatch):
-    return FakeGpu(monkeypatch)
-
-
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
 def card(request):
     if request.param == "real":
         return torch.cuda.get_device_name()
     request.getfixturevalue("fake")
     return CARD
-
-
-@pytest.fixture
-def events(monkeypatch):
-    """Those of a notebook's shell, in the middle of a cell."""
-    events = EventManager(None, available_events)
-    monkeypatch.setattr(cells, "get_ipython", lambda: SimpleNamespace(events=events))
-    cells._follow_the_shell.cache_clear()
-    yield events
-    events.trigger("pre_execute")
 
 
 @pytest.fixture
@@ -89,12 +68,12 @@ def keep():
     return write
 
 
-def test_with_no_gpu_there_is_a_reason_and_a_picture_but_no_time(no_gpu):
+def test_with_no_gpu_there_are_counts_and_a_picture_but_no_measurement(no_gpu):
     explorer = ui.explore(double, vector, BLOCK=[32, 128], num_warps=[1, 4])
-    assert isinstance(explorer, ui.Explorer) and explorer.wait()
+    assert isinstance(explorer, ui.Explorer)
     assert list(explorer.controls) == ["BLOCK", "num_warps", "picture", "arch"]
     assert (explorer.error, explorer.time) == (None, None)
-    assert "no GPU here" in page(explorer) and "µs" not in page(explorer)
+    assert "Estimating…" in page(explorer) and "µs" not in page(explorer)
     assert 'alt="Which program touched each element' in page(explorer)
     explorer.controls["BLOCK"].value = 128
     with labkit.simulate() as trace:
@@ -105,13 +84,14 @@ def test_with_no_gpu_there_is_a_reason_and_a_picture_but_no_time(no_gpu):
         "x_ptr",
         str(profile.load_requests),
         str(profile.load_sectors),
+        str(1024 * 4 // 32),
         "100%",
         "16",
         "B",
     ]
     assert row in [line.split() for line in explorer.reason.splitlines()]
     assert f"{profile.occupancy.registers} registers a thread, 0 bytes spilled" in explorer.reason
-    assert "BLOCK 32 → 128:\n- all loads: requests 32 → 8, vector 4 B → 16 B" in explorer.reason
+    assert "32 → 128:\n- loads: requests 32 → 8, x_ptr's vector 4 B → 16 B" in explorer.reason
     for by in ("warp", "thread"):
         explorer.controls["picture"].value = f"by {by}"
         assert explorer.picture.title == f"Which {by} touched each element"
@@ -269,6 +249,9 @@ def test_a_kernel_that_only_the_compiler_refuses_shows_the_compilers_error(no_gp
         ({"launcher": scale_kernel}, TypeError, "launches your kernel"),
         ({"inputs": (torch.ones(4),)}, TypeError, "function of the device"),
         ({"inputs": lambda device: torch.ones(4)}, TypeError, "must give a tuple"),
+        ({"inputs": lambda: (torch.ones(4),)}, TypeError, "take the device as its first argument"),
+        ({"inputs": lambda BLOCK: ()}, TypeError, "take the device as its first argument"),
+        ({"inputs": lambda device, n: ()}, TypeError, "missing a required argument: 'n'"),
         ({"BLOCK": 128}, TypeError, r"list of values, such as \[128\]"),
         ({"BLOCK": []}, ValueError, "one value or more"),
         ({"BLOCK": [64, 64]}, ValueError, "all different"),
@@ -284,18 +267,110 @@ def test_bad_arguments_are_refused(changes, kind, words):
         ui.explore(**{"launcher": double, "inputs": vector, "BLOCK": [128]} | changes)
 
 
+@pytest.mark.parametrize("blocks", [2 ** np.arange(5, 8, 2), torch.tensor([32, 128])])
+def test_block_sizes_may_be_numpys_or_pytorchs_integers(fake, blocks):
+    explorer = ui.explore(double, vector, BLOCK=blocks, start={"BLOCK": blocks[1]})
+    assert explorer.error is None and "8 programs" in explorer.reason
+    assert explorer.wait(PATIENCE) and explorer.time.config == {"BLOCK": 128}
+
+
+def test_a_result_is_judged_as_compare_judges_it(no_gpu):
+    def inputs(device):
+        return (torch.tensor([1e6, *range(1, 128)], device=device),)
+
+    def forgets_the_small_ones(x, BLOCK):
+        return double(x * (x > 3), BLOCK)
+
+    def rounds_as_its_inputs_do(x, BLOCK):
+        return double(x.float(), BLOCK, factor=3.0)
+
+    wrong = ui.explore(forgets_the_small_ones, inputs, BLOCK=[128], reference=twice)
+    assert "Wrong result" in wrong.error and "wrong in 3 of 128 elements" in wrong.error
+    given = {"BLOCK": [128], "reference": twice, "tolerance": np.float32(1e-5)}
+    assert ui.explore(forgets_the_small_ones, inputs, **given).error is None
+    right = ui.explore(
+        rounds_as_its_inputs_do,
+        lambda device: (torch.randn(128, device=device).half(),),
+        BLOCK=[128],
+        reference=lambda x: (3 * x).float(),
+    )
+    assert right.error is None
+
+
+def test_rounding_that_compare_accepts_is_accepted_on_the_gpu_too(fake):
+    explorer = ui.explore(
+        lambda x, BLOCK: double(x.float(), BLOCK, factor=3.0),
+        lambda device: (vector(device)[0].half(),),
+        BLOCK=[128],
+        reference=lambda x: (3 * x).float(),
+    )
+    assert explorer.wait(PATIENCE) and explorer.time.error > 1e-4
+
+
+CELL = """
+import triton, triton.language as tl
+FACTOR = {factor}
+
+@triton.jit
+def times(x, factor):
+    return {product}
+
+@triton.jit
+def kernel(x_ptr, out_ptr, factor, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + i, times(tl.load(x_ptr + i), factor))
+
+def launcher(x, BLOCK):
+    out = x.new_empty(x.shape)
+    kernel[lambda _: (len(x) // BLOCK,)](x, out, FACTOR, BLOCK)
+    return out
+"""
+
+
+@pytest.mark.parametrize("mistake", [{"product": "x + factor"}, {"factor": 3.0}])
+@pytest.mark.sweep
+def test_a_redefined_kernel_gets_a_verdict_and_times_of_its_own(fake, tmp_path, mistake):
+    def run_cell(**changes):
+        path = tmp_path / f"cell{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(CELL.format(**{"product": "x * factor", "factor": 2.0} | changes))
+        exec(compile(path.read_text(), path, "exec"), notebook)
+
+    def move_away_and_back():
+        for block in (256, 128):
+            explorer.controls["BLOCK"].value = block
+
+    notebook, book = {"__name__": "__main__"}, tmp_path / "book.jsonl"
+    run_cell()
+    explorer = ui.explore(
+        notebook["launcher"], vector, BLOCK=[128, 256], reference=twice, book=book
+    )
+    assert explorer.wait(PATIENCE) and explorer.time
+    run_cell()
+    move_away_and_back()
+    assert explorer.time and fake.measurements == 2, "the same code keeps its times"
+    run_cell(**mistake)
+    move_away_and_back()
+    assert explorer.error.startswith("Wrong result") and explorer.wait(PATIENCE)
+    run_cell(product="factor * x")
+    move_away_and_back()
+    assert explorer.error is None and explorer.time is None
+    assert explorer.wait(PATIENCE) and explorer.time and fake.measurements == 4
+    explorer._timing.times.form.button.click()
+    assert [len(entry.records) for entry in entries.load(book).entries] == [3, 3]
+
+
 def test_measuring_stopping_sweeping_and_saving(card, tmp_path, keep):
     held, free = threading.Event(), threading.Event()
 
     def launcher(x, **setting):
-        if len(x) > 1024:
+        if len(x) > 1024 and threading.current_thread() is not threading.main_thread():
             held.set()
             assert free.wait(PATIENCE)
         return double(x, **setting)
 
     book, choices = tmp_path / "book.jsonl", {"BLOCK": [32, 100, 128, 512], "short": [False, True]}
     explorer = ui.explore(launcher, vector, reference=twice, book=book, **choices)
-    times = explorer._times
+    times = explorer._timing.times
     for block in (128, 32):
         explorer.controls["BLOCK"].value = block
     with cells.paused():
@@ -352,7 +427,7 @@ def test_a_setting_that_fails_in_the_simulator_never_reaches_the_gpu(fake):
     before, explorer.controls["extra"].value = fake.measurements, 1
     assert explorer.wait(PATIENCE) and fake.measurements == before
     assert "OutOfBoundsError" in explorer.error and explorer.time is None
-    (run,) = explorer._times.stopwatch.runs()
+    (run,) = explorer._timing.times.stopwatch.runs()
     assert [record.case for record in run] == ["overruns"] * 2
 
 
@@ -482,7 +557,7 @@ def test_a_busy_thread_is_noticed_and_ones_own_work_is_not(monkeypatch):
 
 def test_a_book_that_cannot_be_written_keeps_the_note(fake, tmp_path):
     explorer = ui.explore(double, vector, BLOCK=[128], book=tmp_path / "later" / "book.jsonl")
-    times = explorer._times
+    times = explorer._timing.times
     assert explorer.wait(PATIENCE)
     times.form.note.value = "precious"
     times.form.button.click()

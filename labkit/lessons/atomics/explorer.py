@@ -23,4 +23,4 @@ def _queues(run: Simulated, _: object) -> Picture:
 def explore_bins() -> KernelExplorer:
     start = {"method": "shared bins", "BLOCK": 512, "bins": 128, "skew": 8}
     pictures = {"the queues": _queues, **footprints("index_ptr", "table_ptr")}
-    return KernelExplorer(SWEEP, start, pictures)
+    return KernelExplorer(SWEEP, start, pictures, axis="method")

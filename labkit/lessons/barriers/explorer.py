@@ -23,12 +23,28 @@ def _timeline(run: Simulated, values: Mapping[str, Any]) -> Picture:
     return ui.timeline(run.launch, title=title, width=NARROW)
 
 
+class _WaitsExplorer(KernelExplorer):
+    def _error_of(self, run: Simulated) -> str | None:
+        """The barrier's counter holds its count in a form that would tell a reader nothing."""
+        is_deadlock = run.launches and run.result is None
+        if not is_deadlock or run.setting["wait"] != "the whole grid":
+            return super()._error_of(run)
+        programs = run.setting["programs"]
+        arrived = len({access.program for access in run.launch.select("barrier_ptr")})
+        return (
+            f"DeadlockError: {arrived} of the {programs} programs have arrived at the barrier, and "
+            f"wait for the rest. Those never start, since only {arrived} can be resident at once, "
+            "and a waiting program keeps its place."
+        )
+
+
 def explore_waits() -> KernelExplorer:
-    return KernelExplorer(
+    return _WaitsExplorer(
         SWEEP,
         {"BLOCK": 128, "programs": 4},
         {"the timeline": _timeline, **footprints("rods_ptr")},
         simulator=["seed", "resident"],
+        note="That GPU has room for all the programs, so resident changes no time.",
         seed=slider("schedule", range(10), 0),
         resident=slider("resident", range(1, 13), 6),
     )
