@@ -87,7 +87,9 @@ def _choose(count: int, row: layout.RowLayout, itemsize: int, given: Config) -> 
     elif row.vector * itemsize == 16:
         per_thread, threads = 4 * row.vector, 32 * (given.num_warps or 4)
     else:  # narrow loads need many in flight, and few rows under way at once keep stores together
-        per_thread, threads = min(32, 64 // itemsize), 32 * (given.num_warps or 1)
+        # Short rows fill a tile badly, and programs that move too little cannot start fast enough.
+        load = 64 if row.width >= _LONG_ROW else 128
+        per_thread, threads = min(32, load // itemsize), 32 * (given.num_warps or 1)
     tile = threads * per_thread
     if not (block_c := given.BLOCK_C):
         block_c = min(power_of_two(row.width), tile)
