@@ -18,7 +18,8 @@ from labkit.bench.labbook.records import RECORDINGS
 from labkit.bench.sweep import Setting, Sweep
 from labkit.lessons import BENCHMARKED
 
-SWEEPS = [importlib.import_module(f"labkit.lessons.{name}.sweep").SWEEP for name in BENCHMARKED]
+_MODULES = [importlib.import_module(f"labkit.lessons.{name}.sweep") for name in BENCHMARKED]
+SWEEPS = [each for module in _MODULES for each in vars(module).values() if isinstance(each, Sweep)]
 
 
 def cases(sweep: Sweep) -> list[bench.Case]:
@@ -37,9 +38,8 @@ def cases(sweep: Sweep) -> list[bench.Case]:
             for alike in by_method.values()
         ]
         first = next(iter(by_method.values()))[0]
-        found.append(
-            replace(sweep.case(first, sweep.size(**sweep.problem(first))), methods=methods)
-        )
+        whole = sweep.case(first, sweep.size(**sweep.problem(first)))
+        found.append(replace(whole, methods=[*methods, *whole.methods[1:]]))  # and the peer
     return found
 
 

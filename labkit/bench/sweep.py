@@ -12,9 +12,11 @@ import torch
 
 from labkit.bench.cases import Call, Case, Method, Result, Role
 from labkit.bench.labbook.records import Record
+from labkit.bench.suites.methods import calling
 
 Setting = Mapping[str, Any]  # a value for each of a sweep's choices
 
+PEER = "PyTorch"
 _UNCHECKED = torch.zeros(1)  # both the result and the answer, if there is no reference
 
 
@@ -49,6 +51,8 @@ class Sweep:
     tolerance: float | None = None
     # A problem's title and bytes on a GPU, as in a `Case`. Without it, they are the tensors' own.
     size: Callable[..., tuple[str, int]] | None = None
+    # PyTorch's own way to the result. Times are then shown against its time, and not the copy's.
+    peer: Callable[..., Result] | None = None
     runs: Callable[[Setting], bool] = lambda _: True  # the others are not recorded
     chapter: str = "sweeps"
     role: Role = "lesson"
@@ -112,15 +116,17 @@ class Sweep:
         return Method(self.address(setting).method, self.role, prepare)
 
     def case(self, setting: Setting, size: tuple[str, int]) -> Case:
-        """The case that times one setting. `size` is its title and its bytes."""
+        """The case that times one setting, and any peer. `size` is its title and its bytes."""
+        peers = [Method(PEER, "peer", calling(self.peer))] if self.peer else []
         return Case(
             self.chapter,
             self.address(setting).case,
             *size,
             inputs=lambda device: self.arguments(device, setting),
             expected=self.reference or (lambda *_: _UNCHECKED),
-            methods=[self.method(setting)],
+            methods=[self.method(setting), *peers],
             tolerance=self.tolerance or 0.0,
+            memory_bound=not peers,
         )
 
 

@@ -19,10 +19,11 @@ _CHARACTERS = 40  # of the labels, that fit side by side under the curve
 class Point(NamedTuple):
     label: str
     us: float | None = None  # measured
-    copy_us: float | None = None
+    yardstick_us: float | None = None
     estimate: float | None = None
     bytes: int = 0  # of its problem
     absent: str = ""  # what to write in its place, if it has no time of either kind
+    yardstick: str = ""  # the name of what it is held against, such as the copy ceiling
 
 
 @lru_cache(256)
@@ -36,15 +37,16 @@ def curve(control: str, points: tuple[Point, ...], chosen: int, cards: tuple[str
     sheet = Sheet(title, 1.22 + below, width=COLUMN)
     axes = sheet.panel(0.78, 0.08, COLUMN - 0.88, 0.98)
     times = [point.us or math.nan for point in points]
-    copies = [point.copy_us or math.nan for point in points]
+    yardsticks = [point.yardstick_us or math.nan for point in points]
+    against = max(point.yardstick for point in points)
     estimates = [point.estimate or math.nan for point in points]
     edges = [x - 0.5 for x in range(len(points) + 1)]
     legend = {
         f"{cards[0]}, measured": axes.plot(times, "o-", color=BLUE, ms=4, zorder=3)[0],
         f"{cards[1]}, estimate": axes.plot(estimates, "D--", c=ORANGE, mfc="white", ms=4.5)[0],
-        "copy ceiling": axes.hlines(copies, edges[:-1], edges[1:], color=INK, ls=":", lw=1.2),
+        against: axes.hlines(yardsticks, edges[:-1], edges[1:], color=INK, ls=":", lw=1.2),
     }
-    drawn = [not all(map(math.isnan, row)) for row in (times, estimates, copies)]
+    drawn = [not all(map(math.isnan, row)) for row in (times, estimates, yardsticks)]
     legend = {name: line for (name, line), on in zip(legend.items(), drawn, strict=True) if on}
     axes.legend(
         legend.values(), legend, loc="lower right", bbox_to_anchor=(1.03, 0.93), ncols=3,
@@ -52,7 +54,7 @@ def curve(control: str, points: tuple[Point, ...], chosen: int, cards: tuple[str
     )  # fmt: skip
     ringed = points[chosen].us or estimates[chosen]
     axes.plot(chosen, ringed, "o", mec=RED, mfc="none", ms=11, mew=1.6, zorder=4)
-    known = [us for us in times + copies + estimates if not math.isnan(us)]
+    known = [us for us in times + yardsticks + estimates if not math.isnan(us)]
     if max(known) > _LOGARITHMIC * min(known):
         axes.set(yscale="log", ylim=(min(known) / 2.5, max(known) * 1.8))
         subs = (1,) if max(known) > 200 * min(known) else (1, 3)

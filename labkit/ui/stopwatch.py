@@ -12,7 +12,7 @@ import torch
 
 from labkit import bench, sim
 from labkit.bench import Case, Record
-from labkit.bench.sweep import Address, Setting, Sweep
+from labkit.bench.sweep import Address, Setting, Sweep, address_of
 from labkit.sim.cards import CARDS, MODELS
 from labkit.ui import cells
 from labkit.ui.definitions import fingerprint
@@ -139,9 +139,10 @@ class Stopwatch:
             with sim.no_other_fake_gpu(), torch.random.fork_rng(devices=gpus):
                 case = case or self._compiled(run)
                 disturbed = _watch_other_threads()
-                copy, record = bench.measure(case)
+                copy, record, *peers = bench.measure(case)
                 if record.status != "ok" or not disturbed():
                     self._copies.setdefault(case.name, copy)
+                    self.times.update({address_of(peer): peer for peer in peers})
                     error = record.error if self._sweep.reference else None
                     return dataclasses.replace(record, config=dict(address.config), error=error)
         return None

@@ -8,7 +8,7 @@ import torch
 
 from labkit import bench
 from labkit.bench import Record, report
-from labkit.bench.sweep import Address, Setting, Sweep, address_of
+from labkit.bench.sweep import PEER, Address, Setting, Sweep, address_of
 from labkit.ui.forms import MeasureBar, SaveForm
 from labkit.ui.stopwatch import Stopwatch
 
@@ -29,6 +29,13 @@ class Times:
         found = self._times.get(self.sweep.address(setting))
         return found if isinstance(found, Record) and found.median_us else None
 
+    def yardstick(self, record: Record) -> tuple[float | None, str]:
+        """The time to hold a measurement against, and its name: the peer's, or else the copy's."""
+        peer = self._times.get(Address(record.case, PEER, frozenset()))
+        if isinstance(peer, Record):
+            return peer.median_us, PEER
+        return record.copy_us, "copy ceiling"
+
     def is_wrong(self, setting: Setting) -> bool:
         """Whether the GPU gave a wrong result, as it may at a size that was not simulated."""
         found = self._times.get(self.sweep.address(setting))
@@ -43,13 +50,16 @@ class Times:
             return f"No time. {found}"
         if not found.median_us:
             return f"No time ({found.status} on the GPU): {found.reason}"
+        time, (against, name) = report.microseconds(found.median_us), self.yardstick(found)
+        if name == PEER and against:
+            return f"{time} µs, {found.median_us / against:.2f}× {PEER}'s time."
         ratio = f", {found.ratio:.2f}× a plain copy of the same bytes" if found.ratio else ""
         if found.ratio and found.ratio < _UNDER_THE_COPY:
             ratio += (
                 ". Not all of those go to or from memory: a cache serves the ones that are read "
                 "again, or some are never read"
             )
-        return f"{report.microseconds(found.median_us)} µs{ratio}."
+        return f"{time} µs{ratio}."
 
     def origin(self, record: Record) -> str:
         return f"Recorded on {record.card}, Triton {record.versions['triton']}: {record.title}."

@@ -119,7 +119,7 @@ class Timing:
             parts.append(small_print(size + estimate.accuracy))
         if record or estimate:
             labels = [str(each[axis]) for each in line]
-            points = tuple(map(_point, labels, every))
+            points = tuple(map(self._point, labels, every))
             cards = model_of(record.card) or "GPU" if record else "", options["arch"]
             chosen = labels.index(str(setting[axis]))
             parts.insert(0, curve(axis, points, chosen, cards).as_html())
@@ -148,7 +148,7 @@ class Timing:
         verdict = f"{self.times.verdict(setting)} {estimate}".strip()
         return verdict or "No time: there is no GPU here, and no recording of this setting."
 
-
-def _point(label: str, known: Known) -> Point:
-    copy = known.record.copy_us if known.record else None
-    return Point(label, known.measured_us, copy, known.estimated_us, known.bytes, known.absent)
+    def _point(self, label: str, known: Known) -> Point:
+        us, name = self.times.yardstick(known.record) if known.record else (None, "")
+        size, absent = known.bytes, known.absent
+        return Point(label, known.measured_us, us, known.estimated_us, size, absent, name)

@@ -1,0 +1,1 @@
+"""Chapter 7: what limits a softmax, a matmul and attention."""
