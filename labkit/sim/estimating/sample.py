@@ -159,7 +159,7 @@ class _Sampler(Machine):
         if self._is_on_chip(pointers):
             return super().atomic(op, pointers, mask, values, order, compare)
         self._check("atomic", pointers, mask, values.itemsize, order)
-        self._after_atomic = not self.route.spread and not self.route.in_descriptor
+        self._after_atomic = self.tracks_taint and not (self.route.spread or self.route.in_descriptor)
         return np.zeros_like(values)
 
     def _is_on_chip(self, pointers: Ints) -> bool:

@@ -61,7 +61,7 @@ def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> 
         products,
         dots.conversions(kernel, runs, sites, programs, timeline),
         fit,
-        work.add_up(programs, fit, shares, timeline, lines, products),
+        work.add_up(programs, fit, shares, timeline, lines, products, weights.longest(launch)),
         timeline.busiest_arithmetic,
         timeline.waits,
         _costliest_lines(sites, timeline, lines),

@@ -26,8 +26,8 @@ def busy_times(work: Work, card: Card, programs: float) -> dict[str, float]:
     mixed = 2 * min(work.memory_read, work.memory_written) / max(moved, 1e-9)
     share = rates.one_way_share + mixed * (rates.copy_share - rates.one_way_share)
     per_byte = programs / (share * rates.memory_peak)
-    reading = max(work.l2_read / rates.l2_read_bytes, work.l2_reads * rates.l2_read_cycles)
-    writing = max(work.l2_written / rates.l2_write_bytes, work.l2_writes * rates.l2_write_cycles)
+    reading = work.l2_reads * rates.l2_read_cycles
+    writing = work.l2_writes * rates.l2_write_cycles
     # Spills are written through to L2, and go on to memory if there are too many for that.
     room = work.spill_room * min(programs, work.programs_per_sm * card.sms)
     evicted = min(max(room / rates.l2_bytes - 0.5, 0), 1)

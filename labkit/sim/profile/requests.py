@@ -87,7 +87,7 @@ def count(
 ) -> tuple[list[Line], dict[Place, Requests]]:
     lines: dict[tuple[Site, str, str], Line] = {}
     places: dict[Place, Requests] = {}
-    targets: dict[object, list[Ints]] = defaultdict(list)  # of each line's atomics
+    targets: dict[object, list[Access]] = defaultdict(list)  # of each line's atomics
     assembler = Assembler(launch, placement)
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
@@ -119,12 +119,12 @@ def count(
             if access.byte_offsets.size > sample[0].byte_offsets.size:
                 line.samples[instruction.width] = access, instruction
             if line.kind in ("atomic", "shared add"):
-                targets[key] += [a.addresses for a in parts]
+                targets[key] += parts
                 line.atomics += round(weight * sum(a.byte_offsets.size for a in parts))
     for key, line in lines.items():
         line.vector_bytes = max(line.widths, key=line.widths.__getitem__, default=0)
         if key in targets:
-            line.longest_queue = round(line.atomics * busiest_share(targets[key], weights))
+            line.longest_queue = round(line.atomics * busiest_share(targets[key], 1, weights))
     first_use = {a.site: a.place.calls for a in reversed(launch.accesses)}
     return sorted(lines.values(), key=lambda line: first_use[line.site]), places
 
@@ -138,19 +138,27 @@ def _no_requests(access: Access, instruction: Instruction) -> Requests:
     )
 
 
-def busiest_share(targets: list[Ints], weights: Weights) -> float:
-    """The share of all hits that go to the busiest target, given the targets of each access.
+def busiest_share(atomics: list[Access], size: int, weights: Weights) -> float:
+    """The share of some atomics that go to the busiest piece of memory of `size` bytes.
 
-    In a sample, one of many equal targets gets the most hits by chance. So a target counts only as
-    far as it stands out, or else it goes by how often two accesses meet.
+    In a sample, a piece may be hit twice by chance. So it counts only if many programs hit it, and
+    otherwise all pieces are taken to be equally busy, as often as two programs meet.
     """
-    hits = np.unique(np.concatenate(targets), return_counts=True)[1]
-    if weights.programs is None or not hits.size:
-        return float(hits.max(initial=0) / max(hits.sum(), 1))
-    within = sum((np.unique(each, return_counts=True)[1] ** 2).sum() for each in targets)
-    pairs = hits.sum() ** 2 - sum(each.size**2 for each in targets)
-    meeting = ((hits**2).sum() - within) / pairs if pairs else 0
-    return float(meeting and max(meeting, (hits.max() - 4 * hits.max() ** 0.5) / hits.sum()))
+    by_program = defaultdict(list)
+    for access in atomics:
+        by_program[access.program].append((access.addresses - access.buffer.address % size) // size)
+    own = [np.unique(np.concatenate(each), return_counts=True) for each in by_program.values()]
+    pieces, counts = map(np.concatenate, zip(*own, strict=True))
+    piece = np.unique(pieces, return_inverse=True)[1]
+    hits, programs, total = np.bincount(piece, counts), np.bincount(piece), max(counts.sum(), 1)
+    if weights.programs is None:
+        return float(hits.max(initial=0) / total)
+    if programs.max(initial=0) < min(len(own), 4):
+        return 0
+    pairs = total**2 - sum(each.sum() ** 2 for _, each in own)
+    meeting = ((hits**2).sum() - (counts**2).sum()) / max(pairs, 1)
+    most = hits[programs > len(own) / 2].max(initial=0)
+    return float(max(meeting, (most - 4 * most**0.5) / total))
 
 
 def _kind(access: Access, instruction: Instruction) -> str:
@@ -171,14 +179,15 @@ def _count_sectors(
     line.bytes += round(weight * (different * widths).sum())
     made.sectors += weight * sectors
     made.cache_lines += weight * _distinct(starts // CACHE_LINE).sum()
-    made.bank_turns += weight * _turns(starts, max([*widths, _BANK_BYTES]))
+    made.bank_turns += weight * bank_turns(starts.reshape(-1, WARP), max(widths, default=0))
     if made.kind == "atomic":
         made.atomic_turns += weight * (sectors + (starts != OFF).sum() - different.sum())
 
 
-def _turns(starts: Ints, width: int) -> int:
-    """The turns that sorted requests take at the banks, which give one word each in a turn."""
-    words, banks = starts.reshape(-1, WARP) // width, BANKS * _BANK_BYTES // width
+def bank_turns(starts: Ints, width: int) -> int:
+    """The turns that requests take, given a sorted row for each. A bank gives one word a turn."""
+    width = max(width, _BANK_BYTES)
+    words, banks = starts // width, BANKS * _BANK_BYTES // width
     request, thread = np.nonzero(np.diff(words, prepend=OFF))
     hits = np.bincount(request * banks + words[request, thread] % banks, None, len(words) * banks)
     return int(hits.reshape(-1, banks).max(axis=1).sum())

@@ -19,9 +19,10 @@ from labkit.sim.internals.ir.ttgir import Op
 _MOST_PASSES = 7  # through a loop, which is enough for a deep pipeline to settle
 
 
-def _after_exit(numbered: tuple[int, Sass]) -> int:
-    at, each = numbered
-    return at + 1 if each.opcode == "EXIT" and not each.is_conditional else 0
+def _end_of_path(code: list[Sass], start: int, *also: str) -> int:
+    """The position after the next exit that every thread takes, or `also` such a branch."""
+    ends = (x for x in code[start:] if x.opcode in ("EXIT", *also) and not x.is_conditional)
+    return next(ends, code[-1]).position + 1
 
 
 class Runs:
@@ -29,7 +30,8 @@ class Runs:
 
     def __init__(self, kernel: Assembled, turns: Mapping[Place | None, float]) -> None:
         # What follows the last exit is seldom run: subroutines, and the retries of a wait.
-        self._code = kernel.code[: max(map(_after_exit, enumerate(kernel.code)))]
+        exits = [each.position for each in kernel.code if each.opcode == "EXIT"]
+        self._code = kernel.code[: _end_of_path(kernel.code, max(exits, default=0), "BRA")]
         self._turns = turns
         self._accesses = {n: each for n, each in kernel.accesses.items() if each.width}
         self.of_line: dict[int, float] = defaultdict(lambda: 1.0)  # for each line of TTGIR
@@ -91,7 +93,7 @@ class Runs:
             if each.is_global and each.line in self._accesses:
                 self._budget[each.line] -= flow
             at += 1
-            target = self._end_of_path(at) if each.opcode == "EXIT" else each.target
+            target = _end_of_path(self._code, at) if each.opcode == "EXIT" else each.target
             if each.opcode in ("BRA", "EXIT") and target is not None and target >= at and flow:
                 if not each.is_conditional:
                     stays = 0.0
@@ -101,10 +103,6 @@ class Runs:
                     stays = self._share_that_stays(at, target, flow)
                 joining[target] += flow * (1 - stays) * (each.opcode == "BRA")
                 flow *= stays
-
-    def _end_of_path(self, start: int) -> int:
-        ends = map(_after_exit, enumerate(self._code[start:], start))
-        return next(filter(None, ends), len(self._code))
 
     def _outside_loops(self, start: int, stop: int) -> Iterator[Sass]:
         at = start
@@ -156,7 +154,7 @@ class Runs:
         """Of the `flow` that comes to a branch, the share that runs the code that it may skip."""
         last, otherwise = self._code[target - 1], target
         if not last.is_conditional and last.opcode in ("BRA", "EXIT"):  # the branch has two sides
-            otherwise = max(last.target or self._end_of_path(target), target)
+            otherwise = max(last.target or _end_of_path(self._code, target), target)
         for evidence in self._by_loops, self._by_accesses:
             if (runs := evidence(start, target, flow)) is not None:
                 return min(max(runs / flow, 0), 1)
@@ -183,6 +181,9 @@ class Runs:
             for copies in [self._copies(loop, at, end + 1)]
         ]
         return max(*runs, self._by_accesses(start, stop, flow) or 0) if runs else None
+
+    def that_run(self) -> Iterator[Sass]:
+        return (each for each in self._code if self.of_instruction[each.position])
 
     def in_order(self) -> Iterator[tuple[Sass, float]]:
         """The instructions as a warp meets them, with how many runs each one stands for."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from labkit.sim.cards import WARP
 from labkit.sim.internals.ir.assembly import Sass
+from labkit.sim.profile import banks
 from labkit.sim.profile.runs import Runs
 from labkit.sim.rates import Rates
 
@@ -63,6 +64,7 @@ class Timeline:
         self.waited = 0.0  # and for how many cycles
         self.spilled_bytes = 0.0  # that the program stores
         self._runs, self._costs, self._warps, self._rates = runs, costs, warps, rates
+        self._turns = banks.turns(runs.that_run())
         self._now, self._free = 0.0, defaultdict[str, float](float)
         self._boards = [(0.0, 0)] * 6  # when each is ready, and the line of a load that it awaits
         self._latest = {"copies": (0.0, 0), "products": (0.0, 0), "writes": (0.0, 0)}
@@ -122,6 +124,7 @@ class Timeline:
         elif opcode in _SHARED and not each.operands.startswith(" RZ"):
             matrices = re.search(r"^\w\wSM.*\.([24])$", each.name)
             cycles = int(matrices[1]) if matrices else max(each.width * WARP / L1_BYTES, 1)
+            cycles = self._turns.get(each, cycles)
             done = self._use("shared memory", cycles, each, "L1") + rates.shared_latency
         elif opcode in ("LDL", "STL"):
             size = each.width * WARP
@@ -141,8 +144,6 @@ class Timeline:
         through = self._use("L1 cache", cost.l1_cycles, each, "L1")
         fetched = self._use("link", cost.link_cycles, each, "link")
         done = max(through, fetched) + cost.latency
-        if each.opcode == "LDGSTS":
-            self._use("shared memory", each.width * WARP / L1_BYTES, each, "L1")
         if each.opcode in ("LDGSTS", "UTMALDG"):
             self._latest["copies"] = max(self._latest["copies"], (done, each.line))
         if each.opcode == "UTMALDG" and self._groups["tiles"]:
@@ -158,7 +159,7 @@ class Timeline:
             self._wait(self._free["tensor cores"])
             self._use("tensor cores", flops / rate / self._rates.mma_share, each)
             return
-        read = self._use("shared memory", shared / L1_BYTES, each, "L1")
+        read = self._use("shared memory", shared / L1_BYTES, each, "operands")
         done = max(self._use("tensor cores", flops / rate, each), read)
         if "gsb0" in each.operands:
             self._groups["products"].append((done + self._rates.wgmma_latency, 0))

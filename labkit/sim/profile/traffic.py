@@ -89,13 +89,11 @@ class Traffic:
         """Atomics take turns at each slice of L2, and longer ones if they add floats."""
         typical = [each for each in accesses if self._weights.of_program(each.program)]
 
-        def busiest(size: int) -> float:
-            return busiest_share([each.byte_offsets // size for each in typical], self._weights)
-
-        on_one_slice = busiest(_SLICE) * self._rates.slice_cycles
+        on_one_slice = busiest_share(typical, _SLICE, self._weights) * self._rates.slice_cycles
         if not accesses[0].buffer.tensor.is_floating_point():
             return on_one_slice
-        return max(on_one_slice, busiest(SECTOR) * self._rates.float_add_cycles)
+        on_one_sector = busiest_share(typical, SECTOR, self._weights) * self._rates.float_add_cycles
+        return max(on_one_slice, on_one_sector)
 
     def _within_program(self, accesses: list[Access]) -> None:
         program, sectors = accesses[0].program, [self._sectors(each) for each in accesses]

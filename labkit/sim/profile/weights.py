@@ -1,6 +1,7 @@
 """How much of a whole launch each part of a record stands for."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -38,6 +39,14 @@ class Weights:
         for depth in reversed(range(len(trips) if self.later_trips else 0)):
             if (run := (program, trips[depth][0], trips[:depth])) in self.later_trips:
                 yield run, self.later_trips[run]
+
+    def longest(self, launch: LaunchRecord) -> float:
+        """How many times as many accesses the longest program makes as an average one."""
+        steps: dict[int, float] = defaultdict(float)
+        for access in launch.accesses:
+            steps[access.program] += self.of_trips(access.program, access.trips)
+        total = sum(count * self.of_program(program) for program, count in steps.items())
+        return max(steps.values()) * math.prod(launch.grid) / total if total else 1
 
     def turns(self, launch: LaunchRecord) -> Counter[Place | None]:
         """In the whole launch: how often each branch is taken, and the trips of each loop."""

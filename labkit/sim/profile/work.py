@@ -17,11 +17,12 @@ from labkit.sim.rates import Rates, rates_of
 
 
 class Work(NamedTuple):
-    """All but the first three figures are those of an average program."""
+    """All but the first four figures are those of an average program."""
 
     programs: int
     programs_per_sm: int  # that fit at once
     spill_room: int  # the bytes of local memory that each of those has
+    longest: float = 1  # how many times as long as an average program the longest is
     # Bytes. Those of memory include what is moved to no purpose.
     memory_read: float = 0
     memory_written: float = 0
@@ -116,6 +117,7 @@ def add_up(
     timeline: Timeline,
     lines: Sequence[Line] = (),
     dots: Sequence[Dot] = (),
+    longest: float = 1,
 ) -> Work:
     rates, everyone = rates_of(fit.card), max(programs, 1)
     conflicts = sum(line.bank_conflicts for line in lines) / everyone
@@ -132,6 +134,7 @@ def add_up(
         programs,
         fit.programs_per_sm,
         fit.spills * WARP * fit.warps,
+        longest,
         start_cycles=rates.start_cycles,
         spilled=timeline.spilled_bytes,
         instruction_cycles=timeline.busy[timeline.busiest_arithmetic],

@@ -29,6 +29,8 @@ class Sass(NamedTuple):
     opcode: str  # such as "LDG"
     name: str  # such as "LDG.E.128"
     operands: str
+    guard: str  # the predicate that it runs under, such as "!P0", if any
+    position: int
     line: int  # of the code that it was compiled from
     is_conditional: bool
     target: int | None  # for a branch, the position of the instruction that it goes to
@@ -77,10 +79,10 @@ def read(cubin: bytes) -> list[Sass]:
             labels[match["label"]] = len(found)
         else:
             found.append((match, line))
-    return [_decode(match, line, labels) for match, line in found]
+    return [_decode(match, at, line, labels) for at, (match, line) in enumerate(found)]
 
 
-def _decode(match: re.Match[str], line: int, labels: dict[str, int]) -> Sass:
+def _decode(match: re.Match[str], position: int, line: int, labels: dict[str, int]) -> Sass:
     name, operands, control = match["name"], match["operands"], int(match["control"], 16) >> 41
     opcode, sets = name.partition(".")[0], control >> 5 & 7
     label = re.search(r"\.L_x_\d+", operands) if opcode in ("BRA", "CALL") else None
@@ -88,6 +90,8 @@ def _decode(match: re.Match[str], line: int, labels: dict[str, int]) -> Sass:
         opcode,
         name,
         operands,
+        (match["guard"] or "").strip("@ "),
+        position,
         line,
         is_conditional=bool(match["guard"] or (label and "," in operands)),
         target=labels.get(label[0]) if label else None,
