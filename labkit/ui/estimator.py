@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from labkit import sim
 from labkit.bench.sweep import Address, Setting, Sweep
 from labkit.ui import cells, large_inputs
-from labkit.ui.definitions import fingerprint
+from labkit.ui.definitions import Definitions
 from labkit.ui.simulated import Simulated, seeded, simulate, tensors_in
 from labkit.ui.text import describe
 
@@ -45,7 +45,7 @@ class Estimator:
     ) -> None:
         self.must_wait = must_wait
         self._sweep, self._on_change = sweep, on_change
-        self._definitions = fingerprint(*sweep.functions)
+        self._definitions = Definitions(*sweep.functions)
         self._faults: dict[tuple[Address, str], str | None] = {}  # by the simulator's options
         self._estimates: dict[tuple[Address, str], Estimated] = {}  # by card
         self._asked: tuple[list[Setting], Options] = [], {}
@@ -89,7 +89,7 @@ class Estimator:
     def step(self) -> None:
         """Check and estimate the first setting that waits."""
         with cells.held_back():
-            if fingerprint(*self._sweep.functions) != self._definitions:
+            if self._definitions.have_changed():
                 self._asked = [], {}  # or one curve would mix two kernels
             for setting in self.waiting[:1]:
                 with redirect_stdout(io.StringIO()):  # it would land under some other cell

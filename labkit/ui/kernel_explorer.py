@@ -18,7 +18,7 @@ from labkit.bench.sweep import Setting, Sweep, size_of
 from labkit.sim.cards import MODELS, card_of
 from labkit.sim.profile import Profile
 from labkit.ui import ranking, reason, stopwatch
-from labkit.ui.definitions import fingerprint
+from labkit.ui.definitions import Definitions
 from labkit.ui.estimator import Options
 from labkit.ui.explorer import WORKING, Explorer, as_text, menu, row, slider, small_print
 from labkit.ui.footprint import touched
@@ -31,6 +31,7 @@ from labkit.ui.timing import Known, Timing
 Draw = Callable[[Simulated, Mapping[str, Any]], Picture]  # it gets the values of all the controls
 
 RANKING = "all settings, ranked"  # the last entry of the menu of pictures
+_REDEFINED = "Your code has been redefined since this was drawn. Move a control to start afresh."
 _LEFT, _RIGHT = "0 1 390px", "1 1 480px"  # the columns, as CSS flex
 
 
@@ -97,7 +98,7 @@ class KernelExplorer(Explorer):
         self._sweep, self._pictures, self._note = sweep, pictures or footprints(), note
         self._simulator = [*simulator, "arch"]
         self._axis = axis or next(iter(sweep.choices))
-        self._definitions = fingerprint(*sweep.functions)
+        self._definitions = Definitions(*sweep.functions)
         self._views = lru_cache(1024)(self._make_view)
         self._runs = lru_cache(16)(self._simulate)
         self._compared: list[_View] = []  # the last two settings that were right, and had counts
@@ -149,8 +150,8 @@ class KernelExplorer(Explorer):
             return
         self._status.value = f"<i>{WORKING}</i>"
         self._body.add_class("labkit-stale")
-        if (definitions := fingerprint(*self._sweep.functions)) != self._definitions:
-            self._definitions, self._compared = definitions, []
+        if self._definitions.have_changed():
+            self._definitions, self._compared = Definitions(*self._sweep.functions), []
             self._views.cache_clear()
             self._runs.cache_clear()
             self._timing.start_again()
@@ -215,6 +216,8 @@ class KernelExplorer(Explorer):
         with self._drawing:
             view, timing = self._view, self._timing
             timing.times.show_progress()
+            if self._definitions.have_changed():
+                self._status.value = f"<b>{_REDEFINED}</b>"
             note = small_print(self._note) if self._note else ""
             self._curve.value = timing.curve_html(view.setting, view.options, self._axis) + note
             self._limits.value = timing.limits_html(view.setting, view.options)

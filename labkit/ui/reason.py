@@ -117,7 +117,7 @@ def estimate_changes(before: sim.Estimate, after: sim.Estimate) -> Iterator[str]
     yield f"estimate {total or 'much the same'}, {limit}"
     names = [*dict.fromkeys([before.limited_by, after.limited_by])]
     if total:  # the limit that moved most explains a change that leaves the binding one alone
-        every = before.limits | after.limits
+        every = [*before.limits, *after.limits]
         names.append(
             max(every, key=lambda n: abs(after.limits.get(n, 0) - before.limits.get(n, 0)))
         )

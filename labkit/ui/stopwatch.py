@@ -15,7 +15,7 @@ from labkit.bench import Case, Record
 from labkit.bench.sweep import Address, Setting, Sweep, address_of
 from labkit.sim.cards import CARDS, MODELS
 from labkit.ui import cells
-from labkit.ui.definitions import fingerprint
+from labkit.ui.definitions import Definitions
 from labkit.ui.simulated import Simulated, simulate, tensors_in
 from labkit.ui.text import describe
 
@@ -61,7 +61,7 @@ class Stopwatch:
         self.times: dict[Address, Record | str] = {}  # a string says why it could not be run
         self.done = 0  # of the settings that were asked for since it last stood still
         self._sweep, self._device, self._on_change = sweep, device, on_change
-        self._card, self._definitions = card_for(device), fingerprint(*sweep.functions)
+        self._card, self._definitions = card_for(device), Definitions(*sweep.functions)
         self._queue: dict[Address, Setting] = {}
         self._copies: dict[str, Record] = {}  # by case
         self._lock = threading.Lock()
@@ -130,7 +130,7 @@ class Stopwatch:
             time.sleep(_PAUSE)
             if disturbed() or not cells.none_running() or self.waiting[:1] != [address]:
                 continue
-            if fingerprint(*self._sweep.functions) != self._definitions:
+            if self._definitions.have_changed():
                 self.stop()  # the kernel is no longer the one that was checked, or timed so far
                 self._on_change()
                 break

@@ -117,7 +117,7 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
 
 def test_the_distinct_sectors_explain_the_times_of_the_strides():
     explorer = explore_blocks()
-    move(explorer, stride=2)
+    move(explorer, BLOCK=1024, stride=2)
     for stride in (4, 8):
         before = explorer.time.median_us
         move(explorer, stride=stride)

@@ -42,7 +42,7 @@ class FakeGpu:
         copy = dataclasses.replace(
             bench.recordings("basics")[0], bytes=case.bytes, **names, **times
         )
-        copy = dataclasses.replace(copy, run_size=2)
+        copy = dataclasses.replace(copy, run_size=2, repeats=self.measurements)  # no two are alike
         yield copy
         (method,), inputs = case.methods, case.inputs(DEVICE)
         with labkit.simulate() as trace:

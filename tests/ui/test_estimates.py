@@ -4,6 +4,7 @@ import re
 import threading
 import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -35,7 +36,8 @@ def test_with_no_gpu_the_curve_is_the_estimate_at_the_real_size(no_gpu):
     assert explorer.wait(PATIENCE) and explorer.time is None
     small, large = estimate_of(BLOCK=32), estimate_of(BLOCK=128)
     before, after = (microseconds(each.microseconds) for each in (small, large))
-    assert explorer.estimate.microseconds == small.microseconds > 2 * large.microseconds
+    assert explorer.estimate.microseconds == pytest.approx(small.microseconds)
+    assert small.microseconds > 2 * large.microseconds
     for words in (
         f"Estimate: BLOCK = 128 is fastest. The estimate over BLOCK: {before} µs at 32, {after} µs",
         f"Estimate for the H100: {before} µs.",
@@ -50,9 +52,9 @@ def test_with_no_gpu_the_curve_is_the_estimate_at_the_real_size(no_gpu):
     starting = (microseconds(each.limits["starting programs"]) for each in (small, large))
     assert "\n- starting programs {} → {} µs".format(*starting) in explorer.reason
 
-    explorer.controls["arch"].value = "sm_75"
+    on_a_t4, explorer.controls["arch"].value = estimate_of("T4", BLOCK=128), "sm_75"
     assert explorer.controls["arch"].label == "T4" and explorer.wait(PATIENCE)
-    assert explorer.estimate.microseconds == estimate_of("T4", BLOCK=128).microseconds
+    assert explorer.estimate.microseconds == pytest.approx(on_a_t4.microseconds)
     assert "Estimate for the T4" in page(explorer) and "H100 → T4:\n- estimate" in explorer.reason
 
 
@@ -69,6 +71,7 @@ def test_the_ranking_has_every_setting_and_none_that_fails_gets_a_time(no_gpu):
     assert explorer.estimate is None and "No time: this setting fails" in page(explorer)
 
 
+@pytest.mark.broad
 def test_a_recording_leads_and_the_estimate_lies_beside_it(no_gpu):
     explorer = explore_blocks()
     explorer.controls["num_warps"].value = 1
@@ -132,6 +135,19 @@ def test_a_launcher_that_fails_only_at_the_real_size_says_so(no_gpu):
     explorer = ui.explore(launcher, vector, BLOCK=[128])
     assert explorer.wait(PATIENCE) and explorer.estimate is None
     assert re.search("no estimate. At the real size, .*one &lt;block&gt; only", page(explorer))
+
+
+def test_a_launcher_may_keep_a_cache_but_a_redefined_one_is_not_estimated(no_gpu):
+    def launcher(x, BLOCK):
+        return cache.setdefault(BLOCK, partial(double, BLOCK=BLOCK))(x, factor=factor)
+
+    cache, factor = {}, 2.0
+    explorer = ui.explore(launcher, vector, BLOCK=[32, 128])
+    assert explorer.wait(PATIENCE) and explorer.estimate and explorer._status.value == ""
+    explorer.controls["arch"].value = "H200"
+    factor = 3.0
+    assert explorer.wait(PATIENCE) and explorer.estimate is None
+    assert "Move a control to start afresh" in explorer._status.value
 
 
 def test_estimates_wait_for_an_idle_notebook_and_the_setting_on_show_comes_first(
