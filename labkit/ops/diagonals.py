@@ -14,7 +14,7 @@ from torch import Tensor
 from labkit._runtime import checks, layout
 from labkit._runtime.dispatch import operator
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
-from labkit._runtime.rounding import accumulator
+from labkit._runtime.rounding import accumulator, atomic_add
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
@@ -75,8 +75,7 @@ def diagonals_kernel(
         sums = tl.sum(tl.where((c + r) // BLOCK_N == wraps, lined_up, 0), axis=0)
         d = left * BLOCK_M + column - wraps * BLOCK_N + (M - 1)
         exists = (d >= 0) & (d - M < N - 1) & (column > wraps * (BLOCK_N - BLOCK_M + 1) - 1)
-        sums = sums.to(out_ptr.dtype.element_ty)
-        tl.atomic_add(out_ptr + (M - d + (N - 2) if TURNED else d), sums, exists, sem="relaxed")
+        atomic_add(out_ptr, M - d + (N - 2) if TURNED else d, sums, exists)
 
 
 @triton.jit

@@ -84,6 +84,8 @@ def test_sums_too_small_for_a_float32_atomic(device, method):
     tiny = torch.full((4, 4), 2.0**-140, device=device)
     assert bincount([0] * 4, tiny[0], bins=1, method=method).item() == 2.0**-138
     assert diagonal_sums(tiny)[3].item() == 2.0**-138
+    many = torch.full((8, 40, 40), -(2.0**-140), device=device)  # so that programs compete
+    assert torch.equal(diagonal_sums(many, config={"TILES": 1}), reference.diagonal_sums(many))
 
 
 @pytest.mark.parametrize("way", ["one program", "many programs", "folded"])

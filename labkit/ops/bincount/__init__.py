@@ -26,7 +26,7 @@ from labkit._runtime.launch import (
     processors,
     warps_for,
 )
-from labkit._runtime.rounding import LONGEST_CHAIN
+from labkit._runtime.rounding import LONGEST_CHAIN, atomic_add
 from labkit.language import bins as shared
 from labkit.ops.bincount import fixed_point, hot_bins, runs, spills
 from labkit.ops.rows import gather_rows
@@ -150,7 +150,10 @@ def _flush(
     PIECE: tl.constexpr = local.count if local.count < BLOCK else BLOCK
     for piece in range(0, local.count, PIECE):
         b = piece + (tl.arange(0, PIECE) ^ (turn & (PIECE - 1)))
-        _update(table_ptr + b, OP, shared.combine(local, OP, b), b < bins)
+        if table_ptr.dtype.element_ty == tl.float32:
+            atomic_add(table_ptr, b, shared.combine(local, OP, b), b < bins)
+        else:
+            _update(table_ptr + b, OP, shared.combine(local, OP, b), b < bins)
 
 
 @triton.jit
