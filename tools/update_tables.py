@@ -1,8 +1,8 @@
 """Rewrite the measured tables in README.md and docs/ from the shipped recordings: `make docs`.
 
 A table stands between `<!-- headline: CHAPTER/CASE ... -->` and `<!-- end -->`. Its kind may
-also be `comparison`, `times` for a comparison that leaves the copy out, or `summary`. A name may
-have wildcards.
+also be `comparison`, `times` for a comparison that leaves the copy out, or `summary` and
+`operations` for the random draw. A name may have wildcards.
 """
 
 import fnmatch
@@ -10,18 +10,24 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
 from labkit import bench
 from labkit._tables import as_markdown
 from labkit.bench import Record, report
-from labkit.bench.report import best, cell, latest, microseconds, origins
+from labkit.bench.report import best, cell, latest, origins
+from labkit.bench.runner import COPY
+from labkit.bench.suites import draw
+from labkit.bench.suites.calls import UNCHECKED
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-_UNCHECKED = "labkit, check=False"
-_LARGE_US = 30  # a copy that takes less is mostly its launch
+_PEERS = "PyTorch", "torch.compile"
+_CHECK_US = 25  # about what the host's wait for a check of indices costs
+
+Run = dict[str, Record]  # by method
 
 
 def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
@@ -30,7 +36,7 @@ def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
     chosen = [best(last[case]) for case in cases or last]
     rows = []
     for run, title in zip(chosen, report.titles([run[0] for run in chosen]), strict=True):
-        ours = next((r for r in run if r.role == "labkit" and r.method != _UNCHECKED), None)
+        ours = next((r for r in run if r.role == "labkit" and r.method != UNCHECKED), None)
         peers = [r for r in run if r.role == "peer" and r.median_us]
         peer = min(peers, key=lambda r: r.median_us or 0, default=None)
         rival = f"{cell(peer)}, {peer.method}" if peer else ""
@@ -39,32 +45,59 @@ def headline(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
     return f"{table}\n\n{origins(run[0] for run in chosen)}"
 
 
-def summary(records: Iterable[Record], cases: Sequence[str] = ()) -> str:
-    """A sweep of shapes in a few sentences: its median, its worst, and where PyTorch is ahead."""
-    last = latest(records)
-    chosen = [{r.method: r for r in best(last[case])} for case in cases or last]
+def _drawn(records: Iterable[Record]) -> list[Run]:
+    return [{record.method: record for record in run} for run in latest(records).values()]
 
-    def time(run: dict[str, Record], method: str) -> float:
-        return run[method].median_us or math.inf
 
-    def copies(run: dict[str, Record], method: str = "labkit") -> float:
-        return run[method].ratio or math.inf
+def _copies(run: Run) -> float:
+    return run["labkit"].ratio or math.inf
 
-    large = [run for run in chosen if (run["labkit"].copy_us or 0) >= _LARGE_US]
-    worst = max(large, key=copies)
-    behind = [
-        f"{run['labkit'].title} ({microseconds(ours)} µs, to {microseconds(theirs)})"
-        for run in chosen
-        if (ours := time(run, _UNCHECKED if _UNCHECKED in run else "labkit"))
-        > 1.02 * (theirs := time(run, "PyTorch"))
-    ]
-    return (
-        f"Of {len(chosen)} default calls, the {len(large)} whose copy takes {_LARGE_US} µs or more "
-        f"take a median of **{median(map(copies, large)):.2f} copies**. The worst is "
-        f"{worst['labkit'].title}, at {copies(worst):.1f}, where PyTorch takes "
-        f"{copies(worst, 'PyTorch'):.0f}. Leaving out the check of indices, eager PyTorch is more "
-        f"than 2% ahead in {len(behind)}{': ' if behind else ''}{'; '.join(behind)}."
+
+def _slower(runs: Iterable[Run], peer: str) -> list[float]:
+    """A peer's time over labkit's, wherever its result was right."""
+    times = ((run[peer].median_us, run["labkit"].median_us) for run in runs)
+    return [theirs / ours for theirs, ours in times if theirs and ours]
+
+
+def _is_behind(run: Run, peer: str) -> bool:
+    """Whether a peer is more than 5% ahead, beyond what is allowed for checking indices."""
+    ours = (run["labkit"].median_us or math.inf) - _CHECK_US * (UNCHECKED in run)
+    return ours > 1.05 * (run[peer].median_us or math.inf)
+
+
+def summary(records: Iterable[Record], _: Sequence[str] = ()) -> str:
+    """A draw of shapes in a few sentences: its median, its worst, and where a peer is ahead."""
+    runs = _drawn(records)
+    worst = max(runs, key=_copies)
+    eager, compiled = (
+        f"{median(_slower(runs, peer)):.1f} times as long as labkit at the median, and is ahead "
+        f"in {sum(_is_behind(run, peer) for run in runs)}"
+        for peer in _PEERS
     )
+    return (
+        f"The median of these {len(runs)} calls takes **{median(map(_copies, runs)):.2f} times as "
+        f"long as copying its data**. The slowest takes {_copies(worst):.0f} times as long: "
+        f"{worst['labkit'].title}. Eager PyTorch takes {eager}. `torch.compile` takes {compiled}. "
+        f"Ahead means by more than 5%, after allowing {_CHECK_US} µs where labkit checks indices."
+    )
+
+
+def operations(records: Sequence[Record], _: Sequence[str] = ()) -> str:
+    """A draw of shapes with a row for each operation, and then the calls that a peer wins."""
+    runs, cases = _drawn(records), {case.name: case for case in draw.cases()}
+    rows = []
+    for name, group in groupby(runs, lambda r: re.split(r" [(\d]| into", r["labkit"].title)[0]):
+        alike = list(group)
+        ours = [run["labkit"] for run in alike]
+        sectors = [report.against_sectors(r, cases[r.case]) or r.ratio or math.inf for r in ours]
+        copies = list(map(_copies, alike))
+        figures = median(copies), max(copies), median(sectors), max(sectors)
+        peers = (median(_slower(alike, peer)) for peer in _PEERS)
+        rows.append([name, str(len(alike)), *(f"{x:.2f}" for x in (*figures, *peers))])
+    heads = ["operation", "calls", "median copies", "worst", "median by sectors", "worst", *_PEERS]
+    lost = [run["labkit"].case for run in runs if any(_is_behind(run, p) for p in _PEERS)]
+    methods = [COPY, "labkit", UNCHECKED, *_PEERS]
+    return "\n\n".join([as_markdown(heads, rows), *report.comparison(records, lost, methods)])
 
 
 def comparison(records: Iterable[Record], cases: Sequence[str], ratios: bool = True) -> str:
@@ -76,6 +109,7 @@ _KINDS: dict[str, Callable[..., str]] = {
     "comparison": comparison,
     "times": partial(comparison, ratios=False),
     "summary": summary,
+    "operations": operations,
 }
 _TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 

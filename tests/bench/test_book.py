@@ -82,6 +82,8 @@ def test_every_method_and_block_size_of_a_case_is_recorded_and_was_right(name):
     assert (copy.role, copy.title, copy.bytes) == ("ceiling", case.title, case.bytes)
     assert [(r.method, r.config) for r in run] == [(m.name, c) for m, c in runner.jobs(case, True)]
     for record, (method, _) in zip(run, runner.jobs(case, True), strict=True):
+        if (case.chapter, record.role, record.status) == ("draw", "peer", "wrong"):
+            continue  # nobody chose these shapes, and PyTorch gets a few of them wrong
         assert record.status == "ok"
         assert f"labkit {record.versions['triton-labkit']}" in record.origin
         assert record.error <= (method.tolerance or case.tolerance)
@@ -108,23 +110,24 @@ def test_the_headline_shows_the_call_with_its_checks_on():
     assert cells["labkit, check=False"] not in table
 
 
-def test_the_summary_of_a_sweep():
+def test_the_summary_of_a_draw():
     like = bench.recordings("shapes")[1]
-    cases = {  # the copy, and then labkit, PyTorch and labkit unchecked
-        "tiny": (5, 50, 10),
-        "good": (100, 110, 300),
-        "level but for its check": (100, 150, 120, 121),
-        "bad": (100, 400, 900),
+    methods = ["labkit", "PyTorch", "torch.compile", "labkit, check=False"]
+    cases = {
+        "good": (110, 330, 220),
+        "level but for its check": (150, 120, 120, 121),
+        "with a wrong peer": (150, 600, None),
+        "bad": (400, 1200, 200),
     }
     records = [
-        dataclasses.replace(like, run=n, case=n, title=n, method=m, median_us=us, copy_us=copy)
-        for n, (copy, *times) in cases.items()
-        for m, us in zip(["labkit", "PyTorch", "labkit, check=False"], times, strict=False)
+        dataclasses.replace(like, run=n, case=n, title=n, method=m, median_us=us, copy_us=100)
+        for n, times in cases.items()
+        for m, us in zip(methods, times, strict=False)
     ]
     text = update_tables.summary(records)
-    assert "Of 4 default calls, the 3 whose" in text
-    assert "**1.50 copies**. The worst is bad, at 4.0, where PyTorch takes 9." in text
-    assert text.endswith("ahead in 1: tiny (50.0 µs, to 10.0).")
+    assert "these 4 calls takes **1.50 times" in text and "takes 4 times as long: bad." in text
+    assert "PyTorch takes 3.0 times as long as labkit at the median, and is ahead in 0." in text
+    assert "compile` takes 0.8 times as long as labkit at the median, and is ahead in 1." in text
 
 
 @pytest.mark.parametrize(
