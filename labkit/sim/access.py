@@ -84,10 +84,14 @@ class Access:
         """How many different 32-byte sectors the lanes fall in."""
         return np.unique(self.addresses // SECTOR).size
 
+    @property
+    def from_storage(self) -> Ints:
+        """Byte offsets from the start of the storage, which a GPU aligns as the CPU need not."""
+        return self.byte_offsets + int(self.buffer.tensor.storage_offset()) * self.buffer.itemsize
+
     def pieces(self, size: int) -> Ints:
-        """The different pieces of `size` bytes that the lanes fall in, counted from the storage."""
-        start = self.buffer.tensor.storage_offset() * self.buffer.itemsize
-        found = (self.byte_offsets + start) // size
+        """The different pieces of `size` bytes that the lanes fall in."""
+        found = self.from_storage // size
         return np.unique(found[np.diff(found, prepend=-1) != 0])
 
     def __repr__(self) -> str:

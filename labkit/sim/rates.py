@@ -33,10 +33,9 @@ class Rates(NamedTuple):
     half_line_bytes: int = 100  # reading 64 bytes of a cache line takes as long as so many
     l2_share: float = 0.64  # of L2's size is how much data it holds, as its halves keep copies
     # L2, in cycles of each SM while all SMs ask at once.
-    l2_read_bytes: float = 35
-    l2_write_bytes: float = 15
+    l2_write_bytes: float = 15  # that it takes from each SM in a cycle
     l2_read_cycles: float = 2.0  # for a request to one cache line
-    l2_write_cycles: float = 3.5
+    l2_write_cycles: float = 3.8
     atomic_cycles: float = 2.9  # for each sector
     returning_atomic_cycles: float = 4.5
     # Cycles between two atomics on one slice of L2, and between two float adds to one sector.
@@ -50,10 +49,15 @@ class Rates(NamedTuple):
     l2_latency: int = 284
     memory_latency: int = 800
     fence_latency: int = 700
-    wgmma_latency: int = 64
-    # The shares of the tensor cores' peak that they keep up, and that Hopper's older `mma` gets.
-    tensor_share: float = 0.81
+    # The share of their peak that the tensor cores keep up, the share of the clock rate that is
+    # left while they work, and the share of their speed that Hopper's older `mma` gets.
+    tensor_share: float = 0.92
+    tensor_clock: float = 0.886
     mma_share: float = 1.0
+    # Two limits of a and b take (a**p + b**p) ** (1 / p) together. This is p where one queues for
+    # the other, and where they run side by side.
+    queued_sharpness: float = 2.2
+    side_by_side_sharpness: float = 4
 
     @property
     def l2_bytes(self) -> float:

@@ -37,6 +37,12 @@ def stream(x, out, READS: tl.constexpr, WRITES: tl.constexpr):
 
 
 @triton.jit
+def add(x, out, half):
+    i = tl.program_id(0) * 2048 + tl.arange(0, 2048)
+    tl.store(out + i, tl.load(x + i) + tl.load(x + half + i))
+
+
+@triton.jit
 def scrambled(i):
     """A permutation of the integers that is also one of their lowest bits, however many."""
     return i * (2 * i + 1) * 0x2C1B3C6D
@@ -101,8 +107,14 @@ def one_load_in_flight(x, trips, BLOCK: tl.constexpr):
     tl.store(x + tl.arange(0, BLOCK), total, mask=total == -7)
 
 
+@triton.jit
+def clock(NAME: tl.constexpr):
+    return tl.inline_asm_elementwise("mov.u64 $0, %" + NAME + ";", "=l", [], tl.int64, False, 1)
+
+
 @triton.jit(do_not_specialize=["trips"])
-def products(x, trips, M: tl.constexpr, N: tl.constexpr):
+def products(x, clocks, trips, M: tl.constexpr, N: tl.constexpr):
+    cycles, nanoseconds = clock("clock64"), clock("globaltimer")
     k = tl.arange(0, 64)
     a = tl.load(x + tl.arange(0, M)[:, None] * 64 + k)
     b = tl.load(x + 2**14 + tl.arange(0, N) * 64 + k[:, None])
@@ -110,10 +122,32 @@ def products(x, trips, M: tl.constexpr, N: tl.constexpr):
     for _ in range(trips):
         total = tl.dot(a, b, total)
     tl.store(x + tl.arange(0, M)[:, None] * N + tl.arange(0, N), total, mask=total == 12345.5)
+    tl.debug_barrier()
+    tl.atomic_add(clocks, clock("clock64") - cycles)
+    tl.atomic_add(clocks + 1, clock("globaltimer") - nanoseconds)
+
+
+@triton.jit(do_not_specialize=["trips"])
+def old_products(x, trips):
+    """Each warp repeats one `mma` of 16 x 8 x 16 float16, on operands that stay in registers."""
+    pairs, zeros = tl.load(x + tl.arange(0, 128)), tl.zeros([128], tl.float32)
+    a, b, c, d = zeros, zeros, zeros, zeros
+    for _ in range(trips):
+        a, b, c, d = tl.inline_asm_elementwise(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{$0, $1, $2, $3}, {$4, $4, $4, $4}, {$4, $4}, {$5, $6, $7, $8};",
+            "=f,=f,=f,=f,r,f,f,f,f",
+            [pairs, a, b, c, d],
+            (tl.float32, tl.float32, tl.float32, tl.float32),
+            is_pure=False,
+            pack=1,
+        )
+    tl.store(x + tl.arange(0, 128), pairs, mask=a + b + c + d == 12345.5)
 
 
 def starting() -> Benchmarks:
     yield "launch", partial(nothing[(1,)])
+    yield "9 launches", lambda: [nothing[(1,)]() for _ in range(9)]
     for warps in (1, 2, 4, 8, 16, 32):
         yield f"start 2**18 programs of {warps} warps", partial(nothing[(2**18,)], num_warps=warps)
 
@@ -124,6 +158,8 @@ def memory(x: torch.Tensor, sms: int) -> Benchmarks:
         for mib in (1, 4, 16, 32, 64, 128, 256, 1024):
             launch = stream[(mib * MIB // 8192,)]
             yield f"{name} {mib} MiB", partial(launch, x, out, reads, writes)
+    for mib in (64, 256):
+        yield f"add two of {mib} MiB", partial(add[(mib * MIB // 8192,)], x, out, mib * MIB // 4)
     for access in ("load", "store"):
         for apart in (8, 16, 32, 64, 128, 256):
             name = f"{access} 2**22 floats, {apart} bytes apart"
@@ -186,7 +222,14 @@ def atomics() -> Benchmarks:
                 yield name, partial(adds, apart // 4, 1, sem)
             name = f"{sem} {kind}: one program adds 1,024 times"
             yield name, partial(one_lane_adds[(1,)], cells, 0, 1024, sem, num_warps=1)
-            for run, count in (1024, 2**20), (1024, 2**10), (1, 2**20), (1, 2**12), (1, 2**8), (1, 1):
+            for run, count in (
+                (1024, 2**20),
+                (1024, 2**10),
+                (1, 2**20),
+                (1, 2**12),
+                (1, 2**8),
+                (1, 1),
+            ):
                 name = f"{sem} {kind}: 2**20 adds in runs of {run} to {count} cells"
                 yield name, partial(runs[(2**10,)], cells, count // run - 1, 1, 1, run, sem, True)
             for run in (1024, 1):
@@ -194,22 +237,37 @@ def atomics() -> Benchmarks:
                 yield name, partial(runs[(2**14,)], cells, 2**20 // run - 1, 1, 1, run, sem, True)
 
 
-def tensor_cores(sms: int) -> Benchmarks:
+def tensor_cores(clocks: torch.Tensor, sms: int) -> Benchmarks:
     x = torch.randn(2**16, dtype=torch.float16, device="cuda")
-    for m, n, warps in (128, 256, 8), (128, 128, 4), (64, 64, 4), (32, 128, 4):
+    for m, n, warps in (128, 256, 8), (128, 128, 4), (64, 64, 4):
         name = f"{4 * sms} programs multiply {m} x 64 x {n} float16 128 times"
-        yield name, partial(products[(4 * sms,)], x, 128, m, n, num_warps=warps)
+        yield name, partial(products[(4 * sms,)], x, clocks, 128, m, n, num_warps=warps)
+    name = f"{64 * sms} warps make 4,096 mma"
+    yield name, partial(old_products[(16 * sms,)], x.view(torch.int32), 4096)
 
 
 def main(path: str) -> None:
     card = torch.cuda.get_device_properties()
     x, sms = torch.randn(2**28, device="cuda"), card.multi_processor_count
-    times = {}
-    groups = starting(), memory(x, sms), caches(x, sms), latencies(x), atomics(), tensor_cores(sms)
+    times, clocks = {}, torch.zeros(2, dtype=torch.int64, device="cuda")
+    groups = (
+        starting(),
+        memory(x, sms),
+        caches(x, sms),
+        latencies(x),
+        atomics(),
+        tensor_cores(clocks, sms),
+    )
     for name, work in itertools.chain(*groups):
         times[name] = round(statistics.median(timing.device(work)), 2)
         print(f"{times[name]:10.2f}  {name}", flush=True)
-    result = {"card": card.name, "triton": triton.__version__, "microseconds": times}
+    tensor_mhz = round(1000 * clocks[0].item() / clocks[1].item())
+    result = {
+        "card": card.name,
+        "triton": triton.__version__,
+        "MHz while tensor cores work": tensor_mhz,
+        "microseconds": times,
+    }
     Path(path).write_text(json.dumps(result, indent=1) + "\n")
 
 

@@ -63,6 +63,12 @@ def _of_launch(launch: LaunchRecord, options: Options, host: HostMemory) -> Laun
         found = profile(launch, launch.arch, sample.take(launch, options, host, resident))
     except (sample.Unknowable, KernelError) as error:
         return _unknown(launch, str(error))
+    if any(line.retries and line.bank_conflicts > 3 * line.requests for line in found.bins):
+        return _unknown(
+            launch,
+            f"the threads of {launch.name} add floats to the same shared bins, and how often "
+            "each must try again depends on their timing.",
+        )
     total, times = limits.times(found.work, card)
     return LaunchEstimate(
         card=card.model,
@@ -76,7 +82,8 @@ def _of_launch(launch: LaunchRecord, options: Options, host: HostMemory) -> Laun
 
 def of_checked(launch: Launch) -> LaunchEstimate:
     """For a launch that the open session has just run. If it ran whole, its profile is exact."""
-    assert (session := current()) and session.host
+    session = current()
+    assert session and session.host
     try:
         found = _of_launch(_blank(launch), session.options, session.host)
     except Stop as stop:

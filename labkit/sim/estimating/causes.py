@@ -43,11 +43,7 @@ def cause_of(limit: str, profile: Profile) -> Cause:
 def _bytes(count: float) -> str:
     for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
         if count >= size:
-            return (
-                f"{count / size:.3g} {unit}"
-                if count < 999 * size
-                else f"{count / size:,.0f} {unit}"
-            )
+            return f"{count / size:,.{int(count < 10 * size)}f} {unit}"
     return f"{count:.0f} bytes"
 
 
@@ -59,7 +55,7 @@ def _why(limit: str, profile: Profile) -> str:
             return (
                 f"It reads {_bytes(count * work.memory_read)} from memory and writes "
                 f"{_bytes(count * work.memory_written)}, with what comes along in each cache line. "
-                f"The memory of {card.name} moves at most {rates.memory_peak / 1e6:.2g} TB a second."
+                f"Memory on {card.name} moves at most {rates.memory_peak / 1e6:.3g} TB a second."
             )
         case "L2 cache":
             return (
@@ -77,8 +73,8 @@ def _why(limit: str, profile: Profile) -> str:
             return (
                 f"Alone on an SM, a program takes {work.alone_cycles:,.0f} cycles. For "
                 f"{work.waiting_cycles:,.0f} of them it waits for memory, in "
-                f"{counted(round(profile.waits), 'stop')}, and for the rest each step waits for the "
-                f"one before. An SM holds {counted(fit.programs_per_sm, 'program')} to fill the gaps."
+                f"{counted(round(profile.waits), 'stop')}, and its steps also wait for each "
+                f"other. An SM holds {counted(fit.programs_per_sm, 'program')} to fill the gaps."
             )
         case "starting programs":
             rate = card.sms * rates.cycles_per_us / rates.start_cycles
@@ -99,7 +95,7 @@ def _why(limit: str, profile: Profile) -> str:
             return f"Each program keeps {units} busy for {work.instruction_cycles:,.0f} cycles."
         case "tensor cores":
             names = " and ".join(sorted({dot.instruction for dot in profile.dots} - {"fma"}))
-            return f"Its products come to {profile.flops / 1e9:,.3g} GFLOP, and run as {names}."
+            return f"Its products come to {profile.flops:,} FLOPs, and run as {names}."
         case "shared memory":
             return (
                 f"Each program keeps shared memory busy for {work.shared_cycles:,.0f} cycles, with "
@@ -113,6 +109,6 @@ def _why(limit: str, profile: Profile) -> str:
         case "spills":
             return (
                 f"Each thread has {fit.spills:,} bytes that do not fit in its {fit.registers} "
-                f"registers, so the launch stores {_bytes(count * work.spilled)} and loads it again."
+                f"registers, so the launch stores {_bytes(count * work.spilled)} to reload."
             )
     return f"Even an empty launch takes about {rates.launch_us:g} µs."

@@ -15,7 +15,7 @@ _BAR = 30  # characters
 _MINOR = 0.02  # a limit below this share of the first is left out of the report
 
 # On kernels that the model was not developed on: the median factor between an estimate and its
-# measurement, and the share that were within a factor of 1.25. A test holds these to the recordings.
+# measurement, and the share that were within a factor of 1.25. A test holds both.
 ERRORS = {"H100": (1.15, 0.75), "H200": (1.15, 0.75)}
 
 Part = str | tuple[list[str], list[list[str]]]  # a paragraph, or a table's header and rows
@@ -145,7 +145,7 @@ class Estimate(_Timed):
         if len(self.launches) == 1:
             return slowest._parts()
         return [
-            f"{len(self.launches)} launches take about {_us(self.microseconds)}. The slowest follows.",
+            f"{len(self.launches)} launches take about {_us(self.microseconds)} in all.",
             _times("launch", ((each.kernel, each) for each in self.launches)),
             *slowest._parts(),
         ]

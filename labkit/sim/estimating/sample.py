@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -14,11 +15,12 @@ import numpy as np
 from labkit.sim.access import Access
 from labkit.sim.cards import card_of
 from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Taint
+from labkit.sim.internals.tensors import tensors_among
 from labkit.sim.machine.loops import Loop
 from labkit.sim.machine.machine import Machine, Sample
 from labkit.sim.options import Options
-from labkit.sim.rates import rates_of
 from labkit.sim.profile.weights import Weights
+from labkit.sim.rates import rates_of
 from labkit.sim.record import LaunchRecord
 from labkit.sim.values.host import HostMemory
 
@@ -26,6 +28,7 @@ from labkit.sim.values.host import HostMemory
 _BUDGET = 8_000
 _LANES_PER_OPERATION = 400  # an access to so many lanes takes as long as one of those
 _TRIPS = 16, 8, 4, 3  # that a long loop may be cut to
+_RACE = "what an atomic finds depends on the other programs"
 _GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
 
 
@@ -36,7 +39,6 @@ class Unknowable(Exception):
 def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int) -> Weights:
     """Record a sample in `launch`. So many of its programs are `resident` at once."""
     count = math.prod(launch.grid)
-
     # One program shows what a sample costs, and whether unknown values steer the work.
     blank = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
     middle = np.ravel_multi_index([size // 2 for size in launch.grid], launch.grid, order="F")
@@ -54,43 +56,42 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
 
 def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
     """About `share` programs for each purpose. A small grid runs whole."""
-    count, grid = math.prod(launch.grid), launch.grid
-    if count <= 2 * share:
+    if (count := math.prod(launch.grid)) <= 2 * share:
         everyone = list(range(count))
         return Weights(dict.fromkeys(everyone, 1.0), neighbours=[everyone], window=everyone)
-    # Each axis is cut into equal parts, and each part gets one program. The parts of the first
-    # axis go in another order, so that a grid that was flattened onto it is covered too.
-    rng, typical = random.Random(0), max(share, 4)
-    parts = [rng.sample(range(typical), typical) for _ in grid]
-    positions = [
-        [
-            int(size * (part + (0.5 + part * _GOLDEN * (size > 16 * typical)) % 1) / typical)
-            for part in order
-        ]
-        for size, order in zip(grid, parts, strict=True)
-    ]
-    programs: dict[int, float] = {}
-    for program in np.ravel_multi_index(positions, grid, order="F").tolist():
-        programs[program] = programs.get(program, 0) + count / typical
-
-    data = sum(t.nbytes for t in launch.arguments.values() if hasattr(t, "nbytes"))
+    data = sum(tensor.nbytes for _, tensor in tensors_among(launch.arguments))
     fitting = count * rates_of(card_of(launch.arch)).l2_bytes / max(data, 1)
     length = int(min(max(fitting, resident, 2), count))
     first = (count - length) // 2
     window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
+    typical = Counter(_spread(launch.grid, max(share, 4)))
+    return Weights(
+        {program: count * times / typical.total() for program, times in typical.items()},
+        neighbours=[*_neighbours(launch.grid, count // 2, 1 << share.bit_length() - 1, length)],
+        window=sorted(window),
+    )
 
-    run, neighbours = 1 << share.bit_length() - 1, []
-    middle = np.unravel_index(first + length // 2, grid, order="F")
+
+def _spread(grid: tuple[int, ...], count: int) -> list[int]:
+    """Each axis is cut into `count` equal parts, and each part gets one of these programs.
+
+    On a long axis their places within the parts differ, as it may be several axes flattened.
+    """
+    rng, positions = random.Random(0), []
+    for size in grid:
+        parts = np.array(rng.sample(range(count), count))
+        within = (0.5 + parts * _GOLDEN * (size > 16 * count)) % 1
+        positions.append((size * (parts + within) / count).astype(np.int64))
+    return list(np.ravel_multi_index(positions, grid, order="F").tolist())
+
+
+def _neighbours(grid: tuple[int, ...], program: int, most: int, window: int) -> Iterator[list[int]]:
+    """For each axis whose neighbours run within one window: a run of them that holds `program`."""
     for axis, size in enumerate(grid):
-        if size > 1 and (stride := math.prod(grid[:axis])) < length:
-            steps = min(run, size, max(length // stride, 2))
-            start = (
-                first
-                + length // 2
-                - stride * int(middle[axis] - min(middle[axis] // steps * steps, size - steps))
-            )
-            neighbours.append([start + i * stride for i in range(steps)])
-    return Weights(programs, neighbours=neighbours, window=sorted(window))
+        if size > 1 and (stride := math.prod(grid[:axis])) < window:
+            length, position = min(most, size, max(window // stride, 2)), program // stride % size
+            start = min(position // length * length, size - length)
+            yield [program + (start + i - position) * stride for i in range(length)]
 
 
 class _Sampler(Machine):
@@ -117,7 +118,7 @@ class _Sampler(Machine):
         if self.launch.waits or (self.met_unknown and self.unknown_cause == _RACE):
             raise Unknowable(
                 f"the programs of {name} wait for each other, or go by what an atomic finds, and "
-                "how long that takes depends on their timing"
+                "how long that takes depends on their timing."
             )
         if site := self.met_unknown:
             raise Unknowable(
@@ -125,7 +126,7 @@ class _Sampler(Machine):
                 f"Give it real ones:\n{site}"
             )
         if self.finished < self._programs:
-            raise Unknowable(f"a program of {name} has too many trips that cannot be foreseen")
+            raise Unknowable(f"a program of {name} has too many trips that cannot be foreseen.")
 
     def count(self, lanes: int) -> None:
         self.cost += 2 + lanes / _LANES_PER_OPERATION
@@ -159,7 +160,9 @@ class _Sampler(Machine):
         if self._is_on_chip(pointers):
             return super().atomic(op, pointers, mask, values, order, compare)
         self._check("atomic", pointers, mask, values.itemsize, order)
-        self._after_atomic = self.tracks_taint and not (self.route.spread or self.route.in_descriptor)
+        self._after_atomic = self.tracks_taint and not (
+            self.route.spread or self.route.in_descriptor
+        )
         return np.zeros_like(values)
 
     def _is_on_chip(self, pointers: Ints) -> bool:
@@ -180,9 +183,6 @@ class _Sampler(Machine):
 
     def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> Any:
         return _CutLoop(self, same, trips() if trips else 0)
-
-
-_RACE = "what an atomic finds depends on the other programs"
 
 
 class _CutLoop(Loop):

@@ -6,7 +6,7 @@ that into times, by which `remarks` knows what each waste costs.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 
 from labkit.sim.cards import SECTOR
 from labkit.sim.compiled import Compiled
@@ -25,15 +25,23 @@ from labkit.sim.source import Site
 
 __all__ = ["Profile", "profile"]
 
+_DUE_TO_ACCESSES = {
+    "memory": ("memory_read", "memory_written"),
+    "L2 cache": ("l2_reads", "l2_writes"),
+    "L1 cache": ("l1_cycles",),
+    "atomics": ("atomic_cycles", "queue_cycles"),
+}
+
 
 def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> Profile:
     """If the record is only a sample, its `weights` scale it up to the whole launch."""
-    weights, programs = weights or Weights(), math.prod(launch.grid)
+    weights, programs = weights or Weights(), max(math.prod(launch.grid), 1)
     with explained(launch):
         placement = Placement(launch, arch, assemble=True)
         lines, made = requests.count(launch, placement, weights)
     fit = occupancy(Compiled(placement.outline.kernel, arch), placement.outline.warps)
-    assert (kernel := placement.outline.assembled)
+    kernel = placement.outline.assembled
+    assert kernel
     reaches = Traffic(launch, weights, fit, made).by_place
     shares = {
         place: work.share_of(made[place], reach, programs, rates_of(fit.card))
@@ -42,7 +50,7 @@ def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> 
     for line in lines:
         places = line.places & shares.keys()
         line.distinct = round(sum(reaches[place].distinct for place in places) / SECTOR)
-        line.share = dict(sum((Counter(shares[place]) for place in places), Counter()))
+        line.share = work.total_of(shares[place] for place in places)
 
     runs = Runs(kernel, {place: n / programs for place, n in weights.turns(launch).items()})
     timeline = work.follow(kernel, runs, fit, shares, reaches)
@@ -53,7 +61,7 @@ def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> 
     result = Profile(
         launch.name,
         arch,
-        programs,
+        math.prod(launch.grid),
         [line for line in lines if line.kind in ("load", "store")],
         [line for line in lines if line.kind == "atomic"],
         [line for line in lines if line.kind.startswith("shared")],
@@ -77,25 +85,19 @@ def _costliest_lines(
     sites: dict[int, Site], timeline: Timeline, lines: list[requests.Line]
 ) -> dict[str, Site]:
     """For each limit, the source line that does the most to it, if that is a fifth or more."""
-    costs: dict[str, list[tuple[Site | None, float]]] = {
-        limit: [(sites.get(line), cycles) for line, cycles in timeline.lines[unit].items()]
-        for limit, unit in {"instructions": timeline.busiest_arithmetic}.items()
-        | {(name, name) for name in ("waiting", "shared memory", "tensor cores")}
+    units = {name: name for name in ("waiting", "shared memory", "tensor cores")}
+    costs = {
+        limit: [(sites.get(line), cycles) for line, cycles in timeline.spent[unit].items()]
+        for limit, unit in (units | {"instructions": timeline.busiest_arithmetic}).items()
     }
-    for limit, fields in {
-        "memory": ("memory_read", "memory_written"),
-        "L2 cache": ("l2_reads", "l2_writes"),
-        "L1 cache": ("l1_cycles",),
-        "atomics": ("atomic_cycles", "queue_cycles"),
-    }.items():
+    for limit, fields in _DUE_TO_ACCESSES.items():
         costs[limit] = [(x.site, x.share.get(name, 0)) for x in lines for name in fields]
     found = {}
     for limit, parts in costs.items():
-        by_site: dict[Site, float] = Counter()  # type: ignore[assignment]
+        by_site: dict[Site | None, float] = defaultdict(float)
         for site, cost in parts:
-            if site:
-                by_site[site] += cost
-        site = max(by_site, key=by_site.__getitem__, default=None)
-        if site and by_site[site] > sum(cost for _, cost in parts) / 5:
+            by_site[site] += cost
+        site = max(filter(None, by_site), key=by_site.__getitem__, default=None)
+        if site and by_site[site] > sum(by_site.values()) / 5:
             found[limit] = site
     return found

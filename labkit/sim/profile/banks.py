@@ -8,6 +8,7 @@ every address alike and is taken as 0.
 import operator
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,52 +19,48 @@ from labkit.sim.profile.requests import bank_turns
 
 _WORD = 2**32 - 1
 _SHARED_BY_ALL = re.compile(r"RZ|UR\w+|SR_CgaCtaId|SRZ")
+_IN_ADDRESS = re.compile(r"\b(R\w+)(?:\.X(\d+))?")  # a register, and what it is multiplied by
 _TESTS = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "EQ", "NE")}
+
+
+class _Registers(dict[str, Any]):
+    """A value for each thread, or one for all. An operand that is not known raises `KeyError`."""
+
+    def __missing__(self, operand: str) -> Any:
+        if operand.startswith("-"):
+            return -self[operand[1:]] & _WORD
+        if operand.startswith("~"):
+            return self[operand[1:]] ^ _WORD
+        if operand.startswith("!"):
+            return ~self[operand[1:]]
+        if operand.startswith("0x"):
+            return np.int64(int(operand, 16))
+        if _SHARED_BY_ALL.fullmatch(operand):
+            return np.int64(0)
+        raise KeyError(operand)
 
 
 def turns(code: Iterable[Sass]) -> dict[Sass, int]:
     """For each plain load and store of shared memory whose addresses are known."""
-    threads = np.arange(WARP)
-    values: dict[str, Any] = {"SR_TID.X": threads, "SR_LANEID": threads, "PT": np.True_}
-
-    def value(operand: str) -> Any:
-        """Raises `KeyError` if it is not known."""
-        if operand[0] in "-~!":
-            return -value(operand[1:]) & _WORD if operand[0] == "-" else _inverted(value(operand[1:]))
-        if operand.startswith("0x"):
-            return np.int64(int(operand, 16))
-        return np.int64(0) if _SHARED_BY_ALL.fullmatch(operand) else values[operand]
-
-    found = {}
+    threads, found = np.arange(WARP), {}
+    registers = _Registers({"SR_TID.X": threads, "SR_LANEID": threads})
     for each in code:
-        operands = each.operands.replace(".reuse", "").replace(" ", "").split(",")
-        try:
-            on = value(each.guard) if each.guard else np.True_
-        except KeyError:
-            on = np.True_
+        registers["PT"] = on = np.True_
+        with suppress(KeyError):
+            on = registers[each.guard]
         if each.opcode in ("LDS", "STS"):
-            try:
-                found[each] = _turns(_address(each.operands, value), on, each.width)
-            except KeyError:
-                pass
-        try:
-            results = _results(each, operands, value)
-            if each.guard:
-                results = {k: np.where(on, v, values.get(k, v)) for k, v in results.items()}
-        except (KeyError, ValueError, IndexError):
-            results = {}
-        values.pop(operands[0], None) if operands[0] != "PT" else None
-        values |= {name: result for name, result in results.items() if name != "PT"}
+            with suppress(KeyError):
+                terms = _IN_ADDRESS.findall(each.operands.partition("[")[2].partition("]")[0])
+                address = sum(registers[name] * int(scale or 1) for name, scale in terms)
+                found[each] = _turns(address + 0 * threads, on, each.width)
+        operands, results = each.operands.replace(".reuse", "").replace(" ", "").split(","), {}
+        with suppress(KeyError, ValueError, IndexError):  # another form of the instruction
+            results = _results(each, operands, registers.__getitem__)
+        if each.guard:
+            results = {k: np.where(on, v, registers.get(k, v)) for k, v in results.items()}
+        registers.pop(operands[0], None)
+        registers |= results
     return found
-
-
-def _inverted(value: Any) -> Any:
-    return ~value if value.dtype == bool else value ^ _WORD
-
-
-def _address(operands: str, value: Any) -> Any:
-    parts = re.findall(r"(R\w+)(?:\.X(\d+))?", operands[operands.index("[") : operands.index("]")].replace("UR", "u"))
-    return sum(value(name) * int(scale or 1) for name, scale in parts) + np.zeros(WARP, np.int64)
 
 
 def _turns(addresses: Any, on: Any, width: int) -> int:
@@ -105,7 +102,9 @@ def _results(each: Sass, operands: list[str], value: Any) -> dict[str, Any]:
             *sources, table = map(value, inputs[-5:-1])
             result = np.int64(0)
             for row in (row for row in range(8) if table >> row & 1):
-                a, b, c = (x if row >> bit & 1 else ~x for x, bit in zip(sources, (2, 1, 0), strict=True))
+                a, b, c = (
+                    x if row >> bit & 1 else ~x for x, bit in zip(sources, (2, 1, 0), strict=True)
+                )
                 result = result | a & b & c
             if out[0] == "P":
                 return {out: result & _WORD != 0, inputs[0]: result & _WORD}

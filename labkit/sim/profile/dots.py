@@ -113,7 +113,7 @@ def conversions(
             site_of.get(op.line),
             *_blocks(op)[0],
             round(runs.of_line[op.line] * programs),
-            timeline.lines["shared memory"][op.line],
+            timeline.spent["shared memory"][op.line],
         )
         for op in ttgir.walk(kernel.body)
         if op.name == "ttg.convert_layout" and op.line in storing and runs.of_line[op.line]

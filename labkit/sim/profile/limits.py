@@ -5,10 +5,9 @@ from collections.abc import Iterable
 
 from labkit.sim.cards import Card
 from labkit.sim.profile.work import Work
-from labkit.sim.rates import rates_of
+from labkit.sim.rates import Rates, rates_of
 
-P, Q, R = 2.2, 4, 8
-_SHARED_BY_ALL = "memory", "L2 cache", "spills", "atomics"
+_OUTSIDE = "memory", "L2 cache", "spills", "atomics"  # the limits that all SMs share
 _TOO_FEW = 1.25  # times as long as if the work were spread over the whole card
 
 
@@ -21,6 +20,7 @@ def busy_times(work: Work, card: Card, programs: float) -> dict[str, float]:
     """The microseconds for which so many programs keep each part busy, if spread over all SMs."""
     rates = rates_of(card)
     per_cycle = programs / card.sms / rates.cycles_per_us
+    per_sm_cycle = programs / card.sms * _cycle(work, rates)
     # Memory is slower when it must switch between reading and writing.
     moved = work.memory_read + work.memory_written
     mixed = 2 * min(work.memory_read, work.memory_written) / max(moved, 1e-9)
@@ -34,60 +34,69 @@ def busy_times(work: Work, card: Card, programs: float) -> dict[str, float]:
     spilling = max(work.spill_cycles, work.spilled / rates.l2_write_bytes) * per_cycle
     return {
         "memory": moved * per_byte,
-        "L2 cache": _together([reading, writing], 2) * per_cycle,
-        "L1 cache": work.l1_cycles * per_cycle,
-        "shared memory": work.shared_cycles * per_cycle,
+        "L2 cache": _together([reading, writing], rates.queued_sharpness) * per_cycle,
+        "L1 cache": work.l1_cycles * per_sm_cycle,
+        "shared memory": work.shared_cycles * per_sm_cycle,
         "spills": max(spilling, 2 * evicted * work.spilled * per_byte),
-        "instructions": work.instruction_cycles * per_cycle,
-        "tensor cores": work.tensor_cycles * per_cycle,
+        "instructions": work.instruction_cycles * per_sm_cycle,
+        "tensor cores": work.tensor_cycles * per_sm_cycle,
         "atomics": max(work.atomic_cycles, work.queue_cycles * card.sms) * per_cycle,
         "starting programs": work.start_cycles * per_cycle,
     }
 
 
-def _busiest_unit(work: Work) -> float:
+def _units(work: Work) -> list[float]:
+    """The cycles for which a program keeps each part of its SM busy."""
     through_l1 = work.l1_cycles + work.shared_cycles + work.spill_cycles
-    return max(work.instruction_cycles, work.tensor_cycles, through_l1, work.link_cycles)
+    return [work.instruction_cycles, work.tensor_cycles, through_l1, work.link_cycles]
 
 
-def _overlapped(
-    work: Work, card: Card, busy: dict[str, float], on_sm: float, waves: float
-) -> float:
-    """The time of `on_sm` programs on each SM, which take their places in so many `waves`."""
-    rates = rates_of(card)
-    in_turn = waves * work.alone_cycles / rates.cycles_per_us
-    # A program's own use of a unit is already in its time alone, so only the others' is added.
-    others = max(1 - (waves / on_sm) ** P, 0) ** (1 / P)
-    unit = others * on_sm * _busiest_unit(work) / rates.cycles_per_us
-    queueing = _together([unit, *(busy[name] for name in _SHARED_BY_ALL)], Q)
-    return _together([_together([queueing, in_turn], P), busy["starting programs"]], R)
+def _cycle(work: Work, rates: Rates) -> float:
+    """An SM's, in microseconds."""
+    return 1 / rates.cycles_per_us / (rates.tensor_clock if work.tensor_cycles else 1)
+
+
+def _overlapped(work: Work, rates: Rates, busy: dict[str, float], on_sm: int, waves: int) -> float:
+    """The time of so many programs on one SM, which take their places there in so many `waves`."""
+    soft, sharp, cycle = rates.queued_sharpness, rates.side_by_side_sharpness, _cycle(work, rates)
+    # On the SM, the programs of a wave queue for its units. One's own use is in its time alone.
+    unit = min(_together(_units(work), sharp), work.alone_cycles)
+    others = unit * (on_sm**soft - waves**soft) ** (1 / soft)
+    inside = _together([waves * work.alone_cycles, others], soft) * cycle
+    # Outside it, their loads queue for L2 and memory, which lengthens the waits for them.
+    waiting = waves * min(work.waiting_cycles + rates.handover_cycles, work.alone_cycles) * cycle
+    outside = _together([waiting, *(busy[name] for name in _OUTSIDE)], soft)
+    # Both count the waiting, so it is taken out of one.
+    inside = max(inside**sharp - waiting**sharp, 0) ** (1 / sharp)
+    return _together([inside, outside, busy["starting programs"]], sharp)
 
 
 def steady_time(work: Work, card: Card) -> float:
-    """The microseconds that each program adds to a launch which fills the card many times over."""
-    many = 1000 * card.sms * max(work.programs_per_sm, 1)
-    return _overlapped(work, card, busy_times(work, card, many), many / card.sms, 1000) / many
+    """The microseconds of a launch of such programs that fills the card a thousand times over."""
+    on_sm = 1000 * max(work.programs_per_sm, 1)
+    return _overlapped(work, rates_of(card), busy_times(work, card, on_sm * card.sms), on_sm, 1000)
 
 
 def times(work: Work, card: Card) -> tuple[float, dict[str, float]]:
     """The launch's microseconds, and those that each limit alone would take, the longest first."""
-    rates, busy = rates_of(card), busy_times(work, card, work.programs)
+    rates, limits = rates_of(card), busy_times(work, card, work.programs)
     # A cold L2 is full of what the last kernel wrote, and reading pushes that out to memory.
-    surplus = max(work.memory_read - work.memory_written, 0) * work.programs
-    busy["memory"] += min(surplus / 2, rates.l2_bytes) / (rates.one_way_share * rates.memory_peak)
+    surplus = max(work.memory_read - 2 * work.memory_written, 0) * work.programs
+    limits["memory"] += min(surplus / 2, rates.l2_bytes) / (rates.one_way_share * rates.memory_peak)
+    room, cycle = max(work.programs_per_sm, 1), _cycle(work, rates)
     on_sm = math.ceil(work.programs / card.sms)  # on the busiest SM
-    waves = math.ceil(on_sm / max(work.programs_per_sm, 1))
-    total = rates.launch_us + _overlapped(work, card, busy, on_sm, waves)
+    waves = math.ceil(on_sm / room)
+    alone, unit = work.alone_cycles * cycle, max(_units(work)) * cycle
+    total = _overlapped(work, rates, limits, on_sm, waves)
+    # The longest program may be the last to start.
+    tail = (work.longest - 1) * alone
+    total = max(total + tail * (waves > 1), alone + tail) + rates.launch_us
 
-    unit, alone = _busiest_unit(work), work.alone_cycles
-    full_waves = work.programs / card.sms / max(work.programs_per_sm, 1)
-    uneven = max(on_sm * unit, waves * alone)
-    limits = busy | {"launching": rates.launch_us}
-    if uneven > _TOO_FEW * max(work.programs / card.sms * unit, full_waves * alone):
-        limits["too few programs"] = uneven / rates.cycles_per_us
-    else:
-        full_waves = waves
-    limits["waiting"] = full_waves * max(alone - unit, 0) / rates.cycles_per_us
-    return total, {
-        name: limits[name] for name in sorted(limits, key=lambda n: -limits[n]) if limits[name]
-    }
+    # Waiting is what a card that is full would be left with. The rest is for want of programs.
+    uneven, even_waves = max(on_sm * unit, waves * alone + tail), work.programs / card.sms / room
+    is_uneven = uneven > _TOO_FEW * even_waves * max(room * unit, alone)
+    limits["too few programs"] = uneven * is_uneven
+    limits["waiting"] = (even_waves if is_uneven else waves) * max(alone - unit, 0)
+    limits["launching"] = rates.launch_us
+    longest_first = sorted(limits.items(), key=lambda limit: -limit[1])
+    return total, {name: float(time) for name, time in longest_first if time}

@@ -67,9 +67,9 @@ def why_narrow(launch: LaunchRecord, access: Access, instruction: Instruction, a
         else "The"
     )
     return (
-        f"{cause} compiler cannot prove that each {WIDEST} bytes are one aligned run. If they always "
-        f"are, say so of the finished offsets: tl.max_contiguous(tl.multiple_of(offsets, {run}), "
-        f"{run}), with [1, {run}] for each {run} if the block is 2-D."
+        f"{cause} compiler cannot prove that each {WIDEST} bytes are one aligned run. If they "
+        "always are, say so of the finished offsets: tl.max_contiguous(tl.multiple_of(offsets, "
+        f"{run}), {run}), with [1, {run}] for each {run} if the block is 2-D."
     )
 
 

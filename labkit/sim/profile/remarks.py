@@ -125,8 +125,8 @@ def _on_blocks(profile: Profile) -> Mended:
     size, cure = block_size(access), "Use a larger block, or fewer warps."
     if (live := 1 - line.masked / line.lanes) < 0.55:
         text = (
-            f"{1 - live:.0%} of the lanes of the {line.kind} of {line.argument} are masked off, and "
-            f"the threads compute on those too. Use a block nearer to the data's size than {size:,}."
+            f"{1 - live:.0%} of the lanes of the {line.kind} of {line.argument} are masked off, "
+            f"and the threads compute on those too. Use a smaller block than {size:,}."
         )
         spent = "instruction_cycles", "tensor_cycles", "shared_cycles", "spill_cycles", "spilled"
         saved = {name: getattr(work, name) * (1 - live) for name in spent}
@@ -135,7 +135,7 @@ def _on_blocks(profile: Profile) -> Mended:
     elif (times := WIDEST * threads / (size * access.width)) > 1:
         if size < threads:
             kind = "idle-threads"
-            text = f"A block of {size:,} has no work for {threads - size:,} of its {threads:,} threads."
+            text = f"A block of {size} has no work for {threads - size} of the {threads} threads."
         else:
             kind = "not-vectorised"
             text = (

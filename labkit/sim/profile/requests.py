@@ -36,6 +36,7 @@ class Line:
     atomics: int = 0  # lanes
     longest_queue: int = 0  # the most of those on one address
     bank_conflicts: int = 0  # the turns that its requests take, beyond one each
+    retries: bool = False  # whether it adds floats in shared memory, by compare-and-swap
     exact: bool = True  # not if the compiler has merged its loads with others, or copied them
     lanes: float = field(default=0, repr=False)  # of its blocks, and how many of those were off
     masked: float = field(default=0, repr=False)
@@ -76,6 +77,7 @@ class Requests:
     is_cached: bool  # whether it is a load that L1 may serve
     is_gathered: bool  # whether its addresses come from memory
     returns: bool  # whether it is an atomic whose thread waits for the answer
+    is_single: bool  # whether each thread makes one request for its part of the block
     sectors: float = 0
     cache_lines: float = 0
     bank_turns: float = 0  # L1 is made of banks, as shared memory is
@@ -92,7 +94,7 @@ def count(
     # Pointers into several tensors make several accesses, of one step.
     for _, group in itertools.groupby(launch.accesses, key=lambda access: access.step):
         access, *_ = parts = list(group)
-        weight = weights.of_program(access.program) * weights.of_trips(access.program, access.trips)
+        weight = weights.of_access(access)
         if not weight or (access.buffer.is_bins and access.kind == "load"):
             continue  # labkit.language reads its bins in a way that nobody can tune
         for instruction in placement.instructions(access, hoisted=False):
@@ -103,6 +105,7 @@ def count(
             line.masked += weight * (size - sum(a.byte_offsets.size for a in parts))
             if access.buffer.on_chip:
                 _count_bank_conflicts(line, access, instruction, weight)
+                line.retries = access.kind == "atomic" and access.buffer.tensor.is_floating_point()
             else:
                 if not (made := places.get(access.place)):
                     made = places[access.place] = _no_requests(access, instruction)
@@ -135,6 +138,7 @@ def _no_requests(access: Access, instruction: Instruction) -> Requests:
         is_cached=access.kind == "load" and instruction.is_cached,
         is_gathered=LOADED in instruction.address_inputs,
         returns=bool(access.order and access.order.acquires),
+        is_single=instruction.requests == 1,
     )
 
 

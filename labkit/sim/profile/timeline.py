@@ -5,7 +5,7 @@ That gives how long one program takes, and how many cycles it keeps each unit of
 
 import math
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -55,130 +55,135 @@ def tensor_work(each: Sass) -> tuple[float, float]:
     return m * n * k * width / SCHEDULERS, rows_in_shared * k * width / SCHEDULERS
 
 
+class _Done(NamedTuple):
+    """When something that goes on in the background will have ended."""
+
+    cycle: float = 0
+    load: int = 0  # if it is an access to global memory, its line of TTGIR
+
+
 class Timeline:
     def __init__(self, runs: Runs, costs: Mapping[int, Cost], warps: int, rates: Rates) -> None:
         self.cycles = 0.0
-        self.busy: dict[str, float] = defaultdict(float)  # cycles of the whole SM, by unit
-        self.lines: dict[str, Counter[int]] = defaultdict(Counter)  # those, by line of TTGIR
-        self.waits = 0.0  # how often the warp stops for memory
-        self.waited = 0.0  # and for how many cycles
+        # For each unit, the cycles that it is busy for, by line of TTGIR. Under "waiting" are those
+        # for which the warp waits for global memory.
+        self.spent: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        self.waits = 0.0  # how often it stops for that
         self.spilled_bytes = 0.0  # that the program stores
-        self._runs, self._costs, self._warps, self._rates = runs, costs, warps, rates
+        self._costs, self._warps, self._rates = costs, warps, rates
         self._turns = banks.turns(runs.that_run())
-        self._now, self._free = 0.0, defaultdict[str, float](float)
-        self._boards = [(0.0, 0)] * 6  # when each is ready, and the line of a load that it awaits
-        self._latest = {"copies": (0.0, 0), "products": (0.0, 0), "writes": (0.0, 0)}
-        self._groups: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
-        for each, weight in runs.in_order():
-            before, self._weight = self._now, weight
+        self._now = 0.0
+        self._free: dict[str, float] = defaultdict(float)  # when each unit or path next is
+        self._scoreboards = [_Done()] * 6
+        self._last_copy = self._last_write = _Done()
+        self._groups: dict[str, deque[_Done]] = defaultdict(deque)
+        for each, self._weight in runs.in_order():
+            before = self._now
             self._issue(each)
-            self.cycles += weight * (self._now - before)
-        self.cycles += max(max(self._free.values()) - self._now, 0)
+            self.cycles += self._weight * (self._now - before)
+        self.cycles += max([self._now, *self._free.values()]) - self._now
+
+    def total(self, unit: str) -> float:
+        return sum(self.spent[unit].values())
 
     @property
     def busiest_arithmetic(self) -> str:
         """The name of a kind of arithmetic, or "issue" if it is the schedulers that are busiest."""
-        return max(("issue", *self._rates.lanes), key=self.busy.__getitem__)
+        return max(("issue", *self._rates.lanes), key=self.total)
 
     def _wait(self, until: float, load: int = 0) -> None:
         if (cycles := until - self._now) > 0:
             self._now = until
             if load:
                 self.waits += self._weight * (cycles > self._rates.l2_latency / 2)
-                self.waited += self._weight * cycles
-                self.lines["waiting"][load] += self._weight * cycles  # type: ignore[assignment]
+                self.spent["waiting"][load] += self._weight * cycles
 
-    def _use(self, unit: str, cycles: float, each: Sass, queue: str = "") -> float:
-        """Each warp keeps a unit busy for so many `cycles`. Gives when the unit is done.
+    def _use(self, unit: str, cycles: float, each: Sass, path: str = "") -> float:
+        """Every warp keeps a unit busy for so many `cycles`. Gives when the unit is free again.
 
-        A `queue` names a path that the whole SM shares. Otherwise each scheduler has its own.
+        A `path` is one that the whole SM shares. Otherwise each scheduler has a unit of its own.
         """
-        total = self._weight * cycles * self._warps / (1 if queue else SCHEDULERS)
-        self.busy[unit] += total
-        self.lines[unit][each.line] += total  # type: ignore[assignment]
-        sharing = self._warps if queue else math.ceil(self._warps / SCHEDULERS)
-        done = self._free[queue or unit] = (
-            max(self._free[queue or unit], self._now) + cycles * sharing
-        )
-        return done
+        sharing = self._warps if path else self._warps / SCHEDULERS
+        self.spent[unit][each.line] += self._weight * cycles * sharing
+        queue = path or unit
+        self._free[queue] = max(self._free[queue], self._now) + cycles * math.ceil(sharing)
+        return self._free[queue]
 
     def _issue(self, each: Sass) -> None:
         rates, opcode = self._rates, each.opcode
-        for board, ready in enumerate(self._boards):
-            if each.waits_on >> board & 1:
-                self._wait(*ready)
+        for number, awaited in enumerate(self._scoreboards):
+            if each.waits_on >> number & 1:
+                self._wait(*awaited)
         self._wait(self._free["issue"])
         self._use("issue", 1, each)
-        done, load = self._now + rates.shared_latency, 0
+        done = _Done(self._now + rates.shared_latency)
         if unit := _UNITS.get(opcode):
             self._wait(self._free[unit])
-            cycles = (
-                WARP
-                * SCHEDULERS
-                / rates.lanes[unit]
-                * (1 + (".WIDE" in each.name or ".HI" in each.name and opcode == "IMAD"))
-            )
-            done = self._use(unit, cycles, each) + rates.shared_latency / 2
+            passes = 2 if each.name.startswith(("IMAD.WIDE", "IMAD.HI")) else 1
+            cycles = passes * WARP * SCHEDULERS / rates.lanes[unit]
+            done = _Done(self._use(unit, cycles, each) + rates.shared_latency / 2)
         elif each.is_global:
-            done, load = self._access(each), each.line
-        elif opcode in _SHARED and not each.operands.startswith(" RZ"):
+            done = self._access(each)
+        elif opcode in _SHARED and each.guard != "!PT":
             matrices = re.search(r"^\w\wSM.*\.([24])$", each.name)
-            cycles = int(matrices[1]) if matrices else max(each.width * WARP / L1_BYTES, 1)
-            cycles = self._turns.get(each, cycles)
-            done = self._use("shared memory", cycles, each, "L1") + rates.shared_latency
+            usual = int(matrices[1]) if matrices else max(each.width * WARP / L1_BYTES, 1)
+            free = self._use("shared memory", self._turns.get(each, usual), each, "L1")
+            done = _Done(free + rates.shared_latency)
         elif opcode in ("LDL", "STL"):
             size = each.width * WARP
             self.spilled_bytes += self._weight * size * self._warps * (opcode == "STL")
-            done = self._use("spills", max(size / L1_BYTES, 1), each, "L1") + rates.l1_latency
+            free = self._use("spills", max(size / L1_BYTES, 1), each, "L1")
+            done = _Done(free + rates.l1_latency)
         elif opcode.endswith("MMA"):
             self._multiply(each)
         else:
             self._synchronise(each)
         if each.sets is not None:
-            self._boards[each.sets] = max(self._boards[each.sets], (done, load))
+            self._scoreboards[each.sets] = max(self._scoreboards[each.sets], done)
         self._now += each.stall
 
-    def _access(self, each: Sass) -> float:
+    def _access(self, each: Sass) -> _Done:
         cost = self._costs.get(each.line, Cost())
         self._wait(self._free["L1"] - self._rates.l2_latency)  # the queue is only so long
-        through = self._use("L1 cache", cost.l1_cycles, each, "L1")
-        fetched = self._use("link", cost.link_cycles, each, "link")
-        done = max(through, fetched) + cost.latency
+        looked_up = self._use("L1 cache", cost.l1_cycles, each, "L1")
+        carried = self._use("link", cost.link_cycles, each, "link")
+        done = _Done(max(looked_up, carried) + cost.latency, each.line)
         if each.opcode in ("LDGSTS", "UTMALDG"):
-            self._latest["copies"] = max(self._latest["copies"], (done, each.line))
+            self._last_copy = max(self._last_copy, done)
+        elif each.opcode != "LDG":
+            self._last_write = done
         if each.opcode == "UTMALDG" and self._groups["tiles"]:
-            self._groups["tiles"][-1] = self._latest["copies"]
-        if each.opcode not in ("LDG", "LDGSTS", "UTMALDG"):
-            self._latest["writes"] = done, each.line
+            self._groups["tiles"][-1] = self._last_copy
         return done
 
     def _multiply(self, each: Sass) -> None:
         flops, shared = tensor_work(each)
-        rate = self._rates.tensor_flops * self._rates.tensor_share / SCHEDULERS
-        if "GMMA" not in each.opcode:  # the warp waits for the unit, and needs no group
+        rates = self._rates
+        cycles = flops * SCHEDULERS / (rates.tensor_flops * rates.tensor_share)
+        if "GMMA" not in each.opcode:
             self._wait(self._free["tensor cores"])
-            self._use("tensor cores", flops / rate / self._rates.mma_share, each)
+            self._use("tensor cores", cycles / rates.mma_share, each)
             return
         read = self._use("shared memory", shared / L1_BYTES, each, "operands")
-        done = max(self._use("tensor cores", flops / rate, each), read)
-        if "gsb0" in each.operands:
-            self._groups["products"].append((done + self._rates.wgmma_latency, 0))
+        done = max(self._use("tensor cores", cycles, each), read)
+        if "gsb0" in each.operands:  # it is the last of a group
+            self._groups["products"].append(_Done(done + rates.shared_latency))
 
     def _synchronise(self, each: Sass) -> None:
         """Copies and products go on in the background, in groups that the warp then waits for."""
         name = each.name
         if name == "LDGDEPBAR":
-            self._groups["copies"].append(self._latest["copies"])
-        elif name.startswith("SYNCS.ARRIVE.TRANS"):
-            self._groups["tiles"].append((self._now, 0))
+            self._groups["copies"].append(self._last_copy)
+        elif name.startswith("SYNCS.ARRIVE.TRANS"):  # it announces tiles that the TMA will bring
+            self._groups["tiles"].append(_Done())
         elif name.startswith("SYNCS.PHASECHK") and self._groups["tiles"]:
             self._wait(*self._groups["tiles"].popleft())
-        elif name in ("DEPBAR.LE", "WARPGROUP.DEPBAR.LE"):
+        elif name in ("DEPBAR.LE", "WARPGROUP.DEPBAR.LE"):  # until at most so many are left
             groups = self._groups["copies" if name == "DEPBAR.LE" else "products"]
             while len(groups) > int(each.operands.split(",")[1], 16):
                 self._wait(*groups.popleft())
         elif each.opcode == "BAR":
             self._now += self._rates.barrier_latency
         elif each.opcode == "MEMBAR" and not name.endswith("CTA"):
-            self._wait(*self._latest["writes"])
+            self._wait(*self._last_write)
             self._wait(self._now + self._rates.fence_latency, each.line)

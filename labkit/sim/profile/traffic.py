@@ -6,15 +6,17 @@ the two uses would fit in it.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from labkit.sim.access import Access
 from labkit.sim.cards import CACHE_LINE, SECTOR
-from labkit.sim.internals.interpreter.contract import Array, Ints, Place
+from labkit.sim.internals.interpreter.contract import Array, Place
+from labkit.sim.profile.footprint import Footprint
 from labkit.sim.profile.occupancy import Occupancy
 from labkit.sim.profile.requests import Requests, busiest_share
 from labkit.sim.profile.weights import LoopRun, Weights
@@ -24,7 +26,12 @@ from labkit.sim.record import LaunchRecord
 _FETCH = 64  # bytes: what a miss of L2 reads from memory
 _SLICE = 512  # bytes in a row belong to one slice of L2
 
-Stream = tuple[int, bool]  # a tensor's storage, and whether these are its writes or its loads
+
+class Stream(NamedTuple):
+    """The loads from one tensor, or the writes to it."""
+
+    storage: int
+    writes: bool
 
 
 @dataclass
@@ -33,6 +40,7 @@ class Reach:
 
     touched: float = 0  # by each access, added up
     lines: float = 0  # the cache lines that those lie in, as a count
+    partial: float = 0  # for stores: a count of the sectors that they leave incomplete
     new: float = 0  # to the program that touches them
     past_l1: float = 0
     again: float = 0  # those that one program fetches from memory a second time
@@ -44,7 +52,14 @@ class Reach:
 
 
 def _stream(access: Access) -> Stream:
-    return access.buffer.tensor.untyped_storage().data_ptr(), access.kind != "load"
+    return Stream(access.buffer.tensor.untyped_storage().data_ptr(), access.kind != "load")
+
+
+def _incomplete(access: Access) -> int:
+    if access.kind != "store":
+        return 0
+    lanes = np.unique(access.from_storage // SECTOR, return_counts=True)[1]
+    return int(np.count_nonzero(lanes * access.width < SECTOR))
 
 
 def _served(distance: Array, capacity: float) -> Array:
@@ -62,23 +77,17 @@ class Traffic:
     ) -> None:
         self.by_place: dict[Place, Reach] = defaultdict(Reach)
         self._weights, self._card, self._rates = weights, fit.card, rates_of(fit.card)
-        self._cached = {place for place, made in requests.items() if made.is_cached}
-        self._gathered = {place for place, made in requests.items() if made.is_gathered}
-        self._count = math.prod(launch.grid)
+        self._requests, self._count = requests, math.prod(launch.grid)
         self._on_one_sm = max(min(fit.programs_per_sm, -(-self._count // fit.card.sms)), 1)
         self._l1 = max(1024 * fit.card.l1_kib - self._on_one_sm * (fit.shared + 1024), 2**14)
         self._l2 = self._rates.l2_bytes
         self._sectors = cache(lambda access: access.pieces(SECTOR))
-        self._accesses = [
-            a
-            for a in launch.accesses
-            if a.place in requests and a.byte_offsets.size and not a.buffer.on_chip
-        ]
         self._parts: dict[Stream, dict[Place, Reach]] = defaultdict(lambda: defaultdict(Reach))
         by_program, by_stream = defaultdict(list), defaultdict(list)
-        for access in self._accesses:
-            by_program[access.program].append(access)
-            by_stream[_stream(access)].append(access)
+        for access in launch.accesses:
+            if access.place in requests and access.byte_offsets.size and not access.buffer.on_chip:
+                by_program[access.program].append(access)
+                by_stream[_stream(access)].append(access)
         for program, accesses in by_program.items():
             if weights.of_program(program):
                 self._within_program(accesses)
@@ -88,7 +97,6 @@ class Traffic:
     def _queueing(self, accesses: list[Access]) -> float:
         """Atomics take turns at each slice of L2, and longer ones if they add floats."""
         typical = [each for each in accesses if self._weights.of_program(each.program)]
-
         on_one_slice = busiest_share(typical, _SLICE, self._weights) * self._rates.slice_cycles
         if not accesses[0].buffer.tensor.is_floating_point():
             return on_one_slice
@@ -96,7 +104,8 @@ class Traffic:
         return max(on_one_slice, on_one_sector)
 
     def _within_program(self, accesses: list[Access]) -> None:
-        program, sectors = accesses[0].program, [self._sectors(each) for each in accesses]
+        """Finds each sector that a program touches again, and how far apart the two uses are."""
+        sectors = [self._sectors(each) for each in accesses]
         streams = [_stream(each) for each in accesses]
         numbers = {stream: number << 44 for number, stream in enumerate(set(streams))}
         names = np.concatenate([s + numbers[k] for s, k in zip(sectors, streams, strict=True)])
@@ -115,13 +124,15 @@ class Traffic:
         repeated, in_l1 = total(None), total(_served(distance, self._l1))
         in_l2 = total(_served(distance * sms, self._l2))
         for i, access in enumerate(accesses):
-            weight = self._weights.of_program(program) * self._weights.of_trips(
-                program, access.trips
+            weight = self._weights.of_access(access)
+            size, served = (
+                SECTOR * sectors[i].size,
+                in_l1[i] * self._requests[access.place].is_cached,
             )
-            size, served = SECTOR * sectors[i].size, in_l1[i] * (access.place in self._cached)
             part = self._parts[streams[i]][access.place]
             part.touched += weight * size
             part.lines += weight * lines[i]
+            part.partial += weight * _incomplete(access)
             part.new += weight * (size - repeated[i])
             part.past_l1 += weight * (size - served)
             part.again += weight * (repeated[i] - max(in_l2[i], served))
@@ -143,81 +154,32 @@ class Traffic:
         return np.concatenate([[0], np.cumsum(steps)])
 
     def _between_programs(self, stream: Stream, accesses: list[Access]) -> None:
-        parts, weights, rates = self._parts[stream], self._weights, self._rates
-        new, whole = sum(part.new for part in parts.values()), self._span(accesses)
-        again = sum(part.again for part in parts.values()) * (whole > self._l2)
-        by_program = defaultdict(list)
-        for access in accesses:
-            by_program[access.program].append(access)
-        typical = [*filter(weights.of_program, by_program)]
-        is_gathered = any(place in self._gathered for place in parts)
-
-        @cache
-        def touched(programs: tuple[int, ...], size: int) -> int:
-            found = [
-                self._sectors(each) * SECTOR // size if size >= SECTOR else each.pieces(size)
-                for program in programs
-                for each in by_program.get(program, ())
-            ]
-            return size * np.unique(np.concatenate(found)).size if found else 0
-
-        def apart(programs: Iterable[int], size: int) -> int:
-            return sum(touched((program,), size) for program in programs)
-
-        def moved(size: int) -> float:
-            """The bytes that the launch moves, if it moves them in pieces of this size."""
-            if weights.programs is None:
-                return touched(tuple(typical), size)
-            total = new * apart(typical, size) / apart(typical, SECTOR)
-            for run in weights.neighbours:
-                total *= touched(tuple(run), size) / (apart(run, size) or math.inf) or 1
-            if whole <= self._l2:
-                return min(total, whole)
-            if is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
-                return min(total, whole + (total - whole) * (1 - self._l2 / whole))
-            windows = self._count / (weights.window[-1] - weights.window[0] + 1)
-            span = self._span([a for a in accesses if a.program in weights.window] or accesses)
-            return min(total, windows * span)
-
-        if is_gathered and weights.programs is not None:
-            # If the sampled programs often pick the same sectors, there are few to pick from.
-            own = [touched((program,), SECTOR) for program in typical]
-            if (repeats := sum(own) - (seen := touched(tuple(typical), SECTOR))) > 0.2 * seen:
-                whole = min(whole, seen * sum(own) / repeats)
-        distinct = min(moved(SECTOR), whole)
-        lines, halves = moved(CACHE_LINE), moved(_FETCH)
+        parts, l2 = self._parts[stream], self._l2
+        new = sum(part.new for part in parts.values())
+        is_gathered = any(self._requests[place].is_gathered for place in parts)
+        footprint = Footprint(accesses, self._sectors, self._weights, new, is_gathered)
+        again = sum(part.again for part in parts.values()) * (footprint.size > l2)
+        sectors, halves, lines = (footprint.moved(n, l2) for n in (SECTOR, _FETCH, CACHE_LINE))
         # A cache line of which half is read takes more than half the time, and a written one all.
-        read = halves + (lines - halves) * (rates.half_line_bytes / _FETCH - 1) + again
-        written, queueing = 0.0, 0.0
-        if stream[1]:
-            written = lines + again
-            # L2 must read a sector to update it, or to complete one that is written in part.
-            if atomics := [each for each in accesses if each.kind == "atomic"]:
-                queueing = self._queueing(atomics)
-            elif moved(min(accesses[0].width, SECTOR)) > 0.6 * moved(SECTOR):
-                read = 0
+        read = halves + (lines - halves) * (self._rates.half_line_bytes / _FETCH - 1) + again
+        atomics = [each for each in accesses if each.kind == "atomic"]
+        # L2 must read a sector only to update it, or to complete one that is written in part.
+        if stream.writes and not atomics and footprint.moved(accesses[0].width, l2) > 0.6 * sectors:
+            read = 0
         # A small tensor that all programs read stays in each SM's L1.
-        shared = min(self._l1 / 2 / whole, 1) * max(1 - self._card.sms * whole / new, 0)
+        kept = min(self._l1 / 2 / footprint.size, 1)
+        kept *= max(1 - self._card.sms * footprint.size / new, 0)
+        # Programs that run together and share data all wait for the one fetch.
+        together = 0 if is_gathered else self._on_one_sm * self._card.sms / self._count
         for place, part in parts.items():
-            part.past_l1 -= shared * part.new * (place in self._cached)
-        for place, part in parts.items():
-            reach, again_here = self.by_place[place], part.again * bool(again)
-            share = (part.new + again_here) / (new + again)
-            reach.touched += part.touched
-            reach.lines += part.lines
-            reach.past_l1 += part.past_l1
-            reach.distinct += distinct * part.new / new
-            reach.memory_read += share * read
-            reach.memory_written += share * written
-            reach.queueing = queueing
-            reach.from_memory = min(share * (halves + again) / max(part.past_l1, 1), 1)
-
-    def _span(self, accesses: list[Access]) -> float:
-        """The bytes from the first address to the last, had no loop been cut short."""
-        ends, firsts = [], dict[object, Access]()
-        for access in accesses:
-            first = firsts.setdefault((access.program, access.place), access)
-            growth = self._weights.of_trips(access.program, access.trips)
-            reach = min(max(first.end + (access.end - first.end) * growth, 0), access.buffer.nbytes)
-            ends += [access.buffer.address + end for end in (access.start, access.end, reach)]
-        return SECTOR * math.ceil((max(ends) - min(ends)) / SECTOR)
+            share = (part.new + part.again * bool(again)) / (new + again)
+            part.past_l1 -= kept * part.new * self._requests[place].is_cached
+            part.distinct = min(sectors, footprint.size) * part.new / new
+            part.memory_read = share * read
+            part.memory_written = share * (lines + again) * stream.writes
+            whole = self.by_place[place]  # which may reach several tensors
+            for name, amount in vars(part).items():
+                setattr(whole, name, getattr(whole, name) + amount)
+            whole.queueing = self._queueing(atomics) if atomics else 0
+            fetched = share * (halves + again) / max(part.past_l1, 1)
+            whole.from_memory = min(max(fetched, together), 1)

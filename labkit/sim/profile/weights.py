@@ -1,10 +1,11 @@
 """How much of a whole launch each part of a record stands for."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from labkit.sim.access import Access
 from labkit.sim.internals.interpreter.contract import Place, Trips
 from labkit.sim.record import LaunchRecord
 
@@ -29,10 +30,10 @@ class Weights:
         return 1.0 if self.programs is None else self.programs.get(program, 0.0)
 
     def of_trips(self, program: int, trips: Trips) -> float:
-        weight = 1.0
-        for _, growth in self.cut_loops(program, trips):
-            weight *= growth
-        return weight
+        return math.prod(growth for _, growth in self.cut_loops(program, trips))
+
+    def of_access(self, access: Access) -> float:
+        return self.of_program(access.program) * self.of_trips(access.program, access.trips)
 
     def cut_loops(self, program: int, trips: Trips) -> Iterator[tuple[LoopRun, float]]:
         """Those that a point in a program lies in, past their first trips, the innermost first."""
@@ -48,12 +49,12 @@ class Weights:
         total = sum(count * self.of_program(program) for program, count in steps.items())
         return max(steps.values()) * math.prod(launch.grid) / total if total else 1
 
-    def turns(self, launch: LaunchRecord) -> Counter[Place | None]:
+    def turns(self, launch: LaunchRecord) -> dict[Place | None, float]:
         """In the whole launch: how often each branch is taken, and the trips of each loop."""
-        totals: Counter[Place | None] = Counter()
+        totals: dict[Place | None, float] = defaultdict(float)
         for program, route in launch.routes.items():
             for (place, trips), count in route.turns.items() if self.of_program(program) else ():
                 growth = self.later_trips.get((program, place, trips), 1)
                 times = self.of_program(program) * self.of_trips(program, trips)
-                totals[place] += times * (count and 1 + (count - 1) * growth)  # type: ignore[assignment]
+                totals[place] += times * (count and 1 + (count - 1) * growth)
         return totals

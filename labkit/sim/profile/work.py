@@ -1,8 +1,8 @@
 """What a whole launch asks of each part of a card."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from labkit.sim.cards import SECTOR, WARP
 from labkit.sim.internals.interpreter.contract import Place
@@ -47,7 +47,8 @@ class Work(NamedTuple):
     waiting_cycles: float = 0
 
     def less(self, amounts: Mapping[str, float]) -> "Work":
-        return self._replace(**{k: max(getattr(self, k) - v, 0) for k, v in amounts.items()})  # type: ignore[arg-type]
+        left: Any = {name: max(getattr(self, name) - n, 0) for name, n in amounts.items()}
+        return self._replace(**left)
 
     def in_fewer_programs(self, times: float) -> "Work":
         """The same data in so many times fewer instructions, as with a block that much larger."""
@@ -70,7 +71,9 @@ def share_of(made: Requests, reach: Reach, programs: int, rates: Rates) -> Share
         share["atomic_cycles"] = made.atomic_turns * each
         share["queue_cycles"] = made.atomic_turns * reach.queueing
     elif made.kind == "store":
-        share |= {"l2_written": size, "l2_writes": lines}
+        # L2 takes incomplete sectors one by one, but L1 joins stores that directly follow.
+        partial = reach.partial * (reach.new / reach.touched if made.is_single else 1)
+        share |= {"l2_written": size, "l2_writes": max(lines, partial)}
     elif made.is_cached:
         missed = reach.past_l1 / reach.touched
         share |= {"l2_read": reach.past_l1, "l2_reads": reach.lines * missed}
@@ -89,25 +92,36 @@ def follow(
     reaches: Mapping[Place, Reach],
 ) -> Timeline:
     """Deal out each access's share among its machine instructions, and follow a warp."""
-    rates, issued, copies = rates_of(fit.card), Counter[Place | None](), Counter[int]()
-    for each, times in zip(kernel.code, runs.of_instruction, strict=True):
-        if each.is_global and times and (access := kernel.accesses.get(each.line)):
-            issued[access.place] += times * fit.warps  # type: ignore[assignment]
+    rates, copies = rates_of(fit.card), Counter[int]()
+    issued: dict[Place | None, float] = defaultdict(float)
+    for each in runs.that_run():
+        if each.is_global and (access := kernel.accesses.get(each.line)):
+            issued[access.place] += runs.of_instruction[each.position] * fit.warps
             copies[each.line] += 1
     costs = {}
     for line, count in copies.items():
-        if (place := kernel.accesses[line].place) not in shares or place is None:
+        if not (place := kernel.accesses[line].place) or place not in shares:
             continue
-        share, reach, latency = shares[place], reaches[place], rates.l2_latency
+        share, reach, latency = shares[place], reaches[place], float(rates.l2_latency)
         if "l2_read" in share:
             # The copies of a load in an unrolled loop are awaited together, so one miss holds all.
             unrolled = max(count / max(kernel.accesses[line].requests, 1), 1)
             missed = min(reach.past_l1 / reach.touched * unrolled, 1)
             further = latency + reach.from_memory * (rates.memory_latency - latency)
-            latency = round(rates.l1_latency + missed * (further - rates.l1_latency))
-        each_run = (share[name] / issued[place] for name in ("l1_cycles", "link_cycles"))
-        costs[line] = Cost(*each_run, latency)  # type: ignore[call-arg]
+            latency = rates.l1_latency + missed * (further - rates.l1_latency)
+        times = issued[place]
+        costs[line] = Cost(share["l1_cycles"] / times, share["link_cycles"] / times, latency)
     return Timeline(runs, costs, fit.warps, rates)
+
+
+def total_of(shares: Iterable[Share]) -> Share:
+    """Queues on different tensors run side by side, and everything else adds up."""
+    totals: Share = defaultdict(float)
+    for share in shares:
+        for name, amount in share.items():
+            is_queue = name == "queue_cycles"
+            totals[name] = float(max(totals[name], amount) if is_queue else totals[name] + amount)
+    return dict(totals)
 
 
 def add_up(
@@ -115,33 +129,27 @@ def add_up(
     fit: Occupancy,
     shares: Mapping[Place, Share],
     timeline: Timeline,
-    lines: Sequence[Line] = (),
-    dots: Sequence[Dot] = (),
-    longest: float = 1,
+    lines: Sequence[Line],
+    dots: Sequence[Dot],
+    longest: float,
 ) -> Work:
-    rates, everyone = rates_of(fit.card), max(programs, 1)
-    conflicts = sum(line.bank_conflicts for line in lines) / everyone
+    rates = rates_of(fit.card)
+    conflicts = sum(line.bank_conflicts for line in lines) / programs  # those of inline PTX
     # Blackwell's machine code does not give the size of a product, so the source's is taken.
     flops = sum(dot.flops * dot.width / 2 for dot in dots if dot.instruction == "tcgen05")
-    tcgen05 = flops / everyone / (rates.tensor_flops * rates.tensor_share)
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
-    for share in shares.values():
-        for name, amount in share.items():
-            totals[name] = (
-                max(totals[name], amount) if name == "queue_cycles" else totals[name] + amount
-            )
+    tcgen05 = flops / programs / (rates.tensor_flops * rates.tensor_share)
     return Work(
         programs,
         fit.programs_per_sm,
         fit.spills * WARP * fit.warps,
         longest,
-        start_cycles=rates.start_cycles,
         spilled=timeline.spilled_bytes,
-        instruction_cycles=timeline.busy[timeline.busiest_arithmetic],
-        tensor_cycles=timeline.busy["tensor cores"] + tcgen05,
-        shared_cycles=timeline.busy["shared memory"] + conflicts,
-        spill_cycles=timeline.busy["spills"],
+        start_cycles=rates.start_cycles,
+        instruction_cycles=timeline.total(timeline.busiest_arithmetic),
+        tensor_cycles=timeline.total("tensor cores") + tcgen05,
+        shared_cycles=timeline.total("shared memory") + conflicts,
+        spill_cycles=timeline.total("spills"),
         alone_cycles=max(timeline.cycles + conflicts, tcgen05) + rates.handover_cycles,
-        waiting_cycles=timeline.waited,
-        **totals,
+        waiting_cycles=timeline.total("waiting"),
+        **total_of(shares.values()),
     )
