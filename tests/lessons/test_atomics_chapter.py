@@ -24,6 +24,17 @@ BARRIER_IN_PTX = 'tl.inline_asm_elementwise("bar.sync 0;", "=r", [], tl.int32, F
 broad = pytest.mark.broad
 
 
+@triton.jit
+def add_row_sums(bins_ptr, index_ptr, values_ptr, n, BINS: tl.constexpr):
+    base, b = inline.declare(), tl.arange(0, BINS)
+    inline.clear(base, b)
+    tl.debug_barrier()
+    rows = tl.load(values_ptr + 16 * b[:, None] + tl.arange(0, 16))
+    inline.add(base, b, tl.sum(rows, axis=1), b < n)  # Each sum has several holders.
+    tl.debug_barrier()
+    tl.atomic_add(bins_ptr + b, inline.read(base, b), sem="relaxed")
+
+
 @pytest.fixture(scope="module")
 def cells():
     """The functions that the notebook defines, by name."""
@@ -199,8 +210,8 @@ def test_the_threads_below_the_block_size_hold_each_element_once(block, cells):
     assert f"block of {block} is held by {len(threads)} thread" in figures.holders(threads).title
 
 
-def test_the_holders_of_a_rows_sum_are_neighbours(cells):
-    assert inline.holders(cells["add_row_sums"])[:, 0].tolist() == [0, 1, 2, 3]
+def test_the_holders_of_a_rows_sum_are_neighbours():
+    assert inline.holders(add_row_sums)[:, 0].tolist() == [0, 1, 2, 3]
 
 
 @broad
@@ -217,7 +228,6 @@ def test_a_float_add_is_a_compare_and_swap_and_an_integer_one_is_not():
     [
         ("elected", {"BLOCK": 32}),
         ("by_hand", {"BLOCK": 128}),
-        ("add_row_sums", {}),
         ("shared_atomics", {"BLOCK": 256, "COPIES": 32, "values_ptr": torch.ones(4000)}),
         ("global_atomics", {"BLOCK": 256}),
         ("replicated_bins", {"BLOCK": 256, "REPLICAS": 8}),
@@ -253,11 +263,11 @@ def test_on_a_gpu_each_holder_adds_unless_one_is_elected(block, warps, cells):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it(cells):
+def test_on_a_gpu_each_holder_of_a_rows_sum_adds_it():
     given = inline.arguments()
     sums, index, values = (given[f"{name}_ptr"].cuda() for name in ("bins", "index", "values"))
-    cells["add_row_sums"][(1,)](sums, index, values, given["n"], given["BINS"])
-    holders = len(inline.holders(cells["add_row_sums"]))
+    add_row_sums[(1,)](sums, index, values, given["n"], given["BINS"])
+    holders = len(inline.holders(add_row_sums))
     assert holders > 1
     assert torch.equal(sums, holders * values[: 128 * 16].view(128, 16).sum(1).int())
 
