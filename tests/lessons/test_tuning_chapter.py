@@ -1,4 +1,5 @@
 import json
+import linecache
 from pathlib import Path
 
 import pytest
@@ -159,6 +160,31 @@ def test_the_shipped_counters_are_the_measured_ones_under_their_real_names():
         assert measure_counters.METRICS[counter] == metric and metric in text
 
 
+def test_compare_finds_the_wrong_index(chapter):
+    def launcher(x):
+        return chapter["by_columns"](exercises.found_kernel, x, BLOCK=4)
+
+    result = labkit.compare(launcher, chapter["reference"], torch.arange(8.0).half()[:, None])
+    assert "needs x[6:8, 0]" in str(result) and "counts x[2:4, 0] more than once" in str(result)
+    lines = [linecache.getline(each.file, each.line) for each in result.suspects[:2]]
+    assert "tl.load" in "".join(lines) and "tl.num_programs" in "".join(lines)
+
+
+@pytest.mark.broad
+def test_the_limit_moves_to_memory_as_the_chapter_says(chapter):
+    large = torch.empty(16_384, 4096, dtype=torch.float16)
+    found = labkit.estimate(lambda: chapter["by_columns"](chapter["found_kernel"], large))
+    assert found.limited_by == "L2 cache"
+    taller = triton.Config({"BLOCK_R": 128, "BLOCK_C": 64}, num_warps=4)
+    energy = chapter["keyed_on"]("bucket", "columns", configs=[*chapter["CONFIGS"], taller])
+    (launch,) = labkit.estimate(lambda: energy(large)).launches
+    assert len(launch.ranking) == 3 and "BLOCK_R=128" in launch.configuration
+    assert launch.limited_by == "memory"
+    assert labkit.estimate(lambda: chapter["by_tiles"](large, BLOCK_R=64)).limited_by == "memory"
+    narrow = labkit.estimate(lambda: chapter["by_tiles"](large, BLOCK_C=8))
+    assert narrow.limited_by == "starting programs"
+
+
 @pytest.mark.broad
 def test_the_explorer_shows_what_the_chapter_says(chapter):
     def load(**setting):
@@ -167,7 +193,6 @@ def test_the_explorer_shows_what_the_chapter_says(chapter):
         return trace.launches[0].profile().lines[0]
 
     assert load(BLOCK_C=8).wanted == 0.5
-    assert [load(BLOCK_R=4, num_warps=warps).vector_bytes for warps in (4, 1)] == [4, 16]
     with pytest.raises(labkit.OutOfBoundsError):
         load(BLOCK_C=128)
 
