@@ -20,6 +20,13 @@ EQUIVALENT = {
     "positives": {
         "drop the cast: (x > 0).to(tl.int32)": "tl.sum and tl.cumsum widen a mask themselves",
     },
+    **{
+        name: {
+            "drop other: tl.load(q_ptr + i * D + d)": "those queries' results are never stored",
+            "drop other: tl.load(k_ptr + j[:, None] * D + d)": "tl.where hides those keys' scores",
+        }
+        for name in ("attend", "windowed")
+    },
     "champion": {
         "drop: tl.debug_barrier()": "one thread makes both stores, steered by its own load",
         "shift the bound: value > tl.load(best_ptr)": "of two equal values, either index is right",

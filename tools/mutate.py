@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from labkit.tasks import Prediction, Task, catalogue
+from labkit.tasks import Task, catalogue
 from tools.cells import defined, solution_code
 from tools.equivalent_mutants import EQUIVALENT
 
@@ -48,7 +48,7 @@ class Mutant(NamedTuple):
 def exercises() -> dict[str, Task]:
     """The tasks whose answer is code."""
     tasks = {name: task for chapter in catalogue.tasks().values() for name, task in chapter.items()}
-    return {name: task for name, task in tasks.items() if not isinstance(task, Prediction)}
+    return {name: task for name, task in tasks.items() if hasattr(task, "answer")}
 
 
 def mutants() -> list[Mutant]:

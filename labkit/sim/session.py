@@ -89,6 +89,7 @@ class Session(AbstractContextManager[Trace]):
     def __init__(self, options: Options, listener: Listener | None = None) -> None:
         self.options, self.trace = options, Trace()
         self.running: Launch | None = None
+        self.takes_all = False  # whether a session opened inside this one leaves everything to it
         self._listener = listener
         self._rng = random.Random(options.seed)
         self._issued: set[object] = set()
@@ -99,6 +100,9 @@ class Session(AbstractContextManager[Trace]):
 
     def __enter__(self) -> Trace:
         self._outer = outer = current()
+        if outer and outer.takes_all:
+            self._close = ExitStack().close
+            return outer.trace
         if outer and outer.options.fake_gpu:
             self.host = outer.host
             if not self._opens_gpu:

@@ -4,14 +4,13 @@ import contextvars
 import inspect
 import io
 import math
-import statistics
 import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
@@ -19,13 +18,12 @@ import torch
 import triton
 
 from labkit import sim
-from labkit.bench import timing
 from labkit.tasks import faults, syntax
 from labkit.tasks.rules import Rule
-from labkit.tasks.scorecard import Figures, Scorecard, figures
+from labkit.tasks.scorecard import Scorecard
 from labkit.tasks.task import Task, Verdict, listing
 from labkit.tasks.trials import Attempt, Rng, Trial, Trials
-from labkit.ui.text import Markdown
+from labkit.ui.text import Markdown, describe
 
 _SCHEDULES: tuple[dict[str, Any], ...] = (
     {"seed": 0, "undefined": faults.HUGE},
@@ -66,6 +64,7 @@ class CodeTask(Task):
 
     def __post_init__(self) -> None:
         self.name = self.trials.__name__
+        self._model: sim.Estimate | None = None  # the model answer's, once it has been needed
 
     @classmethod
     def of(cls, answer: Any, *hints: str, **options: Any) -> Callable[[Any], Self]:
@@ -116,7 +115,7 @@ class CodeTask(Task):
                     firsts.setdefault(shape, attempt)
             for rng in rngs:
                 rng.reach = _reach(firsts[0])
-        return self._score(list(firsts.values())) if broken is None else broken
+        return self._score(answer, len(firsts)) if broken is None else broken
 
     def _attempts(
         self, answer: Any, variants: Sequence[Trial], winners: dict[str, None]
@@ -138,6 +137,9 @@ class CodeTask(Task):
 
     def _on_gpu(self, answer: Any, trial: Trial) -> Any:
         """Run the answer, with the trial's tensors on the fake GPU that is open."""
+        session = sim.current()
+        assert session
+        session.takes_all = True  # a launcher's own simulation would run a large input whole
         kept = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in _used]
         for tensor in (*trial.tensors.values(), *kept):
             sim.put_on_fake_gpu(tensor)
@@ -147,7 +149,7 @@ class CodeTask(Task):
         given = trial.describe(names := self._names(answer))
         for position, output in trial.outputs.items():
             if output.start is None:
-                trial.arguments[position].fill_(options.get("undefined", torch.nan))
+                trial.arguments[position].copy_(torch.tensor(options.get("undefined", torch.nan)))
         if trial.together:
             options["resident"] = math.prod(trial.grid)
         options |= {"winner": winner, "max_steps": _MAX_STEPS, "allows_cpu": False}
@@ -194,48 +196,25 @@ class CodeTask(Task):
 
         return is_idle(first) and is_idle(self._attempt(first.answer, self.scored_trial(), None))
 
-    def _score(self, attempts: list[Attempt]) -> Verdict:
-        scored = next(
-            (attempt for attempt in attempts if attempt.trial.scored),
-            [a for a in attempts if not a.trial.long][-1],
-        )
+    def _score(self, answer: Any, shapes: int) -> Verdict:
+        right = f"✓ Right on {shapes} shapes under several schedules, and it compiles for an H100."
+        if self.real is None:
+            return Verdict("passed", right, efficient=True)
+        trial = self.real(Rng(0))
+        given = trial.describe(self._names(answer)).partition("\n")[0]
         try:
-            yours = figures(scored, self.waits)
-        except sim.KernelError as error:
-            return Verdict("passed", f"✓ Right, but with no scorecard: {error}")
-        times = None
-        if torch.cuda.is_available() and not self.waits:  # a wrong wait could hang the GPU
-            with sim.no_other_fake_gpu():
-                times = self._time(scored.answer), self._time(self.answer)
-        scorecard = Scorecard(yours, self._model_figures, times)
-        efficient = not scorecard.to_improve
-        economy = "It is as economical as the model answer." if efficient else "But it is wasteful."
-        message = (
-            f"✓ Right on {len(attempts)} shapes under several schedules, and it compiles for an "
-            f"H100.\n{economy} With {scored.given.splitlines()[0]}:\n{scorecard}"
-        )
-        return Verdict("passed", message, efficient=efficient, scorecard=scorecard)
+            estimate = self._estimate(answer, trial)
+        except Exception as error:  # a real size is one that the task allows
+            return faults.on_input(Verdict("error", describe(error)), given)
+        if estimate.unknown:
+            return Verdict("passed", f"{right}\n{estimate.unknown}")
+        self._model = self._model or self._estimate(self.answer, trial)
+        card = Scorecard(estimate, self._model, given, self.CHOOSES_BLOCKS)
+        return Verdict("passed", f"{right}\n{card}", efficient=card.is_efficient, scorecard=card)
 
-    @cached_property
-    def _model_figures(self) -> Figures:
-        """The model answer is known to be right, so it is run without the costlier checks."""
-        attempt = self._attempt(self.answer, self.scored_trial(), "", fake_gpu=False, arch=None)
-        return figures(attempt, self.waits)
-
-    def _time(self, answer: Any) -> float:
-        """In µs on the GPU. Each run starts from the same values, since a count may be an index."""
-        trial = self.scored_trial()
-        arguments, starts = list(trial.arguments), {i: t.cuda() for i, t in trial.tensors.items()}
-        for i, tensor in trial.tensors.items():
-            arguments[i] = tensor.new_empty_strided(tensor.shape, tensor.stride(), device="cuda")
-
-        def reset() -> None:
-            for i, start in starts.items():
-                arguments[i].copy_(start)
-
-        reset()
-        call = partial(self._call, answer, trial, arguments)
-        return statistics.median(timing.device(call, 4, reset))
+    def _estimate(self, answer: Any, trial: Trial) -> sim.Estimate:
+        with quietly():
+            return sim.estimate(partial(self._on_gpu, answer, trial))
 
 
 class KernelTask(CodeTask):
@@ -244,7 +223,7 @@ class KernelTask(CodeTask):
     IDLE = "the kernel touches no memory"
 
     def judge(self, kernel: Any) -> Verdict:
-        """Compile `kernel`, run it on awkward inputs under several schedules, and profile it."""
+        """Run `kernel` on awkward inputs under several schedules, and estimate its time."""
         try:
             kernel = sim.jit_function(kernel)
         except TypeError:

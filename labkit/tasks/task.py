@@ -26,7 +26,7 @@ class Verdict:
     cause: Cause
     message: str
     picture: Picture | None = None
-    efficient: bool = field(default=False, kw_only=True)  # right, and as economical as the model
+    efficient: bool = field(default=False, kw_only=True)  # right, and about as fast as the model
     scorecard: Scorecard | None = field(default=None, kw_only=True)
     suspects: Sequence[Site] = field(default=(), kw_only=True)  # of a wrong value, likeliest first
 
@@ -75,9 +75,8 @@ class Task(ABC):
         if verdict.efficient:
             return Grade("efficient")
         if verdict.passed:
-            return Grade(
-                "right", ", ".join(verdict.scorecard.to_improve if verdict.scorecard else "")
-            )
+            card = verdict.scorecard
+            return Grade("right", f"limited by {card.yours.limited_by}" if card else "")
         return Grade("unsolved") if verdict.cause == "unsolved" else Grade("wrong", verdict.cause)
 
     @abstractmethod

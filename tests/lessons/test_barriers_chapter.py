@@ -153,7 +153,7 @@ def sums_to_the_end(x):
 def test_an_answer_of_another_build_passes_and_never_goes_to_a_gpu(answer, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     verdict = getattr(exercises, answer.__name__).check(answer)
-    assert verdict.passed and verdict.scorecard.times is None, verdict
+    assert verdict.passed and verdict.scorecard is None, verdict
 
 
 @pytest.mark.sweep

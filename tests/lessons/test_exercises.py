@@ -8,7 +8,7 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.basics import exercises as basics
-from labkit.tasks import KernelTask, Prediction, catalogue
+from labkit.tasks import KernelTask, catalogue
 from labkit.tasks.trials import Rng
 from tests.lessons.notebook_cells import check_solution
 from tools.cells import defined, edited, solution_code
@@ -138,15 +138,15 @@ def rewritten(name, body):
     return edited(EXERCISES[name].answer, whole, f"{whole.partition('-> None:')[0]}:{body}")
 
 
-@pytest.mark.parametrize("name", [n for n in TASKS if not isinstance(TASKS[n], Prediction)])
+@pytest.mark.parametrize("name", [n for n in TASKS if hasattr(TASKS[n], "answer")])
 @pytest.mark.sweep
 def test_the_solution_pasted_over_the_stub_passes_and_explains_itself(name):
     code = solution_code(TASKS[name])
     verdict = TASKS[name].check(defined(code)[name])
     assert verdict.passed and verdict.efficient, verdict
     assert "# " in code and len(TASKS[name].hints) > 1
-    timed = torch.cuda.is_available() and name not in catalogue.tasks()["barriers"]
-    assert (verdict.scorecard.times is not None) == timed
+    has_no_estimate = name == "positives" or name in catalogue.tasks()["barriers"]
+    assert (verdict.scorecard is None) == has_no_estimate
 
 
 @pytest.mark.sweep
@@ -289,36 +289,6 @@ def test_a_release_needs_a_barrier_after_a_blocks_stores():
     kernel = edited(EXERCISES["pipe"].answer, "ll.signal(flags_ptr, 1)", bare)
     adds_barriers = hasattr(tl, "atomic_poll")
     assert EXERCISES["pipe"].check(kernel).cause == ("passed" if adds_barriers else "race")
-
-
-SCALAR_LOOP = """
-    for i in range(tl.program_id(0) * BLOCK, tl.minimum(tl.program_id(0) * BLOCK + BLOCK, n)):
-        tl.store(out_ptr + i, a * tl.load(x_ptr + i))
-"""
-ONE_PROGRAM = """
-    for start in range(0, n * (tl.program_id(0) == 0), BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        tl.store(out_ptr + i, a * tl.load(x_ptr + i, mask=i < n), mask=i < n)
-"""
-
-
-@pytest.mark.parametrize(
-    ("name", "kernel", "figure"),
-    [
-        ("scale", lambda: rewritten("scale", SCALAR_LOOP), "requests"),
-        ("scale", lambda: rewritten("scale", ONE_PROGRAM), "working_programs"),
-        ("scale", lambda: rewritten("scale", ONE_PROGRAM.replace("== 0", ">= 0")), "sectors"),
-        (
-            "histogram",
-            lambda: edited(EXERCISES["histogram"].answer, ', sem="relaxed"', ""),
-            "ordered_atomics",
-        ),
-    ],
-)
-def test_a_wasteful_answer_is_right_and_is_told_what_to_improve(name, kernel, figure):
-    verdict = EXERCISES[name].check(kernel())
-    assert verdict.passed and not verdict.efficient, verdict
-    assert figure in verdict.scorecard.to_improve and "to improve" in verdict.message
 
 
 def test_advice_follows_from_the_evidence():

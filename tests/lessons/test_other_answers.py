@@ -11,15 +11,14 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit.lessons.atomics.ptx_task import PtxTask
 from labkit.lessons.basics.exercises import double_rows
-from labkit.tasks import Prediction, catalogue
+from labkit.tasks import KernelTask, LauncherTask, catalogue
 
 TASKS = {
     name: task
     for chapter in catalogue.tasks().values()
     for name, task in chapter.items()
-    if not isinstance(task, Prediction | PtxTask)  # chapter 4's tests have other spellings of PTX
+    if isinstance(task, KernelTask | LauncherTask)  # chapter 4's tests have other spellings of PTX
 }
 
 
@@ -290,7 +289,7 @@ def last_out(total, parts, count, x, BLOCK: tl.constexpr):
 def test_an_answer_in_another_style_passes(name):
     verdict = TASKS[name].check(globals()[name])
     assert verdict.passed, verdict
-    assert verdict.efficient or name in ("dilated", "runs"), verdict
+    assert verdict.efficient or name in ("dilated", "on_chip"), verdict
 
 
 @pytest.mark.parametrize("chapter", catalogue.tasks())

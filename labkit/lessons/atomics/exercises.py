@@ -155,7 +155,6 @@ def _one_atomic_each(attempt: Attempt) -> str | None:
     "and the value returned is where your part of `out` starts.",
     "Within the block, `tl.cumsum` of the 0s and 1s of `x > 0` numbers the kept lanes from 1.",
     rules=[_one_atomic_each, shared_out(2)],
-    real=lambda rng: Trial(empty(_N), rng.below(1, 1), rng.values(_N), _N, 512, grid=_N // 512),
 )
 def positives(rng: Rng) -> Trials:
     for n, block in [(1, 2), (0, 2), (2, 2), (3, 4), (8, 4), (45, 8), (1536, 512)]:
