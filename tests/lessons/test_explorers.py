@@ -16,12 +16,14 @@ from labkit.lessons.barriers.explorer import explore_waits
 from labkit.lessons.basics.explorer import explore_blocks, explore_threads
 from labkit.lessons.conv1d.explorer import explore_ring
 from labkit.lessons.gather.explorer import explore_rows
+from labkit.lessons.limits.explorer import explore_attention, explore_matmul, explore_softmax
 from labkit.lessons.tiles.explorer import explore_tiles, explore_window
 from labkit.sim import relative_error
 from labkit.ui import stopwatch
 from tools import record_sweeps
 
 TIMED = [explore_blocks, explore_ring, explore_rows, explore_tiles, explore_bins, explore_waits]
+TIMED += [explore_softmax, explore_matmul, explore_attention]
 each_sweep = pytest.mark.parametrize("sweep", record_sweeps.SWEEPS, ids=lambda sweep: sweep.name)
 
 
@@ -82,7 +84,8 @@ def test_the_cases_hold_each_setting_that_runs(sweep):
     wanted = [sweep.address(setting) for setting in sweep.settings() if sweep.runs(setting)]
     assert len(held) == len(set(wanted)) == len(wanted) and set(held) == set(wanted)
     case = record_sweeps.cases(sweep)[0]
-    inputs, method = case.inputs(torch.device("cpu")), case.methods[-1]
+    inputs = case.inputs(torch.device("cpu"))
+    *_, method = (method for method in case.methods if method.sweep)
     with labkit.simulate():
         result = method.prepare(*inputs, config=method.sweep[-1])()
     assert relative_error(result, case.expected(*inputs)) <= case.tolerance
@@ -180,7 +183,7 @@ def test_row_widths_change_the_loads_as_the_chapter_says():
         assert f"{wanted} of the bytes read are wanted" in explorer.picture.title
         assert row(explorer, "load src_ptr")[2] == wanted
     move(explorer, width=64, BLOCK_R=32)
-    assert explorer.time.ratio < 0.9 and "a cache serves the ones" in explorer.still()[0]
+    assert explorer.time.ratio < 0.9 and "L2 cache serves those" in explorer.still()[0]
 
 
 def test_a_window_over_an_unchecked_edge_reads_the_next_row_or_fails():

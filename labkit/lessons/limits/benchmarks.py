@@ -26,7 +26,7 @@ def written_out_softmax(x: Tensor) -> Tensor:
 def written_out_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     T, D = q.shape[-2:]
     future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu(1)
-    scores = (q * D**-0.5 @ k.mT).masked_fill(future, -torch.inf)
+    scores: Tensor = (q * D**-0.5 @ k.mT).masked_fill(future, -torch.inf)
     return scores.softmax(-1) @ v
 
 
