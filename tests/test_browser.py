@@ -35,6 +35,7 @@ CHAPTERS = {
     "tiles": ["window", "tiles"],
     "atomics": ["bins"],
     "barriers": ["waits"],
+    "limits": ["softmax", "matmul", "attention"],
 }
 EXPLORERS = [
     *(
@@ -229,12 +230,24 @@ def test_every_control_in_both_themes_and_a_restart(browser, server, tmp_path):
             box.screenshot(path=tmp_path / f"{number}-{theme}.png")
 
     box.get_by_role("button", name="Time all").dblclick()  # the last explorer has a GPU
+    box.get_by_label("picture").select_option(label="all settings, ranked")
+    for column in (3, 4):  # the measurements and the estimates
+        cells = box.locator(f".labkit-ranking td:nth-child({column})", has_text=re.compile(r"\d"))
+        expect(cells).to_have_count(4)
     expect(box.get_by_role("button", name="Stop")).to_be_disabled()
     box.get_by_label("note").fill("once")
     box.get_by_role("button", name="Save").dblclick()
     expect(box).to_contain_text("Saved to mine.jsonl")
     (entry,) = entries.load(Path(server["root_dir"], "mine.jsonl")).entries
     assert (entry.note, len(entry.records)) == ("once", 1 + 4)
+
+    style = box.get_by_label("picture").evaluate("menu => ({...getComputedStyle(menu)})")
+    assert style["color"] in style["backgroundImage"], "its arrow shows in the dark theme"
+    page.set_viewport_size({"width": 800, "height": 768})
+    shares = page.locator(".labkit-live img").evaluate_all(
+        "all => all.map(image => image.width / image.naturalWidth)"
+    )
+    assert min(shares) > 0.8, "on a narrow page a picture scrolls, and stays large enough to read"
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(expect_stills(page, len(EXPLORERS)).last).to_contain_text("Measured here")

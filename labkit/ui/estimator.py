@@ -17,6 +17,7 @@ from labkit.ui.simulated import Simulated, seeded, simulate, tensors_in
 from labkit.ui.text import describe
 
 Options = Mapping[str, Any]  # those of `sim.run`, with the card as `arch`
+Job = tuple[Setting, Options]
 
 _IDLE = 0.5  # seconds for which no cell must have run, so that Run All never waits for an estimate
 _KEPT = 30  # seconds after the last estimate for which its inputs stay in memory
@@ -48,7 +49,7 @@ class Estimator:
         self._definitions = Definitions(*sweep.functions)
         self._faults: dict[tuple[Address, str], str | None] = {}  # by the simulator's options
         self._estimates: dict[tuple[Address, str], Estimated] = {}  # by card
-        self._asked: tuple[list[Setting], Options] = [], {}
+        self._asked: list[Job] = []
 
     def found(self, setting: Setting, options: Options) -> Estimated | None:
         """None until the setting has been both checked and estimated."""
@@ -63,22 +64,20 @@ class Estimator:
         """Take note of a simulation, so that it need not be repeated."""
         self._faults[self._sweep.address(run.setting), str(options)] = run.fault
 
-    def ask(self, settings: Iterable[Setting], options: Options) -> None:
+    def ask(self, jobs: Iterable[Job]) -> None:
         """Estimate these, in this order, in place of any that were asked for before."""
-        self._asked = list(settings), options
+        self._asked = list(jobs)
         if cells.in_a_notebook():
             _WORKER.serve(self)
 
     @property
-    def waiting(self) -> list[Setting]:
-        settings, options = self._asked
-        return [setting for setting in settings if not self.found(setting, options)]
+    def waiting(self) -> list[Job]:
+        return [job for job in self._asked if not self.found(*job)]
 
     @property
     def is_urgent(self) -> bool:
         """Whether the first setting that was asked for, which is the one on show, still waits."""
-        settings, options = self._asked
-        return bool(settings) and not self.found(settings[0], options)
+        return any(not self.found(*job) for job in self._asked[:1])
 
     def wait(self, deadline: float) -> bool:
         """Work through the queue in this thread. False if `time.monotonic()` passed `deadline`."""
@@ -90,10 +89,10 @@ class Estimator:
         """Check and estimate the first setting that waits."""
         with cells.held_back():
             if self._definitions.have_changed():
-                self._asked = [], {}  # or one curve would mix two kernels
-            for setting in self.waiting[:1]:
+                self._asked = []  # or one curve would mix two kernels
+            for job in self.waiting[:1]:
                 with redirect_stdout(io.StringIO()):  # it would land under some other cell
-                    self._work_out(setting, self._asked[1])
+                    self._work_out(*job)
             self._on_change()
 
     def _work_out(self, setting: Setting, options: Options) -> None:

@@ -199,7 +199,8 @@ class KernelExplorer(Explorer):
             if view.profile and not view.error:  # another picture of a setting is no change
                 is_new = not self._compared or self._compared[-1].labels != view.labels
                 self._compared = [*self._compared[-1:], view] if is_new else self._compared
-            self._timing.ask(view.setting, view.options, self._axis, self._ranks)
+            earlier = [(each.setting, each.options) for each in self._compared]
+            self._timing.ask((view.setting, view.options), earlier, self._axis, self._ranks)
             self._status.value = ""
             self._body.remove_class("labkit-stale")
             self._refresh()

@@ -39,7 +39,9 @@ def explanation(estimate: Estimate | LaunchEstimate) -> tuple[str, str]:
     """The cause of the binding limit, with its source line if it has one, and the usual cure."""
     assert estimate.limited_by
     cause = estimate.causes[estimate.limited_by]
-    return cause.text + (f" See {cause.site.name}." if cause.site else ""), cause.cure
+    return cause.text + (
+        f" See {cause.site.function}, {cause.site.name}." if cause.site else ""
+    ), cause.cure
 
 
 def _shown(estimate: Estimate | LaunchEstimate) -> tuple[tuple[str, float], ...]:

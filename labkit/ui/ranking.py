@@ -12,9 +12,9 @@ from labkit.ui.colours import BLUE, ORANGE
 from labkit.ui.explorer import small_print
 
 _STYLE = """<style>
-.labkit-ranking {max-height: 430px; overflow: auto; font-size: 12px}
+.labkit-ranking {max-height: 430px; overflow: auto; font-size: 11.5px}
 .labkit-ranking table {border-collapse: collapse; margin: 0; width: 100%; table-layout: auto}
-.labkit-ranking :is(td, th) {padding: 1px 5px; text-align: right; white-space: nowrap}
+.labkit-ranking :is(td, th) {padding: 1px 4px; text-align: right; white-space: nowrap}
 .labkit-ranking th {position: sticky; top: 0; background: var(--jp-layout-color1, white)}
 .labkit-ranking :is(td, th):last-child {text-align: left}
 .labkit-ranking .labkit-chosen {font-weight: bold; background: rgb(128 128 128 / 25%)}
@@ -46,7 +46,7 @@ def as_html(rows: Sequence[Row], names: Sequence[str], chosen: Setting) -> str:
     def line(row: Row) -> str:
         both = (row.measured, row.estimate)
         bars = "".join(
-            f'<div style="height: 5px; margin: 1px 0; width: {80 * min(us / longest, 1):.0f}px; '
+            f'<div style="height: 5px; margin: 1px 0; width: {50 * min(us / longest, 1):.0f}px; '
             f'background: {fill}"></div>'
             for us, fill in zip(both, _FILLS, strict=True)
             if us

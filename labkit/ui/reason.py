@@ -110,11 +110,12 @@ def _vectors(lines: list[Line]) -> dict[str, str]:
 def estimate_changes(before: sim.Estimate, after: sim.Estimate) -> Iterator[str]:
     """How the estimate moved, and with it the limits that were or are the binding one."""
     assert before.microseconds and after.microseconds and before.limited_by and after.limited_by
-    limit = f"limited by {before.limited_by} → {after.limited_by}"
-    if before.limited_by == after.limited_by:
-        limit = f"still limited by {after.limited_by}"
     total = _moved(before.microseconds, after.microseconds)
-    yield f"estimate {total or 'much the same'}, {limit}"
+    estimate = f"estimate {total or 'much the same'}"
+    if before.limited_by == after.limited_by:
+        yield f"{estimate}, still limited by {after.limited_by}"
+    else:
+        yield from (estimate, f"limited by {before.limited_by} → {after.limited_by}")
     names = [*dict.fromkeys([before.limited_by, after.limited_by])]
     if total:  # the limit that moved most explains a change that leaves the binding one alone
         every = [*before.limits, *after.limits]

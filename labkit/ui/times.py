@@ -53,11 +53,11 @@ class Times:
         time, (against, name) = report.microseconds(found.median_us), self.yardstick(found)
         if name == PEER and against:
             return f"{time} µs, {found.median_us / against:.2f}× {PEER}'s time."
-        ratio = f", {found.ratio:.2f}× a plain copy of the same bytes" if found.ratio else ""
+        ratio = f", {found.ratio:.2f}× a plain copy" if found.ratio else ""
         if found.ratio and found.ratio < _UNDER_THE_COPY:
             ratio += (
-                ". Not all of those go to or from memory: a cache serves the ones that are read "
-                "again, or some are never read"
+                ". Not all of its bytes go to or from memory: the L1 or L2 cache serves those "
+                "that are read again, or some are never read"
             )
         return f"{time} µs{ratio}."
 

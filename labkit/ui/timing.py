@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from labkit.bench import Record
 from labkit.bench.report import microseconds
 from labkit.bench.sweep import Setting, Sweep
 from labkit.ui.curve import Point, curve
-from labkit.ui.estimator import Estimated, Estimator, Options
+from labkit.ui.estimator import Estimated, Estimator, Job, Options
 from labkit.ui.explorer import small_print
 from labkit.ui.limits import explanation, in_a_column
 from labkit.ui.ranking import Row, ranked
@@ -76,12 +76,17 @@ class Timing:
         self.times.start_again()
         self.estimator = Estimator(self._sweep, self._on_change, self.estimator.must_wait)
 
-    def ask(self, setting: Setting, options: Options, axis: str, ranks: bool) -> None:
-        """Get the times of a setting, then of its curve and, if it `ranks`, of its rivals."""
+    def ask(self, shown: Job, earlier: Sequence[Job], axis: str, ranks: bool) -> None:
+        """Get the times of the setting on show, then of its curve and, if it `ranks`, its rivals.
+
+        The `earlier` settings are estimated too, so that it can be said what changed.
+        """
+        setting, options = shown
         line = self._line(setting, axis)
         here = [str(each[axis]) for each in line].index(str(setting[axis]))
-        nearest = [line[i] for i in sorted(range(len(line)), key=lambda i: abs(i - here))]
-        self.estimator.ask([*nearest, *(self._sweep.rivals(setting) if ranks else ())], options)
+        others = [line[i] for i in sorted(range(len(line)), key=lambda i: abs(i - here))]
+        others += self._sweep.rivals(setting) if ranks else []
+        self.estimator.ask([shown, *earlier, *((each, options) for each in others)])
         self.times.ask([setting, *line])
 
     def wait(self, timeout: float | None) -> bool:
@@ -144,7 +149,10 @@ class Timing:
             return "No time: this setting fails."
         estimate = "" if known.estimated else "Estimating…"
         if known.estimated_us:
-            estimate = f"Estimate for the {card}: {microseconds(known.estimated_us)} µs."
+            whose = (
+                "" if known.record and model_of(known.record.card) == card else f" for the {card}"
+            )
+            estimate = f"Estimate{whose}: {microseconds(known.estimated_us)} µs."
         verdict = f"{self.times.verdict(setting)} {estimate}".strip()
         return verdict or "No time: there is no GPU here, and no recording of this setting."
 

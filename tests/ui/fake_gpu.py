@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from datetime import UTC, datetime
 
 import torch
 
@@ -42,7 +43,7 @@ class FakeGpu:
         copy = dataclasses.replace(
             bench.recordings("basics")[0], bytes=case.bytes, **names, **times
         )
-        copy = dataclasses.replace(copy, run_size=2, repeats=self.measurements)  # no two are alike
+        copy = dataclasses.replace(copy, run_size=2, date=datetime.now(UTC).isoformat())
         yield copy
         (method,), inputs = case.methods, case.inputs(DEVICE)
         with labkit.simulate() as trace:

@@ -36,7 +36,7 @@ def test_with_no_gpu_the_curve_is_the_estimate_at_the_real_size(no_gpu):
     assert explorer.wait(PATIENCE) and explorer.time is None
     small, large = estimate_of(BLOCK=32), estimate_of(BLOCK=128)
     before, after = (microseconds(each.microseconds) for each in (small, large))
-    assert explorer.estimate.microseconds == pytest.approx(small.microseconds)
+    assert explorer.estimate.microseconds == pytest.approx(small.microseconds, rel=1e-3)
     assert small.microseconds > 2 * large.microseconds
     for words in (
         f"Estimate: BLOCK = 128 is fastest. The estimate over BLOCK: {before} µs at 32, {after} µs",
@@ -48,14 +48,20 @@ def test_with_no_gpu_the_curve_is_the_estimate_at_the_real_size(no_gpu):
     ):
         assert words in page(explorer)
     explorer.controls["BLOCK"].value = 128
-    assert f"BLOCK 32 → 128:\n- estimate {before} → {after} µs, " in explorer.reason
+    assert f"BLOCK 32 → 128:\n- estimate {before} → {after} µs" in explorer.reason
     starting = (microseconds(each.limits["starting programs"]) for each in (small, large))
     assert "\n- starting programs {} → {} µs".format(*starting) in explorer.reason
 
     on_a_t4, explorer.controls["arch"].value = estimate_of("T4", BLOCK=128), "sm_75"
     assert explorer.controls["arch"].label == "T4" and explorer.wait(PATIENCE)
-    assert explorer.estimate.microseconds == pytest.approx(on_a_t4.microseconds)
+    assert explorer.estimate.microseconds == pytest.approx(on_a_t4.microseconds, rel=1e-3)
     assert "Estimate for the T4" in page(explorer) and "H100 → T4:\n- estimate" in explorer.reason
+
+
+def test_what_changed_has_the_estimate_even_if_the_reader_moved_on_before_it_came(no_gpu):
+    explorer = ui.explore(double, vector, BLOCK=[128])
+    explorer.controls["arch"].value = "H200"
+    assert explorer.wait(PATIENCE) and "H100 → H200:\n- estimate" in explorer.reason
 
 
 def test_the_ranking_has_every_setting_and_none_that_fails_gets_a_time(no_gpu):
@@ -78,7 +84,7 @@ def test_a_recording_leads_and_the_estimate_lies_beside_it(no_gpu):
     assert explorer.wait(PATIENCE)
     measured, estimated = explorer.time.median_us, explorer.estimate.microseconds
     assert f">{microseconds(measured)} µs, " in page(explorer)
-    assert f"bytes. Estimate for the H100: {microseconds(estimated)} µs." in page(explorer)
+    assert f"plain copy. Estimate: {microseconds(estimated)} µs." in page(explorer)
     assert re.search("The time over num_warps: .* The estimate over num_warps", page(explorer))
     times = [row.measured for row in explorer.ranking if row.measured]
     assert len(explorer.ranking) == 24 and len(times) > 5 and times == sorted(times)

@@ -44,7 +44,7 @@ def explore_waits() -> KernelExplorer:
         {"BLOCK": 128, "programs": 4},
         {"the timeline": _timeline, **footprints("rods_ptr")},
         simulator=["seed", "resident"],
-        note="That GPU has room for all the programs, so resident changes no time.",
+        note="A GPU has room for all these programs, so what deadlocks here would run there.",
         seed=slider("schedule", range(10), 0),
         resident=slider("resident", range(1, 13), 6),
     )
