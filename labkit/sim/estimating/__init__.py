@@ -15,7 +15,7 @@ from labkit.sim.estimating.causes import cause_of
 from labkit.sim.estimating.result import Estimate, LaunchEstimate
 from labkit.sim.findings import Finding, Stop
 from labkit.sim.internals.autotuner import TunedCall, describe
-from labkit.sim.options import Options
+from labkit.sim.options import MAX_LANES, MAX_STEPS, Options
 from labkit.sim.profile import limits, profile
 from labkit.sim.record import LaunchRecord
 from labkit.sim.session import Session, current
@@ -23,6 +23,9 @@ from labkit.sim.trace import Launch
 from labkit.sim.values.host import HostMemory
 
 __all__ = ["Estimate", "LaunchEstimate", "estimate"]
+
+# For the true run that confirms an error, so that it takes no more than a second or two.
+_LIMITS: Any = {"max_steps": MAX_STEPS // 16, "max_lanes": MAX_LANES // 16}
 
 
 def estimate(function: Callable[[], object], card: str = "H100") -> Estimate:
@@ -41,7 +44,7 @@ def estimate(function: Callable[[], object], card: str = "H100") -> Estimate:
             f"but got {type(function).__name__}"
         )
     name, unknown = card_of(card, "card").model, ""
-    session = _Estimating(Options(arch=card, samples=True, max_record=0))
+    session = _Estimating(Options(arch=card, samples=True, max_record=0, **_LIMITS))
     try:
         with session:
             function()
@@ -63,10 +66,14 @@ def _of_launch(launch: LaunchRecord, options: Options, host: HostMemory) -> Laun
         found = profile(launch, launch.arch, sample.take(launch, options, host, resident))
     except (sample.Unknowable, KernelError) as error:
         return _unknown(launch, str(error))
-    if any(line.retries and line.bank_conflicts > 3 * line.requests for line in found.bins):
+    if not found.is_followed:
+        return _unknown(
+            launch, f"the branches in the machine code of {launch.name} cannot be followed."
+        )
+    if any(line.retries and 2 * line.bank_conflicts > line.requests for line in found.bins):
         return _unknown(
             launch,
-            f"the threads of {launch.name} add floats to the same shared bins, and how often "
+            f"the threads of {launch.name} add floats to shared bins in one bank, and how often "
             "each must try again depends on their timing.",
         )
     total, times = limits.times(found.work, card)
@@ -103,18 +110,15 @@ def _blank(launch: LaunchRecord) -> LaunchRecord:
 
 
 class _Estimating(Session):
+    takes_all = True
+
     def __init__(self, options: Options) -> None:
-        super().__init__(options, self._inner_launch)
+        super().__init__(options)
         self.estimates: list[LaunchEstimate] = []
 
     def _and_outer(self) -> Iterator[Session]:
         """A sample checks little, so no session around this one may count it as checked."""
         yield self
-
-    def _inner_launch(self, launch: Launch | None, findings: list[Finding]) -> None:
-        """The function may open a simulation of its own, which then runs the launch."""
-        if launch and launch.routes:
-            self.estimates.append(of_checked(launch))
 
     def _check(self, launch: Launch) -> list[Finding]:
         assert self.host

@@ -23,7 +23,7 @@ _CURES = {
     "waiting": "Have more loads in flight: a larger block for each warp, more programs on an SM, "
     "or in a loop, num_stages of 3 or more.",
     "starting programs": "Give each program more work, with a larger block.",
-    "too few programs": "Use smaller blocks, or split the work along another axis.",
+    "too few programs": "Give each program less of the work, or split it along another axis too.",
     "instructions": "Do less for each element: avoid divisions and float64, and give each thread "
     "more elements over which to spread its indexing and its reductions.",
     "tensor cores": "Only fewer FLOPs help, or a narrower type.",
@@ -70,11 +70,12 @@ def _why(limit: str, profile: Profile) -> str:
                 f"{count * work.l1_cycles / requests:.1f} turns over each."
             )
         case "waiting":
+            at_once = min(fit.programs_per_sm, -(-count // card.sms))
             return (
                 f"Alone on an SM, a program takes {work.alone_cycles:,.0f} cycles. For "
                 f"{work.waiting_cycles:,.0f} of them it waits for memory, in "
                 f"{counted(round(profile.waits), 'stop')}, and its steps also wait for each "
-                f"other. An SM holds {counted(fit.programs_per_sm, 'program')} to fill the gaps."
+                f"other. An SM has {counted(at_once, 'program')} at a time to fill the gaps."
             )
         case "starting programs":
             rate = card.sms * rates.cycles_per_us / rates.start_cycles

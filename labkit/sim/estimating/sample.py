@@ -18,7 +18,7 @@ from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, 
 from labkit.sim.internals.tensors import tensors_among
 from labkit.sim.machine.loops import Loop
 from labkit.sim.machine.machine import Machine, Sample
-from labkit.sim.options import Options
+from labkit.sim.options import MAX_LANES, MAX_STEPS, Options
 from labkit.sim.profile.weights import Weights
 from labkit.sim.rates import rates_of
 from labkit.sim.record import LaunchRecord
@@ -64,11 +64,14 @@ def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
     length = int(min(max(fitting, resident, 2), count))
     first = (count - length) // 2
     window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
-    typical = Counter(_spread(launch.grid, max(share, 4)))
+    # The first and the last program are often special, so each stands only for itself.
+    typical = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, max(share, 4)))
+    others = {program: (count - 2) * n / typical.total() for program, n in typical.items()}
     return Weights(
-        {program: count * times / typical.total() for program, times in typical.items()},
+        {0: 1.0, **others, count - 1: 1.0},
         neighbours=[*_neighbours(launch.grid, count // 2, 1 << share.bit_length() - 1, length)],
         window=sorted(window),
+        is_flat=max(launch.grid) == count,
     )
 
 
@@ -102,9 +105,8 @@ class _Sampler(Machine):
     ) -> None:
         assert weights.programs
         chosen = {*weights.programs, *weights.window, *itertools.chain(*weights.neighbours)}
-        if weights.window:  # the ends of the grid show how much of each tensor the launch spans
-            chosen |= {0, math.prod(launch.grid) - 1}
         sample = Sample(sorted(chosen), max_steps=2 * _BUDGET)
+        options = replace(options, max_steps=MAX_STEPS, max_lanes=MAX_LANES)
         super().__init__(launch, options, 1, random.Random(0), host, sample)
         self.weights, self._trips, self._programs = weights, trips, len(chosen)
         self.cost, self._largest = 10.0, 0

@@ -52,7 +52,8 @@ def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> 
         line.distinct = round(sum(reaches[place].distinct for place in places) / SECTOR)
         line.share = work.total_of(shares[place] for place in places)
 
-    runs = Runs(kernel, {place: n / programs for place, n in weights.turns(launch).items()})
+    turns = {place: n / programs for place, n in weights.turns(launch).items()}
+    runs = Runs(kernel, turns, {at: x.times / programs for at, x in made.items() if x.times})
     timeline = work.follow(kernel, runs, fit, shares, reaches)
     accessing = {place: line.site for line in lines for place in line.places}
     sites = dots.sites(launch, kernel)
@@ -70,6 +71,7 @@ def profile(launch: LaunchRecord, arch: str, weights: Weights | None = None) -> 
         dots.conversions(kernel, runs, sites, programs, timeline),
         fit,
         work.add_up(programs, fit, shares, timeline, lines, products, weights.longest(launch)),
+        not runs.is_lost(),
         timeline.busiest_arithmetic,
         timeline.waits,
         _costliest_lines(sites, timeline, lines),

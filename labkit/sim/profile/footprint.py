@@ -24,7 +24,7 @@ class Footprint:
         is_gathered: bool,
     ) -> None:
         self._sectors, self._weights, self._new = sectors, weights, new
-        self._is_gathered = is_gathered
+        self._is_gathered, self._width = is_gathered, accesses[0].width
         self._by_program: dict[int, list[Access]] = defaultdict(list)
         for access in accesses:
             self._by_program[access.program].append(access)
@@ -49,6 +49,10 @@ class Footprint:
             return min(total, self.size)
         if self._is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
             return min(total, self.size + (total - self.size) * (1 - cache / self.size))
+        if weights.is_flat and piece > self._width:
+            # A flattened grid hides which programs are neighbours. Those that share a piece are
+            # taken to run close together, as they do where tiles cover a tensor.
+            total = min(total, max(self.size, self.moved(self._width, cache)))
         # Within a window each byte is moved once, and so no more than the window spans.
         windows = sum(weights.programs.values()) / (weights.window[-1] - weights.window[0] + 1)
         return min(total, windows * (self._span(weights.window) or self.size))

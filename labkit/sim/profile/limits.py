@@ -89,12 +89,14 @@ def times(work: Work, card: Card) -> tuple[float, dict[str, float]]:
     alone, unit = work.alone_cycles * cycle, max(_units(work)) * cycle
     total = _overlapped(work, rates, limits, on_sm, waves)
     # The longest program may be the last to start.
-    tail = (work.longest - 1) * alone
+    tail = (work.longest - 1) * max(alone - rates.handover_cycles * cycle, 0)
     total = max(total + tail * (waves > 1), alone + tail) + rates.launch_us
 
     # Waiting is what a card that is full would be left with. The rest is for want of programs.
     uneven, even_waves = max(on_sm * unit, waves * alone + tail), work.programs / card.sms / room
     is_uneven = uneven > _TOO_FEW * even_waves * max(room * unit, alone)
+    if waves == 1 and work.programs >= card.sms and alone > on_sm * unit + tail:
+        is_uneven = False  # every SM has work, and stalls
     limits["too few programs"] = uneven * is_uneven
     limits["waiting"] = (even_waves if is_uneven else waves) * max(alone - unit, 0)
     limits["launching"] = rates.launch_us

@@ -59,7 +59,7 @@ def why_narrow(launch: LaunchRecord, access: Access, instruction: Instruction, a
     is_aligned = (
         offsets == offsets[:, :1] // WIDEST * WIDEST + np.arange(run) * access.width
     ).all()
-    if not is_aligned or LOADED in instruction.mask_inputs or "max_contiguous" in launch.kernel.src:
+    if not is_aligned or LOADED in instruction.mask_inputs:
         return ""  # a hint would be false, or would not help
     cause = (
         "Its address depends on a loaded value, so the"

@@ -4,6 +4,7 @@ Each remark comes with the work that would be left if it were mended. Its cost i
 time that this would save, in a launch of so many such programs that they fill the card.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ from labkit.sim.record import LaunchRecord
 _WASTEFUL = 0.75  # a share of wanted bytes
 _LONG_QUEUE = 32
 _NOTHING = 0.01  # a share of the time
+# The remarks on a product leave these out. At a real size it reuses its data far more.
+_BESIDE_THE_POINT = "memory_read", "memory_written", "l2_reads", "spilled", "spill_cycles"
 
 Mended = Iterator[tuple[Remark, Work]]
 
@@ -33,8 +36,7 @@ def remarks_on(launch: LaunchRecord, lines: Sequence[Line], profile: Profile) ->
     for line in lines:
         found += _on_line(launch, line, profile)
     costs = [(remark, work, mended) for remark, mended in found]
-    # At a real size a product reuses its data far more, so its remarks leave memory out.
-    on_chip = work._replace(memory_read=0, memory_written=0, l2_read=0, l2_reads=0)
+    on_chip = work.less(dict.fromkeys(_BESIDE_THE_POINT, math.inf))
     for dot in profile.dots:
         costs += [(remark, on_chip, mended) for remark, mended in _on_dot(dot, on_chip, profile)]
     remarks: dict[object, Remark] = {}

@@ -1,6 +1,7 @@
 """Cuts each access into requests: one instruction of one warp, with at least one live thread."""
 
 import itertools
+import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -78,6 +79,7 @@ class Requests:
     is_gathered: bool  # whether its addresses come from memory
     returns: bool  # whether it is an atomic whose thread waits for the answer
     is_single: bool  # whether each thread makes one request for its part of the block
+    times: float = 0  # that a program makes it
     sectors: float = 0
     cache_lines: float = 0
     bank_turns: float = 0  # L1 is made of banks, as shared memory is
@@ -109,6 +111,7 @@ def count(
             else:
                 if not (made := places.get(access.place)):
                     made = places[access.place] = _no_requests(access, instruction)
+                made.times += weight * (not access.spread)  # inline PTX may make several
                 if instruction.path == "tma":
                     _count_tile(made, line, access, weight)
                     continue
@@ -155,14 +158,17 @@ def busiest_share(atomics: list[Access], size: int, weights: Weights) -> float:
     pieces, counts = map(np.concatenate, zip(*own, strict=True))
     piece = np.unique(pieces, return_inverse=True)[1]
     hits, programs, total = np.bincount(piece, counts), np.bincount(piece), max(counts.sum(), 1)
-    if weights.programs is None:
+    if weights.programs is None or not hits.size:
         return float(hits.max(initial=0) / total)
-    if programs.max(initial=0) < min(len(own), 4):
-        return 0
+    # If all programs are as skewed as these, the pieces that they span are at least this busy.
+    skew = statistics.median(each.max() / each.mean() for _, each in own if each.size)
+    least = float(skew / (np.ptp(pieces) + 1))
+    if programs.max() < min(len(own), 4):
+        return least
     pairs = total**2 - sum(each.sum() ** 2 for _, each in own)
     meeting = ((hits**2).sum() - (counts**2).sum()) / max(pairs, 1)
     most = hits[programs > len(own) / 2].max(initial=0)
-    return float(max(meeting, (most - 4 * most**0.5) / total))
+    return float(max(least, meeting, (most - 4 * most**0.5) / total))
 
 
 def _kind(access: Access, instruction: Instruction) -> str:

@@ -26,13 +26,17 @@ def _end_of_path(code: list[Sass], start: int, *also: str) -> int:
 
 
 class Runs:
-    """`turns` is how often an average program takes each branch, and its trips of each loop."""
+    """For an average program, `turns` is how often it takes each branch and goes round each loop,
+    and `made` how often it makes each access."""
 
-    def __init__(self, kernel: Assembled, turns: Mapping[Place | None, float]) -> None:
+    def __init__(
+        self, kernel: Assembled, turns: Mapping[Place | None, float], made: Mapping[Place, float]
+    ) -> None:
         # What follows the last exit is seldom run: subroutines, and the retries of a wait.
         exits = [each.position for each in kernel.code if each.opcode == "EXIT"]
         self._code = kernel.code[: _end_of_path(kernel.code, max(exits, default=0), "BRA")]
-        self._turns = turns
+        self._turns, self._unmade = turns, dict(made)
+        self._places = {line: each.place for line, each in kernel.accesses.items()}
         self._accesses = {n: each for n, each in kernel.accesses.items() if each.width}
         self.of_line: dict[int, float] = defaultdict(lambda: 1.0)  # for each line of TTGIR
         self.loop_around: dict[int, Op] = {}  # the innermost, by line
@@ -56,8 +60,7 @@ class Runs:
             self.of_line[op.line] = runs
             if loop:
                 self.loop_around[op.line] = loop
-            # A branch or a loop that the compiler made up is taken once each time.
-            taken = self._turns.get(op.place, runs) if op.place else runs
+            taken = self._taken(op, runs)
             if op.name in ("scf.for", "scf.while"):
                 trips = max(taken - runs, 0) if op.name == "scf.while" else taken
                 self.loop_around[op.line] = op
@@ -74,6 +77,32 @@ class Runs:
                 for region in op.regions:
                     self._count_lines(region, runs, loop)
 
+    def _taken(self, op: Op, runs: float) -> float:
+        """How often a branch is taken, or a loop goes round, if it is reached so many times.
+
+        The compiler may have made it up, or have unrolled or fused loops. So where it can, this
+        goes by how often the accesses in it were made.
+        """
+        turns = self._turns.get(op.place) if op.place else None
+        is_made_up = op.name == "scf.if" and (turns is None or turns > 1.001 * runs)
+        if not runs or not (is_made_up or op.name == "scf.for"):
+            return runs and (runs if turns is None else turns)
+        if is_made_up and len(self._made_in(op.regions[0])) < len(self._made_in(op.regions[-1])):
+            return 0  # it is a shortcut for a case that did not come up, such as an empty loop
+        # An inner loop that loads ahead makes its first loads before it starts.
+        deeper = self._made_in([each for each in op.regions[0] if each.name == "scf.for"])
+        inside = Counter(self._places.get(each.line) for each in op.regions[0])
+        copies = {place: inside[place] for place in self._unmade.keys() - deeper if inside[place]}
+        if not copies:
+            return runs if turns is None or is_made_up else turns
+        taken = max(self._unmade[place] / count for place, count in copies.items())
+        for place, count in copies.items():
+            self._unmade[place] = max(self._unmade[place] - taken * count, 0)
+        return min(taken, runs) if is_made_up else taken
+
+    def _made_in(self, ops: list[Op]) -> set[Place | None]:
+        return {self._places.get(op.line) for op in ttgir.walk(ops)} & self._unmade.keys()
+
     def _count_instructions(self, start: int, stop: int, flow: float) -> None:
         """`flow` is how often the warp comes to `start`."""
         joining: dict[int, float] = defaultdict(float)
@@ -82,11 +111,11 @@ class Runs:
             each, flow = self._code[at], flow + joining.pop(at, 0)
             if (end := self._loop_ends.get(at)) is not None and at not in self._trips:
                 end = min(end + 1, stop)
+                flow += sum(joining.pop(inside, 0) for inside in range(at, end))
                 self._trips[at] = trips = max(self._affordable(at, end) / flow, 1) if flow else 0
                 if loop := self._source_loop(at, end):
                     self._budget[loop.line] -= flow * trips * self._copies(loop, at, end)
                 self._count_instructions(at, end, flow * trips)
-                flow += sum(joining.pop(inside, 0) for inside in range(at, end))
                 at = end
                 continue
             self.of_instruction[at] = flow
@@ -97,7 +126,7 @@ class Runs:
             if each.opcode in ("BRA", "EXIT") and target is not None and target >= at and flow:
                 if not each.is_conditional:
                     stays = 0.0
-                elif target > stop or (target == len(self._code) and each.opcode == "BRA"):
+                elif target > stop or (start in self._trips and each.opcode == "EXIT"):
                     stays = 1  # it leaves a loop, whose trips are already counted
                 else:
                     stays = self._share_that_stays(at, target, flow)
@@ -120,15 +149,22 @@ class Runs:
     def _source_loop(self, start: int, stop: int) -> Op | None:
         """The loop that a loop of machine code came from, unless it lies within one operation."""
         lines = [each.line for each in self._outside_loops(start, stop)]
-        loops = Counter(map(self.loop_around.get, lines))
-        if len(set(lines)) < 2 or not (loop := loops.most_common(1)[0][0]):
+        usual = Counter(map(self.loop_around.get, lines)).most_common(1)[0][0]
+        if len(set(lines)) < 2 or not (loop := self.loop_around.get(lines[-1], usual)):
             return None
-        self._budget.setdefault(loop.line, self.of_line[loop.regions[-1][-1].line])
+        self._budget.setdefault(loop.line, self._trips_of(loop))
         return loop
+
+    def _on_every_trip(self, loop: Op, start: int, stop: int) -> dict[int, int]:
+        accesses, trips = self._accesses_in(start, stop), self._trips_of(loop)
+        return {line: count for line, count in accesses.items() if self.of_line[line] == trips}
+
+    def _trips_of(self, loop: Op) -> float:
+        return self.of_line[loop.regions[-1][0].line] if loop.regions[-1] else 0
 
     def _copies(self, loop: Op, start: int, stop: int) -> float:
         """How many trips of the source's loop go into one of the machine's."""
-        if accesses := self._accesses_in(start, stop):
+        if accesses := self._on_every_trip(loop, start, stop):
             return max(-(-n // self._accesses[line].requests) for line, n in accesses.items())
         # With no access to go by, the loop's counter tells: it moves by so many steps at once.
         step = re.search(r"step %c(\d+)", loop.text)
@@ -144,11 +180,9 @@ class Runs:
         loop = self._source_loop(start, stop)
         if not loop:
             return 0
+        accesses = self._on_every_trip(loop, start, stop).items()
         left = self._budget[loop.line] / self._copies(loop, start, stop)
-        for line, count in self._accesses_in(start, stop).items():
-            if self.loop_around.get(line) is loop:
-                left = min(left, self._budget[line] / count)
-        return left
+        return min([left, *(self._budget[line] / count for line, count in accesses)])
 
     def _share_that_stays(self, start: int, target: int, flow: float) -> float:
         """Of the `flow` that comes to a branch, the share that runs the code that it may skip."""
@@ -163,6 +197,7 @@ class Runs:
         # A slow path, as for the sine of a huge angle or a division of tiny numbers, is never run.
         code = self._code[start:target]
         has_loop = any(start <= at < target for at in self._loop_ends)
+        has_loop &= all(each.opcode != "ATOMS" for each in code)  # which add floats by a loop
         is_slow = has_loop or any(each.opcode in ("CALL", "LDG", "BPT") for each in code)
         if is_slow and len({each.line for each in code}) <= 2:
             return 0
@@ -181,6 +216,12 @@ class Runs:
             for copies in [self._copies(loop, at, end + 1)]
         ]
         return max(*runs, self._by_accesses(start, stop, flow) or 0) if runs else None
+
+    def is_lost(self) -> bool:
+        """Whether most of the accesses that were made lie in code that seems never to run."""
+        lines = {each.line for each in self._code if each.is_global} & self._accesses.keys()
+        missed = lines - {each.line for each in self.that_run() if each.is_global}
+        return 2 * sum(self.of_line[n] for n in missed) > sum(self.of_line[n] for n in lines)
 
     def that_run(self) -> Iterator[Sass]:
         return (each for each in self._code if self.of_instruction[each.position])

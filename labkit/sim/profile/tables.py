@@ -44,6 +44,7 @@ class Profile:
     conversions: Sequence[Conversion]
     occupancy: Occupancy
     work: Work  # what an estimate of its time is made from
+    is_followed: bool  # if not, the machine code's way was lost, and `work` has too little
     busiest_arithmetic: str  # a kind, such as "float64", or "issue" for all kinds together
     waits: float  # how often a warp must stop for memory
     costliest: Mapping[str, Site]  # by limit

@@ -25,6 +25,7 @@ class Weights:
     # over a window: so many programs in a row that their data fills the L2 cache.
     neighbours: list[list[int]] = field(default_factory=list)
     window: list[int] = field(default_factory=list)
+    is_flat: bool = False  # whether the grid has only one axis
 
     def of_program(self, program: int) -> float:
         return 1.0 if self.programs is None else self.programs.get(program, 0.0)
