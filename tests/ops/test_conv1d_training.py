@@ -103,7 +103,7 @@ def test_random_packings_and_shares(device, by_time, seed):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.sweep
-def test_mambas_own_case_in_short_blocks(device, packed):
+def test_mambas_own_case(device, packed):
     shapes, options = [(250, 520), (520, 4), (520,)], {"activation": "silu"}
     inputs = [data(*s, device=device, dtype=torch.bfloat16).requires_grad_() for s in shapes]
     options["cu_seqlens"] = [0, 29, 31, 250] if packed else None
@@ -432,14 +432,26 @@ def test_short_sequences_with_time_contiguous_fill_every_warp_and_sector():
     assert (profile.store_requests, profile.store_sectors) == (x.nbytes / 512, x.nbytes / 32)
 
 
-def test_mambas_own_backward_fits_three_programs_on_an_sm_of_an_h100():
-    x = data(1, 32, 512, dtype=torch.bfloat16)
-    weight = data(512, 4, dtype=torch.bfloat16).requires_grad_()
+@pytest.mark.parametrize(
+    ("dtype", "width", "with_state"),
+    [
+        (torch.bfloat16, 4, False),
+        (torch.bfloat16, 3, False),
+        (torch.half, 7, False),
+        (torch.half, 3, True),
+        (torch.float32, 7, True),
+        (torch.float64, 2, False),
+        (torch.float64, 5, False),
+        (torch.float64, 4, True),
+    ],
+)
+@pytest.mark.sweep
+def test_the_cap_on_the_backwards_registers_spills_no_ring(dtype, width, with_state):
+    x, weight = data(1, 8, 64, dtype=dtype), data(64, width, dtype=dtype).requires_grad_()
+    options = {"state": x[:, : width - 1] if with_state else None, "activation": "silu"}
     with labkit.simulate() as trace:
-        causal_conv1d(x, weight, weight[:, 0], activation="silu").backward(x)
-    backward = trace.launches[1].compile("sm_90")
-    assert 3 * 128 * backward.registers <= 2**16 and backward.load_width == 8
-    assert backward.spills <= 96, "the limit on registers may cost a few, but not a ring"
+        causal_conv1d(x, weight, weight[:, 0], **options).backward(x)
+    assert trace.launches[1].compile("sm_90").spills <= 32, "the cap may cost a few registers"
 
 
 @layouts

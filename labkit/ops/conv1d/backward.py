@@ -86,12 +86,15 @@ def backward_kernel(
             dxs: tl.tuple = ()
             for u in tl.static_range(UNROLL):
                 ring = ll.ring_push(ring, xs[u])
-                seen, counts = ring, u < steps - t
+                seen, counts = ring, u < (longest if RUNS == 1 else steps) - t
                 if ids_ptr is not None:
                     seen, exists = parts.with_id(ring, ids[u : u + K], K - 1), ids[u + K - 1] >= 0
                     counts &= exists
                 grad = parts.before_activation(dys[u], seen, taps, bias, SILU)
-                sums = parts.add_products(sums, seen, grad, counts)
+                if RUNS > 1 or K <= 16:
+                    sums = parts.add_products(sums, seen, grad, counts)
+                elif counts:  # with many taps, a branch is quicker than a mask
+                    sums = parts.add_products(sums, seen, grad, True)
                 if ids_ptr is not None:
                     grad = tl.where(exists, grad, 0)
                 grads = ll.ring_push(grads, grad)
@@ -176,9 +179,8 @@ def _choose(
     no state and no ids.
     """
     channels = x.shape[-1]
-    most = 1 if x.itemsize > 2 or width > 16 else 2  # channels for each thread
-    if most == 2 and plain and width <= 4 and channels >= 512:
-        most = 4
+    # The channels for each thread. Many taps leave room for few warps, so each must load more.
+    most = 1 if x.itemsize == 8 or width > 16 or (x.itemsize == 4 and width <= 8) else 2
     vector = parts.widest_vector(most, channels, *by_rows)
     lanes = (32 if width > 16 else 128) * vector
     widest = lanes if one_run or channels > _MANY_CHANNELS else min(max(32 * vector, 64), lanes)
@@ -186,7 +188,7 @@ def _choose(
     runs = 1 if one_run else lanes // block_n
     # A thread holds four values for each tap of each channel, and two trips' loads. With its
     # registers capped just above that, we know how many warps fit on an SM.
-    registers = (64 if plain else 96) + 16 * (vector * x.itemsize > 4)
+    registers = (64 if plain else 96) + 32 * (vector * x.itemsize > 4)
     registers += 4 * (width + 1) * vector * cdiv(x.itemsize, 4)
     return {
         "RUNS": runs,

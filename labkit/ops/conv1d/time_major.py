@@ -92,9 +92,10 @@ def time_backward_kernel(
         x_ptrs = _run_starts(x_ptr, x_strides, sequence, first + t, n, VECTORS[1])
         dy_ptrs = _run_starts(dy_ptr, dy_strides, sequence, first + t, n, VECTORS[2])
         # An input reaches the K - 1 outputs after it, so each run needs that many more gradients.
+        # They are loaded first, or the assembler would put that off until they are needed.
         AFTER: tl.constexpr = RUN + (K - 1) * SILU
-        xs = _window(x_ptrs, x_strides[1], low, high, K - 1, AFTER, VECTORS[1], EARLIEST, ACC)
         dys = _window(dy_ptrs, dy_strides[1], low, high, 0, RUN + K - 1, VECTORS[2], EARLIEST, ACC)
+        xs = _window(x_ptrs, x_strides[1], low, high, K - 1, AFTER, VECTORS[1], EARLIEST, ACC)
         if ODD and VECTORS[1] > 1:
             xs = _within(xs, 1 - K, low, high, EARLIEST)
         if ODD and VECTORS[2] > 1:
@@ -310,11 +311,14 @@ def choose(
 
     # Triton compiles apart for multiples of 16 anyway.
     odd = (steps % 16 > 0 or any(drift(output))) and not packed
-    long = width <= 4 and not (odd or packed) and -steps % (128 * vector) < steps // 8
+    # Where rows are short, or an input goes by channels, only many channels fill the cache's lines.
+    many_channels = backward and (steps <= 12 * vector or any(each[1] > 1 for each in inputs))
+    fills_blocks = -steps % (128 * vector) < steps // 8
+    long = width <= 4 and fills_blocks and not (odd or packed or many_channels)
     # A longer run shares its taps and its halo among more steps.
     short_runs = long or (width <= 8 and (packed or not backward))
     run = vector * (1 if short_runs else 4 if 16 < width <= 32 else 2)
-    block_t = run * (128 if long else 8 if steps <= 64 and backward else 32)
+    block_t = run * (128 if long else 8 if many_channels else 32)
     block_t = max(power_of_two(min(given.BLOCK_T or block_t, _LARGEST_TILE)), run)
     light = x.itemsize == 2 and width <= 8 and not (odd or backward)
     per_thread = run * (2 if long or light else 1)
