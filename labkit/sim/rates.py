@@ -35,7 +35,7 @@ class Rates(NamedTuple):
     # L2, in cycles of each SM while all SMs ask at once.
     l2_write_bytes: float = 15  # that it takes from each SM in a cycle
     l2_read_cycles: float = 2.0  # for a request to one cache line
-    l2_write_cycles: float = 3.8
+    l2_write_cycles: float = 4.0
     atomic_cycles: float = 2.9  # for each sector
     returning_atomic_cycles: float = 4.5
     # Cycles between two atomics on one slice of L2, and between two float adds to one sector.

@@ -343,3 +343,11 @@ def test_work_that_one_program_does_alone_is_seen():
     estimate = labkit.estimate(lambda: all_in_one[(N // 1024,)](x, x.clone(), N))
     assert estimate.limited_by == "too few programs"
     assert estimate.microseconds > 10 * labkit.estimate(copying(1024)).microseconds
+
+
+def test_a_function_that_opens_its_own_simulation_is_still_only_sampled():
+    def inside():
+        with labkit.simulate():
+            copying(1024)()
+
+    assert labkit.estimate(inside).microseconds == labkit.estimate(copying(1024)).microseconds

@@ -78,7 +78,6 @@ def test_an_odd_copy_asks_for_more_sectors_than_it_touches(arch):
     ("name", "kind", "words"),
     [
         ("copy, stride 2", "strided", "8 bytes apart"),
-        ("copy, odd offset", "not-vectorised", "does not start on a multiple of 16"),
         ("copy, float16", "not-vectorised", "fewer warps"),
         ("gather, rows of 13", "not-vectorised", "address depends on width=13"),
         ("gather, single floats", "scattered", "Sort the indices"),
@@ -98,6 +97,14 @@ def scaled(x, y, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + i)
     tl.store(y + i, values / tl.sum(values))
+
+
+def test_a_misaligned_store_gets_a_remark_and_a_load_that_costs_nothing_gets_none():
+    shifted = torch.ones(132 * 1024 + 1)[1:]
+    with labkit.simulate() as trace:
+        scaled[(132,)](shifted, shifted, 1024)
+    assert "does not start on a multiple of 16" in trace.launches[0].profile().remarks[0].text
+    assert kinds(launch_of("copy, odd offset").profile()) == {"small-grid"}
 
 
 def test_a_good_kernel_gets_no_remark_and_a_huge_block_spills():

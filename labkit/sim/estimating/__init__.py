@@ -110,10 +110,9 @@ def _blank(launch: LaunchRecord) -> LaunchRecord:
 
 
 class _Estimating(Session):
-    takes_all = True
-
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self.takes_all = True
         self.estimates: list[LaunchEstimate] = []
 
     def _and_outer(self) -> Iterator[Session]:

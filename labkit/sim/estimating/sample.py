@@ -56,7 +56,7 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
 
 def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
     """About `share` programs for each purpose. A small grid runs whole."""
-    if (count := math.prod(launch.grid)) <= 2 * share:
+    if (count := math.prod(launch.grid)) <= max(2 * share, 10):
         everyone = list(range(count))
         return Weights(dict.fromkeys(everyone, 1.0), neighbours=[everyone], window=everyone)
     data = sum(tensor.nbytes for _, tensor in tensors_among(launch.arguments))
@@ -65,7 +65,7 @@ def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
     first = (count - length) // 2
     window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
     # The first and the last program are often special, so each stands only for itself.
-    typical = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, max(share, 4)))
+    typical = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, max(share, 8)))
     others = {program: (count - 2) * n / typical.total() for program, n in typical.items()}
     return Weights(
         {0: 1.0, **others, count - 1: 1.0},

@@ -163,9 +163,16 @@ class Traffic:
         # A cache line of which half is read takes more than half the time, and a written one all.
         read = halves + (lines - halves) * (self._rates.half_line_bytes / _FETCH - 1) + again
         atomics = [each for each in accesses if each.kind == "atomic"]
-        # L2 must read a sector only to update it, or to complete one that is written in part.
-        if stream.writes and not atomics and footprint.moved(accesses[0].width, l2) > 0.6 * sectors:
-            read = 0
+        if stream.writes and not atomics:
+            touched = sum(part.touched for part in parts.values())
+            # L1 joins the stores that follow each other at once, if they complete their sectors.
+            are_single = all(self._requests[place].is_single for place in parts)
+            are_joined = are_single and touched > 1.5 * new
+            for part in parts.values():
+                part.partial *= not are_joined
+            # L2 reads a sector from memory only if the first store to it leaves it incomplete.
+            first = sum(part.partial for part in parts.values()) * sectors / touched
+            read = min(read, first * self._rates.half_line_bytes)
         # A small tensor that all programs read stays in each SM's L1.
         kept = min(self._l1 / 2 / footprint.size, 1)
         kept *= max(1 - self._card.sms * footprint.size / new, 0)

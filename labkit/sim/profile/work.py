@@ -71,9 +71,8 @@ def share_of(made: Requests, reach: Reach, programs: int, rates: Rates) -> Share
         share["atomic_cycles"] = made.atomic_turns * each
         share["queue_cycles"] = made.atomic_turns * reach.queueing
     elif made.kind == "store":
-        # L2 takes incomplete sectors one by one, but L1 joins stores that directly follow.
-        partial = reach.partial * (reach.new / reach.touched if made.is_single else 1)
-        share |= {"l2_written": size, "l2_writes": max(lines, partial)}
+        # L2 takes incomplete sectors one by one.
+        share |= {"l2_written": size, "l2_writes": max(lines, reach.partial)}
     elif made.is_cached:
         missed = reach.past_l1 / reach.touched
         share |= {"l2_read": reach.past_l1, "l2_reads": reach.lines * missed}
