@@ -57,7 +57,7 @@ class Report:
             is_sound = extent != "unchecked" and all(f.severity != "error" for f in findings)
             if self.profiles is not None and is_sound:
                 tried = self.profiles.setdefault(launch.kernel.fn.__code__, {})
-                if launch.configuration not in tried and math.prod(launch.grid):
+                if launch.configuration not in tried and all(launch.grid):
                     tried[launch.configuration] = estimating.of_checked(launch)
 
     def add(self, other: "Report") -> None:

@@ -25,31 +25,39 @@ Benchmarks = Iterator[tuple[str, Callable[[], object]]]
 
 
 @triton.jit
-def nothing():
+def nothing() -> None:
     pass
 
 
 @triton.jit
-def stream(x, out, READS: tl.constexpr, WRITES: tl.constexpr):
+def stream(x: tl.tensor, out: tl.tensor, READS: tl.constexpr, WRITES: tl.constexpr) -> None:
     i = tl.program_id(0) * 2048 + tl.arange(0, 2048)
     values = tl.load(x + i) if READS else i.to(tl.float32)
     tl.store(out + i, values, mask=(values == 12345.5) | WRITES)
 
 
 @triton.jit
-def add(x, out, half):
+def add(x: tl.tensor, out: tl.tensor, half: tl.tensor) -> None:
     i = tl.program_id(0) * 2048 + tl.arange(0, 2048)
     tl.store(out + i, tl.load(x + i) + tl.load(x + half + i))
 
 
 @triton.jit
-def scrambled(i):
+def scrambled(i: tl.tensor) -> tl.tensor:
     """A permutation of the integers that is also one of their lowest bits, however many."""
     return i * (2 * i + 1) * 0x2C1B3C6D
 
 
 @triton.jit(do_not_specialize=["last_run", "spacing", "trips"])
-def runs(x, last_run, spacing, trips, RUN: tl.constexpr, ACCESS: tl.constexpr, MIX: tl.constexpr):
+def runs(
+    x: tl.tensor,
+    last_run: tl.tensor,
+    spacing: tl.tensor,
+    trips: tl.tensor,
+    RUN: tl.constexpr,
+    ACCESS: tl.constexpr,
+    MIX: tl.constexpr,
+) -> None:
     """Access runs of floats that start `spacing` runs apart, in order or mixed, and wrap round."""
     lanes, total = tl.arange(0, 1024), tl.zeros([1024], tl.float32)
     for trip in range(trips):
@@ -68,7 +76,7 @@ def runs(x, last_run, spacing, trips, RUN: tl.constexpr, ACCESS: tl.constexpr, M
 
 
 @triton.jit(do_not_specialize=["trips"])
-def chase(links, trips):
+def chase(links: tl.tensor, trips: tl.tensor) -> None:
     at = tl.program_id(0)
     for _ in range(trips):
         at = tl.load(links + at)
@@ -76,7 +84,7 @@ def chase(links, trips):
 
 
 @triton.jit(do_not_specialize=["trips"])
-def sums(x, trips, BLOCK: tl.constexpr):
+def sums(x: tl.tensor, trips: tl.tensor, BLOCK: tl.constexpr) -> None:
     values = tl.load(x + tl.arange(0, BLOCK))
     for _ in range(trips):
         values -= tl.sum(values)
@@ -84,19 +92,19 @@ def sums(x, trips, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def one_each(x, out, BLOCK: tl.constexpr):
+def one_each(x: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(x + i))
 
 
 @triton.jit(do_not_specialize=["trips", "spacing"])
-def one_lane_adds(x, spacing, trips, SEM: tl.constexpr):
+def one_lane_adds(x: tl.tensor, spacing: tl.tensor, trips: tl.tensor, SEM: tl.constexpr) -> None:
     for _ in range(trips):
         tl.atomic_add(x + tl.program_id(0) % 8 * spacing, 1, sem=SEM)
 
 
 @triton.jit(do_not_specialize=["trips"])
-def one_load_in_flight(x, trips, BLOCK: tl.constexpr):
+def one_load_in_flight(x: tl.tensor, trips: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Each load's address depends on the last one's value, so that none can start early."""
     total = tl.zeros([BLOCK], tl.int32)
     start = tl.program_id(0) * BLOCK
@@ -108,12 +116,14 @@ def one_load_in_flight(x, trips, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def clock(NAME: tl.constexpr):
+def clock(NAME: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u64 $0, %" + NAME + ";", "=l", [], tl.int64, False, 1)
 
 
 @triton.jit(do_not_specialize=["trips"])
-def products(x, clocks, trips, M: tl.constexpr, N: tl.constexpr):
+def products(
+    x: tl.tensor, clocks: tl.tensor, trips: tl.tensor, M: tl.constexpr, N: tl.constexpr
+) -> None:
     cycles, nanoseconds = clock("clock64"), clock("globaltimer")
     k = tl.arange(0, 64)
     a = tl.load(x + tl.arange(0, M)[:, None] * 64 + k)
@@ -128,7 +138,7 @@ def products(x, clocks, trips, M: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["trips"])
-def old_products(x, trips):
+def old_products(x: tl.tensor, trips: tl.tensor) -> None:
     """Each warp repeats one `mma` of 16 x 8 x 16 float16, on operands that stay in registers."""
     pairs, zeros = tl.load(x + tl.arange(0, 128)), tl.zeros([128], tl.float32)
     a, b, c, d = zeros, zeros, zeros, zeros

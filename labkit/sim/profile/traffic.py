@@ -113,7 +113,7 @@ class Traffic:
         order = np.argsort(names, kind="stable")
         repeats = np.diff(names[order]) == 0
         later, earlier = owner[order[1:]][repeats], owner[order[:-1]][repeats]
-        lines = [1 + np.count_nonzero(np.diff(s * SECTOR // CACHE_LINE)) for s in sectors]
+        lines = [1 + int(np.count_nonzero(np.diff(s * SECTOR // CACHE_LINE))) for s in sectors]
         clock = self._clock(accesses, lines)
         distance = (clock[later] - clock[earlier]) * self._on_one_sm
         sms = min(self._count / self._on_one_sm, self._card.sms)
