@@ -21,6 +21,7 @@ ONE_PROGRAM = """
 EVERY_PROGRAM = ONE_PROGRAM.replace("== 0", ">= 0")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("body", [SCALAR_LOOP, ONE_PROGRAM, EVERY_PROGRAM], ids=len)
 def test_a_slow_kernel_is_right_and_is_not_told_to_change_the_blocks_that_it_was_given(body):
     verdict = EXERCISES["scale"].check(rewritten("scale", body))
