@@ -10,6 +10,7 @@ import triton.language as tl
 
 import labkit
 from labkit.sim.cards import MODELS
+from labkit.sim.internals.ir import lowering, reader
 from labkit.sim.profile.limits import times
 from labkit.sim.report import Report
 
@@ -351,3 +352,10 @@ def test_a_function_that_opens_its_own_simulation_is_still_only_sampled():
             copying(1024)()
 
     assert labkit.estimate(inside).microseconds == labkit.estimate(copying(1024)).microseconds
+
+
+def test_a_new_process_finds_the_lowered_kernel_in_tritons_cache(monkeypatch):
+    first = labkit.estimate(copying(1024)).microseconds
+    monkeypatch.setattr(reader, "_outlines", {})
+    monkeypatch.setattr(lowering, "lower", None)
+    assert labkit.estimate(copying(1024)).microseconds == first

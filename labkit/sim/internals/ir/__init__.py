@@ -1,7 +1,7 @@
 """Asks the compiler which thread makes each memory access, and where the barriers stand.
 
-`lowering` compiles, `ttgir` reads the result, `liveness` finds the threads that use a loaded
-value, `assembly` reads the machine code, and `reader` puts it all together as an `outline`.
+`lowering` compiles, `stored` keeps the result, and `ttgir` reads it. `liveness` finds the threads
+that use a loaded value, `assembly` reads the machine code, and `reader` makes an `outline` of it.
 """
 
 

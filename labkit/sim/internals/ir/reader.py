@@ -14,7 +14,7 @@ from labkit.sim.internals import aborts, compiler
 from labkit.sim.internals.interpreter.contract import Place
 from labkit.sim.internals.ir import ThreadsUnknown, assembly, ttgir
 from labkit.sim.internals.ir.liveness import Liveness
-from labkit.sim.internals.ir.lowering import LAID_OUT, Layout, Lowered, lower
+from labkit.sim.internals.ir.lowering import LAID_OUT, Layout, Lowered
 from labkit.sim.internals.ir.outline import (
     LOADED,
     Assembled,
@@ -25,6 +25,7 @@ from labkit.sim.internals.ir.outline import (
     Outline,
     Step,
 )
+from labkit.sim.internals.ir.stored import lower
 from labkit.sim.internals.ir.ttgir import Op
 from labkit.sim.internals.launches import language_lock
 
