@@ -47,7 +47,7 @@ notebooks: $(READY)
 
 # Rewrite the tables in README.md and docs/ from the shipped recordings.
 docs: $(READY)
-	$(BIN)/python tools/update_tables.py
+	$(BIN)/python -m tools.update_tables
 
 # Build the web edition in build/site. Any warning fails it, and a broken link within it is one.
 site: .venv/site/.installed

@@ -21,6 +21,7 @@ from labkit.bench.report import best, cell, latest, origins
 from labkit.bench.runner import COPY
 from labkit.bench.suites import draw
 from labkit.bench.suites.calls import UNCHECKED
+from tools.estimates import accuracy
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -110,6 +111,7 @@ _KINDS: dict[str, Callable[..., str]] = {
     "times": partial(comparison, ratios=False),
     "summary": summary,
     "operations": operations,
+    "estimates": lambda *_: accuracy.table(),
 }
 _TABLE = re.compile(rf"(<!-- ({'|'.join(_KINDS)}): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -121,7 +123,7 @@ def updated(page: str) -> str:
             n for wanted in match[3].split() for n in fnmatch.filter(known, wanted) or [wanted]
         ]
         records = [r for r in bench.recordings() if f"{r.chapter}/{r.case}" in names]
-        cases = [name.split("/")[1] for name in names]
+        cases = [name.partition("/")[2] for name in names]
         return f"{match[1]}{_KINDS[match[2]](records, cases)}\n{match[4]}"
 
     return _TABLE.sub(fill, page)

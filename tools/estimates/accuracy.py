@@ -115,7 +115,7 @@ def table() -> str:
             found.settings,
             f"{found.median:.2f}",
             f"{found.within_quarter:.0%}",
-            f"{found.within_twice:.0%}",
+            f"{found.within_twice:.1%}",
             f"{found.good_choices} of {found.kernels}",
         ]
         for card in CARDS

@@ -27,8 +27,8 @@ _CURES = {
     "instructions": "Do less for each element: avoid divisions and float64, and give each thread "
     "more elements over which to spread its indexing and its reductions.",
     "tensor cores": "Only fewer FLOPs help, or a narrower type.",
-    "shared memory": "Use larger tiles for tl.dot. Reduce once after a loop and not on each trip, "
-    "and over fewer warps.",
+    "shared memory": "Use a larger block or fewer warps, so that less of the work is sharing data "
+    "between threads. In a loop, reduce once after it and not on each trip.",
     "atomics": 'Combine within each program first, and pass sem="relaxed" unless the atomic '
     "hands data over.",
     "spills": "Use a smaller block, or more warps.",
@@ -98,10 +98,9 @@ def _why(limit: str, profile: Profile) -> str:
             names = " and ".join(sorted({dot.instruction for dot in profile.dots} - {"fma"}))
             return f"Its products come to {profile.flops:,} FLOPs, and run as {names}."
         case "shared memory":
-            return (
-                f"Each program keeps shared memory busy for {work.shared_cycles:,.0f} cycles, with "
-                "the operands of tl.dot, reductions and changes of layout."
-            )
+            uses = "the operands of tl.dot, " * bool(profile.dots) + "reductions and layout changes"
+            cycles = work.shared_cycles
+            return f"Each program keeps shared memory busy for {cycles:,.0f} cycles, with {uses}."
         case "atomics":
             total = sum(line.atomics for line in profile.atomics)
             queue = max((line.longest_queue for line in profile.atomics), default=0)

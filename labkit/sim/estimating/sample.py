@@ -49,14 +49,15 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
     costs = {n: probe.cost * (n / _TRIPS[-1]) ** probe.depth for n in _TRIPS}
     trips = next((n for n in _TRIPS if costs[n] * min(count, 12) < _BUDGET), _TRIPS[-1])
     share = int(min(max(_BUDGET / costs[trips] / (2 + len(launch.grid)), 2), 16))
-    weights = _choose(launch, share, resident)
+    typical = max(share, 8 if costs[trips] < _BUDGET / 3 else 2)
+    weights = _choose(launch, typical, share, resident)
     _Sampler(launch, replace(options, tracks_taint=False), host, weights, trips).run_sample()
     return weights
 
 
-def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
-    """About `share` programs for each purpose. A small grid runs whole."""
-    if (count := math.prod(launch.grid)) <= max(2 * share, 10):
+def _choose(launch: LaunchRecord, typical: int, share: int, resident: int) -> Weights:
+    """So many `typical` programs, and about `share` for each other purpose."""
+    if (count := math.prod(launch.grid)) <= max(2 * share, typical + 2):
         everyone = list(range(count))
         return Weights(dict.fromkeys(everyone, 1.0), neighbours=[everyone], window=everyone)
     data = sum(tensor.nbytes for _, tensor in tensors_among(launch.arguments))
@@ -65,8 +66,8 @@ def _choose(launch: LaunchRecord, share: int, resident: int) -> Weights:
     first = (count - length) // 2
     window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
     # The first and the last program are often special, so each stands only for itself.
-    typical = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, max(share, 8)))
-    others = {program: (count - 2) * n / typical.total() for program, n in typical.items()}
+    spread = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, typical))
+    others = {program: (count - 2) * n / typical for program, n in spread.items()}
     return Weights(
         {0: 1.0, **others, count - 1: 1.0},
         neighbours=[*_neighbours(launch.grid, count // 2, 1 << share.bit_length() - 1, length)],
