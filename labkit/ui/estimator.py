@@ -19,7 +19,9 @@ from labkit.ui.text import describe
 Options = Mapping[str, Any]  # those of `sim.run`, with the card as `arch`
 Job = tuple[Setting, Options]
 
-_IDLE = 0.5  # seconds for which no cell must have run, so that Run All never waits for an estimate
+# No cell or control must have run for so many seconds before the setting on show is estimated, so
+# that Run All never waits. The other settings also wait for a reader who is stepping a slider.
+_IDLE, _LONG_IDLE = 0.5, 2.5
 _KEPT = 30  # seconds after the last estimate for which its inputs stay in memory
 _POLL = 0.05
 _MUCH = 2**25  # bytes
@@ -150,8 +152,9 @@ class _Worker:
                     self._is_running = False
                     return
                 ready = [each for each in self.estimators if not each.must_wait()]
-            if ready and cells.idle_for(_IDLE):
-                max(ready, key=lambda each: each.is_urgent).step()
+            first = max(ready, key=lambda each: each.is_urgent, default=None)
+            if first and cells.idle_for(_IDLE if first.is_urgent else _LONG_IDLE):
+                first.step()
                 last_step = time.monotonic()
 
 

@@ -106,7 +106,9 @@ class KernelExplorer(Explorer):
         device = stopwatch.gpu()
         self._timing = Timing(sweep, device, book, self._refresh)
         self._curve, self._limits, self._changed, self._counts = (widgets.HTML() for _ in range(4))
-        self._remarks, self._caption, self._error = (widgets.HTML() for _ in range(3))
+        self._remarks, self._caption, self._error, self._pending = (
+            widgets.HTML() for _ in range(4)
+        )
 
         first = start_of(sweep, start)
         controls = {name: _control(name, sweep.choices[name], first[name]) for name in first}
@@ -124,7 +126,7 @@ class KernelExplorer(Explorer):
         self._right = widgets.VBox([self._error, self._image, self._caption, self._remarks])
         self._left.layout.flex, self._right.layout.flex = _LEFT, _RIGHT
         self._body = row(self._left, self._right).add_class("labkit-body")
-        return row(*self._timing.times.buttons, self._status), self._body
+        return row(*self._timing.times.buttons, self._status, self._pending), self._body
 
     @property
     def time(self) -> Record | None:
@@ -217,6 +219,9 @@ class KernelExplorer(Explorer):
         with self._drawing:
             view, timing = self._view, self._timing
             timing.times.show_progress()
+            left = len({str(job) for job in timing.estimator.waiting})
+            pending = f"{counted(left, 'setting')} to estimate. The controls answer between them."
+            self._pending.value = small_print(pending) if left else ""
             if self._definitions.have_changed():
                 self._status.value = f"<b>{_REDEFINED}</b>"
             note = small_print(self._note) if self._note else ""

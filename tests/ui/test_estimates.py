@@ -170,6 +170,8 @@ def test_estimates_wait_for_an_idle_notebook_and_the_setting_on_show_comes_first
     explorer = ui.explore(launcher, vector, BLOCK=[32, 128], start={"BLOCK": 128})
     events.trigger("post_execute")
     assert not started.wait(0.3), "as between the cells of Run All"
+    assert "2 settings to estimate" in explorer._pending.value
+    monkeypatch.setattr(estimator, "_LONG_IDLE", 0.01)
     monkeypatch.setattr(estimator, "_IDLE", 0.01)
     assert started.wait(PATIENCE)
     events.trigger("pre_execute")  # a cell starts only when that estimate is done
