@@ -39,8 +39,8 @@ class _Timed:
             return f"This is an estimate from published figures: the {self.card} is unmeasured."
         factor, share = ERRORS[self.card]
         return (
-            f"This is an estimate. Tried against an {self.card}, half of such estimates were within "
-            f"{factor - 1:.0%}, and {share:.0%} within a factor of 1.25."
+            f"This is an estimate. Tried against an {self.card}, half of such estimates were "
+            f"within {factor - 1:.0%}, and {share:.0%} within a factor of 1.25."
         )
 
     def _parts(self) -> list[Part]:
