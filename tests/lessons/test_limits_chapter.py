@@ -175,7 +175,7 @@ def test_an_answer_of_another_build_passes(answer):
         ("linear", "tl.dot(x, w)", "tl.dot(x, w).to(tl.float16)", "wrong"),
         ("attend", "mix * shrink[:, None]", "mix", "wrong"),
         ("attend", "total * shrink", "total", "wrong"),
-        ("attend", "scores - new_top[:, None]", "scores - new_top", "wrong"),
+        ("attend", "scores - new_top[:, None]", "scores - new_top", "compile"),
         ("attend", "tl.maximum(top, tl.max(scores, axis=1))", "tl.zeros_like(top)", "wrong"),
         ("windowed", "-1e30", 'float("-inf")', "wrong"),
         ("windowed", "-1e30", "0.0", "wrong"),

@@ -1,10 +1,13 @@
 """Chapter 7's exercises, with their answers."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from labkit.bench.cases import Call
 from labkit.lessons.limits import steps
 from labkit.lessons.limits.predictions import LimitPrediction
 from labkit.sim import Launch
@@ -29,8 +32,8 @@ def _logits(rng: Rng, rows: int, columns: int) -> Tensor:
     why="Each element is read once and written once, with a few operations between. So the kernel "
     "is as fast as a copy, and only moving fewer bytes could make it faster.",
 )
-def softmax_limit() -> None:
-    steps.softmax(torch.empty(8192, 4096))
+def softmax_limit() -> Call:
+    return partial(steps.softmax, torch.empty(8192, 4096))
 
 
 @triton.jit
@@ -93,8 +96,10 @@ def logsumexp(rng: Rng) -> Trials:
     why="Each program makes 1,024 trips, one after another, and each trip waits for its load. With "
     "only two programs on an SM, there is no other work to fill the wait.",
 )
-def small_blocks_limit() -> None:
-    steps.online_softmax(torch.empty(256, 131_072), BLOCK=256, STAGES=1, num_warps=4)
+def small_blocks_limit() -> Call:
+    return partial(
+        steps.online_softmax, torch.empty(256, 131_072), BLOCK=256, STAGES=1, num_warps=4
+    )
 
 
 def _flops_per_byte(launch: Launch) -> int:
@@ -123,8 +128,8 @@ def tile_intensity() -> None:
     why="The tiles are large enough for the L2 cache to keep up, and the stages hide the wait for "
     "them. What is left is the multiplying itself.",
 )
-def matmul_limit() -> None:
-    steps.matmul(_blank(4096, 4096), _blank(4096, 4096))
+def matmul_limit() -> Call:
+    return partial(steps.matmul, _blank(4096, 4096), _blank(4096, 4096))
 
 
 @triton.jit
@@ -218,7 +223,8 @@ def attend_kernel(
     real=lambda rng: _long_head(16_384),
 )
 def attend(rng: Rng) -> Trials:
-    for shape in [(2, 16, 16, 16), (33, 16, 16, 16), (80, 64, 64, 64)]:
+    # The three sides differ, so that a missing [:, None] is refused at once, and on its own line.
+    for shape in [(2, 64, 16, 32), (33, 64, 16, 32), (80, 64, 64, 64)]:
         yield _attention_trial(rng, *shape)
 
 
@@ -228,9 +234,9 @@ def attend(rng: Rng) -> Trials:
     why="A score costs 256 FLOPs on the tensor cores, which are very quick at them, and about a "
     "dozen instructions of a thread, which take longer. That is why one exp2 is worth the trouble.",
 )
-def attention_limit() -> None:
-    q, k, v = _blank(3, 4, 16, 4096, 64)
-    steps.attention(q, k, v)
+def attention_limit() -> Call:
+    q, k, v = (_blank(4, 16, 4096, 64) for _ in range(3))
+    return partial(steps.attention, q, k, v)
 
 
 @LimitPrediction.of(
@@ -240,8 +246,10 @@ def attention_limit() -> None:
     "FLOPs for a byte, where the tensor cores need hundreds. So a model writes its tokens at the "
     "speed at which it can read its weights.",
 )
-def thin_limit() -> None:
-    steps.matmul(_blank(16, 4096), _blank(4096, 16_384), 16, 64, num_warps=4, num_stages=4)
+def thin_limit() -> Call:
+    return partial(
+        steps.matmul, _blank(16, 4096), _blank(4096, 16_384), 16, 64, num_warps=4, num_stages=4
+    )
 
 
 @triton.jit
@@ -282,7 +290,7 @@ def windowed_kernel(
     real=lambda rng: _long_head(65_536, 512),
 )
 def windowed(rng: Rng) -> Trials:
-    small = [(3, 2, 16, 16, 16), (35, 2, 16, 16, 16), (35, 50, 16, 16, 16), (70, 3, 16, 32, 16)]
+    small = [(3, 2, 64, 32, 16), (35, 50, 64, 32, 16), (70, 2, 64, 32, 16), (37, 3, 64, 16, 32)]
     for T, window, *constants in *small, (144, 32, 64, 64, 64):
         yield _attention_trial(rng, T, *constants, window=window)
 
