@@ -19,6 +19,11 @@ def calling(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[...
     return lambda *inputs, **config: partial(function, *inputs, **fixed, **config)
 
 
+def launching(launcher: Callable[..., Any], *leading: Any, **default: Any) -> Callable[..., Call]:
+    """A method whose config is the launcher's keywords. `leading` comes before the inputs."""
+    return lambda *inputs, config=(): partial(launcher, *leading, *inputs, **default | dict(config))
+
+
 def compiled(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..., Call]:
     """`torch.compile` of `function`, for the exact shapes of the case."""
 

@@ -1,7 +1,7 @@
 """Chapter 4's benchmark cases."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import triton
 import labkit
 from labkit._runtime.launch import processors
 from labkit.bench.cases import Call, Case, Method, halving
-from labkit.bench.suites.methods import CUPY, calling, compiled, cuda_kernel
+from labkit.bench.suites.methods import CUPY, calling, compiled, cuda_kernel, launching
 from labkit.lessons.atomics import steps
 
 CHAPTER = "atomics"
@@ -19,7 +19,7 @@ SIDES = (128, 256, 512, 1024, 2048)
 _HEADS = 2048
 
 Tensor = torch.Tensor
-_cuda = partial(cuda_kernel, Path(__file__).with_name("peers.cu"))
+_cuda = cache(partial(cuda_kernel, Path(__file__).with_name("peers.cu")))
 _DRIFT = 0.5  # a method that keeps a long sum in one float32 is timed anyway, with its error shown
 _SCRATCH = 2**24 + 2**22
 
@@ -32,15 +32,10 @@ def _torch_bincount(index: Tensor, values: Tensor, bins: int) -> Tensor:
     return torch.bincount(index, values, minlength=bins).float()
 
 
-def _cuda_bincount(index: Tensor, values: Tensor, bins: int) -> Call:
-    kernel, blocks = _cuda("bincount"), 2 * processors(index.device)
-
-    def call() -> Tensor:
-        out = values.new_zeros(bins)
-        kernel(blocks, 1024, 4 * bins, out, index, values, len(index), bins)
-        return out
-
-    return call
+def _cuda_bincount(index: Tensor, values: Tensor, bins: int) -> Tensor:
+    out, blocks = values.new_zeros(bins), 2 * processors(index.device)
+    _cuda("bincount")(blocks, 1024, 4 * bins, out, index, values, len(index), bins)
+    return out
 
 
 @halving("n")
@@ -78,7 +73,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         Method("index_add_", "peer", calling(_index_add, bins=bins), tolerance=_DRIFT),
         Method("torch.bincount", "peer", calling(_torch_bincount, bins=bins), tolerance=_DRIFT),
     ]
-    cuda = Method("CUDA", "peer", partial(_cuda_bincount, bins=bins), (), CUPY, _DRIFT)
+    cuda = Method("CUDA", "peer", calling(_cuda_bincount, bins=bins), (), CUPY, _DRIFT)
     return Case(
         CHAPTER,
         name,
@@ -92,15 +87,11 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
     )
 
 
-def _cuda_table(heads: int, side: int, device: Any, config: Mapping[str, int]) -> Call:
-    kernel, strips = _cuda("position_table"), side // steps.TILE_N
-
-    def call() -> Tensor:
-        out = torch.empty((heads, strips, 2 * side - 1), dtype=torch.int32, device=device)
-        kernel(heads * strips, 32 * config["num_warps"], 4 * (2 * side - 1), out, side)
-        return out
-
-    return call
+def _cuda_table(heads: int, side: int, device: Any, num_warps: int) -> Tensor:
+    strips = side // steps.TILE_N
+    out = torch.empty((heads, strips, 2 * side - 1), dtype=torch.int32, device=device)
+    _cuda("position_table")(heads * strips, 32 * num_warps, 4 * (2 * side - 1), out, side)
+    return out
 
 
 def _table_case(name: str, heads: int, side: int, remark: str, methods: list[Method]) -> Case:
@@ -118,23 +109,17 @@ def _table_case(name: str, heads: int, side: int, remark: str, methods: list[Met
 
 
 def _in_global(name: str, sem: str, scope: str = "gpu") -> Method:
-    prepare = calling(partial(steps.tables, steps.table_global), SEM=sem, SCOPE=scope)
-    return Method(name, "lesson", prepare)
+    return Method(name, "lesson", launching(steps.tables, steps.table_global, SEM=sem, SCOPE=scope))
 
 
 @halving("heads")
 def position_table(heads: int, side: int) -> Case:
-    def in_shared(*inputs: Any, config: Mapping[str, int] | None = None) -> Call:
-        return partial(steps.tables, steps.table_shared, *inputs, **(config or {}))
-
-    def tuned(*inputs: Any, config: Mapping[str, int] | None = None) -> Call:
-        return _cuda_table(heads, side, inputs[-1], config or {"num_warps": 4})
-
+    tuned = launching(_cuda_table, num_warps=4)
     methods = [
         _in_global("global, default", "acq_rel"),
         _in_global("global, relaxed", "relaxed"),
-        Method("shared bins", "lesson", in_shared),
-        Method("CUDA", "peer", partial(_cuda_table, config={"num_warps": 32}), package=CUPY),
+        Method("shared bins", "lesson", launching(steps.tables, steps.table_shared)),
+        Method("CUDA", "peer", launching(_cuda_table, num_warps=32), package=CUPY),
         Method("CUDA, fewer threads", "peer", tuned, [{"num_warps": w} for w in (2, 8, 16)], CUPY),
     ]
     return _table_case(f"table{side}", heads, side, "", methods)
@@ -163,23 +148,18 @@ def _with_index(prepare: Callable[..., Call]) -> Callable[..., Call]:
     return prepared
 
 
-def _cuda_diagonals(grad: Tensor) -> Call:
-    kernel, blocks = _cuda("diagonal_sums"), 4 * processors(grad.device)
+def _cuda_diagonals(grad: Tensor) -> Tensor:
     batch, side, _ = grad.shape
-
-    def call() -> Tensor:
-        out = grad.new_zeros(2 * side - 1)
-        kernel(blocks, 512, out.nbytes, out, grad, batch, side)
-        return out
-
-    return call
+    out, blocks = grad.new_zeros(2 * side - 1), 4 * processors(grad.device)
+    _cuda("diagonal_sums")(blocks, 512, out.nbytes, out, grad, batch, side)
+    return out
 
 
 @halving("batch")
 def diagonals(name: str, batch: int, side: int, target: float | None = None) -> Case:
     def step(label: str, kernel: Any) -> Method:
         tile = {"BLOCK_M": min(side, 8), "BLOCK_N": min(side, 256)}
-        return Method(label, "lesson", calling(partial(steps.diagonals, kernel), **tile))
+        return Method(label, "lesson", launching(steps.diagonals, kernel, **tile))
 
     sweep = [{"BLOCK_M": m, "BLOCK_N": n} for m in (1, 8, 32) for n in (32, 64, 128)]
     exactly = calling(labkit.diagonal_sums, deterministic=True)
@@ -198,7 +178,7 @@ def diagonals(name: str, batch: int, side: int, target: float | None = None) -> 
             Method("index_add_", "peer", _with_index(calling(_sum_and_add))),
             Method("torch.bincount", "peer", _with_index(calling(_sum_and_count))),
             Method("torch.compile", "peer", _with_index(compiled(_sum_and_add))),
-            Method("CUDA", "peer", _cuda_diagonals, package=CUPY),
+            Method("CUDA", "peer", calling(_cuda_diagonals), package=CUPY),
         ],
         tolerance=1e-4,
         target=target,

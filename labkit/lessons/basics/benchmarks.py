@@ -1,20 +1,13 @@
 """The opening chapter's benchmark cases: one small kernel, at two sizes and on several clocks."""
 
-from collections.abc import Mapping
-from functools import partial
-
 import torch
 
-from labkit.bench.cases import Call, Case, Clock, Method, halving
-from labkit.bench.suites.methods import calling
+from labkit.bench.cases import Case, Clock, Method, halving
+from labkit.bench.suites.methods import calling, launching
 from labkit.lessons.basics.steps import add_relu
 
 CHAPTER = "basics"
 FUSED = "one Triton kernel"
-
-
-def _fused(x: torch.Tensor, y: torch.Tensor, config: Mapping[str, int] | None = None) -> Call:
-    return partial(add_relu, x, y, **(config or {}))
 
 
 def _eager(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -32,7 +25,7 @@ def _case(name: str, n: int, clock: Clock, remark: str = "") -> Case:
         inputs=lambda device: tuple(torch.randn(2, n, device=device)),
         expected=_eager,
         methods=[
-            Method(FUSED, "lesson", _fused, sweep if clock == "device" else ()),
+            Method(FUSED, "lesson", launching(add_relu), sweep if clock == "device" else ()),
             Method("PyTorch, two kernels", "peer", calling(_eager)),
         ],
         clock=clock,

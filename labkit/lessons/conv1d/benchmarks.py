@@ -9,7 +9,7 @@ import torch
 import labkit
 from labkit.bench.cases import Call, Case, Method, halving
 from labkit.bench.suites.conv1d import dropin_cases, model_cases, peers
-from labkit.bench.suites.methods import backward, calling, compiled
+from labkit.bench.suites.methods import backward, calling, compiled, launching
 from labkit.lessons.conv1d import steps
 
 CHAPTER = "conv1d"
@@ -17,11 +17,7 @@ CHAPTER = "conv1d"
 
 def _step(name: str, kernel: Any, *sweep: Mapping[str, int]) -> Method:
     """A kernel from the chapter. The first of `sweep` is its default."""
-
-    def prepare(x: torch.Tensor, w: torch.Tensor, config: Mapping[str, int] = sweep[0]) -> Call:
-        return partial(steps.run, kernel, x, w, **config)
-
-    return Method(name, "lesson", prepare, sweep)
+    return Method(name, "lesson", launching(steps.run, kernel, **sweep[0]), sweep)
 
 
 def _banded_matmul(x: torch.Tensor, w: torch.Tensor) -> Call:

@@ -8,7 +8,7 @@ import torch
 
 import labkit
 from labkit.bench.cases import Call, Case, Method, halving
-from labkit.bench.suites.methods import calling, compiled
+from labkit.bench.suites.methods import calling, compiled, launching
 from labkit.lessons.tiles import native, steps
 
 CHAPTER = "tiles"
@@ -21,19 +21,19 @@ def _into_zeros(prepare: Callable[..., Call]) -> Callable[..., Call]:
     return lambda src, **config: prepare(torch.zeros_like(src), src, **config)
 
 
-def _both_ways(kernel: Any, prepare: Callable[..., Call]) -> list[Method]:
+def _both_ways(kernel: Any, method: Callable[[Any], Callable[..., Call]]) -> list[Method]:
     """One kernel on labkit's block pointers, and on Triton's own."""
 
     def theirs(*inputs: Tensor) -> Call:
         if not native.AVAILABLE:
             raise ImportError("this Triton has no block pointers")
-        return prepare(native.native(kernel), *inputs)
+        return method(native.native(kernel))(*inputs)
 
-    return [Method(OURS, "lesson", partial(prepare, kernel)), Method(THEIRS, "peer", theirs)]
+    return [Method(OURS, "lesson", method(kernel)), Method(THEIRS, "peer", theirs)]
 
 
-def _copying(**config: int) -> Callable[..., Call]:
-    return lambda kernel, src: partial(steps.run, kernel, torch.zeros_like(src), src, **config)
+def _copying(**config: int) -> Callable[[Any], Callable[..., Call]]:
+    return lambda kernel: _into_zeros(launching(steps.run, kernel, **config))
 
 
 def _matrix_case(
@@ -63,9 +63,9 @@ def one_program(side: int) -> Case:
     whole = _copying(BLOCK_M=side, BLOCK_N=side)
     tiled = _copying(BLOCK_M=1024 // side, BLOCK_N=side)
     methods = [
-        Method("block of pointers", "lesson", partial(whole, steps.block_of_pointers)),
+        Method("block of pointers", "lesson", whole(steps.block_of_pointers)),
         *_both_ways(steps.block_pointer, whole),
-        Method("grid of tiles", "lesson", partial(tiled, steps.grid_of_tiles)),
+        Method("grid of tiles", "lesson", tiled(steps.grid_of_tiles)),
     ]
     title, shape = "copy {}, per call in a CUDA graph", (side, side)
     return _matrix_case(
@@ -126,10 +126,6 @@ def library_copy(side: int) -> Case:
 @halving("side")
 def library_matmul(side: int) -> Case:
     config = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
-
-    def prepare(kernel: Any, a: Tensor, b: Tensor) -> Call:
-        return partial(steps.matmul, kernel, a, b, **config)
-
     return Case(
         CHAPTER,
         "library-matmul",
@@ -137,7 +133,7 @@ def library_matmul(side: int) -> Case:
         bytes=3 * 2 * side * side,
         inputs=lambda device: tuple(torch.randn(2, side, side, dtype=torch.half, device=device)),
         expected=lambda a, b: (a.double() @ b.double()).half(),
-        methods=_both_ways(steps.matmul_kernel, prepare),
+        methods=_both_ways(steps.matmul_kernel, partial(launching, steps.matmul, **config)),
         tolerance=2**-9,
     )
 
