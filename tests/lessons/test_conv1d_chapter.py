@@ -268,7 +268,7 @@ def ring_conv1d(
 
 
 def ring_launcher(x, w):
-    return steps.run(steps.halo_ring, x, w, **steps.RING_BLOCKS)
+    return steps.run(ring_conv1d, x, w, **steps.RING_BLOCKS)
 
 
 @pytest.mark.sweep

@@ -52,7 +52,7 @@ def backward_kernel(
     turned, sums = parts.backwards(taps), ll.ring_zeros(K + 1, RUNS * BLOCK_N, ACC)
 
     for block in range(share, blocks, shares):
-        run = block if RUNS == 1 else block.to(runs.dtype) * RUNS + lane // BLOCK_N
+        run = block if RUNS == 1 else tl.cast(block, runs.dtype) * RUNS + lane // BLOCK_N
         live = inside & (run < runs)
         sequence, first, length, start = parts.locate_block(blocks_ptr, run, T, run_t)
         readable = tl.minimum(length - start, run_t + K - 1).to(tl.int32)
