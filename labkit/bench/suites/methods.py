@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch._functorch import config as functorch_config
 
-from labkit.bench.cases import Call
+from labkit.bench.cases import Call, Result
 
 CUPY = f"cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x"  # it has a package per CUDA
 
 
-def calling(function: Callable[..., torch.Tensor], **fixed: Any) -> Callable[..., Call]:
+def calling(function: Callable[..., Result], **fixed: Any) -> Callable[..., Call]:
     """A method that needs no set-up."""
     return lambda *inputs, **config: partial(function, *inputs, **fixed, **config)
 
