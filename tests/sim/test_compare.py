@@ -121,6 +121,71 @@ def test_with_no_diagnosis_it_makes_no_guess():
     assert "How:" not in report and "likeliest" not in report and "that it needs" in report
 
 
+@triton.jit
+def by_strides(x, out, N, x_row, x_column, out_row, out_column):
+    row, c = tl.program_id(0), tl.arange(0, 8)
+    v = tl.load(x + row * x_row + c * x_column, mask=c < N)
+    tl.store(out + row * out_row + c * out_column, v, mask=c < N)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("shape", [(5, 7), (4, 4)])
+def test_ignoring_the_results_strides_is_blamed_on_the_store(shape, dtype):
+    def launch(x):
+        out = torch.empty_like(x)
+        by_strides[(len(x),)](x, out, x.shape[1], *x.stride(), x.shape[1], 1)
+        return out
+
+    x = torch.arange(shape[0] * shape[1], dtype=dtype).view(shape).T
+    result = labkit.compare(launch, torch.clone, x)
+    assert "tl.store" in result.suspects[0].text and "in place of" not in repr(result), result
+    assert f"as if result were contiguous, but its strides are {x.stride()}" in repr(result)
+
+
+def test_ignoring_the_inputs_strides_is_still_blamed_on_the_load():
+    def launch(x):
+        by_strides[(4,)](x, out := torch.empty_like(x), 4, 4, 1, *out.stride())
+        return out
+
+    result = labkit.compare(launch, torch.clone, torch.randn(4, 4).T)
+    assert "tl.load" in result.suspects[0].text and "stored as if" not in repr(result), result
+
+
+@triton.jit
+def summed(x, out, STEP: tl.constexpr):
+    i = tl.program_id(0) * STEP + tl.arange(0, 4)
+    tl.device_print("i", i)
+    v = tl.load(x + i)
+    tl.atomic_add(out, tl.sum(v))
+
+
+def test_a_kernel_prints_once_and_a_sum_is_explained_beyond_its_first_program(capsys):
+    def launch(x):
+        summed[(2,)](x, out := x.new_zeros(()), 2)
+        return out
+
+    result = labkit.compare(launch, torch.sum, torch.arange(8.0))
+    assert repr(result).startswith("✗ result is wrong.\n")
+    assert "x[0:4] is 0, 1, 2, 3" in result.explain() and "x[2:6] is 2, 3, 4, 5" in result.explain()
+    assert capsys.readouterr().out.count("[2 3 4 5]") == 1
+
+
+@triton.jit
+def grows_its_sum(x, out):
+    v, top = tl.load(x + tl.arange(0, 2)), float("-inf")
+    total = 0.0 * tl.exp(tl.max(v) - top) + tl.sum(tl.exp(v - tl.max(v)))
+    tl.store(out, tl.max(v) + tl.log(total))
+
+
+def test_a_nan_is_blamed_on_the_line_that_makes_it_and_not_on_a_load():
+    def launch(x):
+        grows_its_sum[(1,)](x, out := x.new_empty(()))
+        return out
+
+    result = labkit.compare(launch, lambda x: x.logsumexp(0), torch.tensor([-3.0, 7.0]))
+    assert "total =" in result.suspects[0].text and "more than once" not in repr(result), result
+
+
 def test_each_autotune_configuration_is_compared():
     tuned = triton.autotune([triton.Config({"B": b}) for b in (16, 32)], key=[])(elementwise)
 

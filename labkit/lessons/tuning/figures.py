@@ -39,7 +39,7 @@ def tunings(
     sheet = Sheet(title + ", ".join(map(str, counts)), height + 1.0, [note])
     axes = sheet.panel(1.7, 0.05, WIDTH - 1.9, height)
     tunes = np.array([*origins.values()]) == np.arange(len(shapes))
-    takes = [[f"as {shapes[origin][0]:,}" for origin in calls] for calls in origins.values()]
+    takes = [[f"as\n{shapes[origin][0]:,}" for origin in calls] for calls in origins.values()]
     draw_cells(axes, np.where(tunes, _TUNING, _REAL), np.where(tunes, "tunes", takes), gap=5)
     axes.set(xlabel="rows of x, call by call", ylabel="key")
     axes.set_xticks(range(len(shapes)), [f"{rows:,}" for rows, _ in shapes])

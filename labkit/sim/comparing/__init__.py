@@ -130,10 +130,25 @@ class Comparison:
             return []
         (ours, theirs), wrong = self._pairs[self.name], np.argwhere(self.wrong)
         others = (tuple(wrong[int(share * (len(wrong) - 1))].tolist()) for share in (0.55, 1))
-        return [
+        found = [
             evidence.gather(self._second_run, ours, self._reference, theirs, index, self.wrong)
             for index in dict.fromkeys([self.index, *others])
         ]
+        if fault := self._ignored_strides(self.name):
+            return [evidence.Evidence(each.outcome, each.index, each.flow, fault) for each in found]
+        return found
+
+    def _ignored_strides(self, name: str) -> evidence.Fault | None:
+        actual, expected = self._values(name)
+        with unseen():
+            if not patterns.is_stored_as_contiguous(actual, expected, self._writers):
+                return None
+        return evidence.Fault(
+            "misplaced",
+            f"The right values are stored as if {name} were contiguous, but its strides are "
+            f"{actual.stride()}. Store by those, or make it with torch.empty(shape): "
+            "torch.empty_like copies its input's strides.",
+        )
 
     @cached_property
     def suspects(self) -> list[Site]:
@@ -184,18 +199,21 @@ class Comparison:
         if self.index is None:
             return "\n\n".join([f"✗ {self._mismatch}", *notes])
         lines = [*self._summary(self.name, self.index), self.diagnosis()]
-        return "\n\n".join(["\n".join([*lines, "explain() shows each line's values."]), *notes])
+        lines.append("labkit.compare(...).explain() shows each line's values.")
+        return "\n\n".join(["\n".join(lines), *notes])
 
     def _summary(self, name: str, index: Index) -> list[str]:
         count, size = int(self.wrong.sum()), self.wrong.size
-        lines = [f"✗ {name} is wrong in {count:,} of {size:,} elements ({count / size:.0%})."]
+        share = f" in {count:,} of {size:,} elements ({count / size:.0%})" if size > 1 else ""
+        lines = [f"✗ {name} is wrong{share}."]
         if others := [each for each in self._all_wrong if each != name]:
             lines[0] += f" Also wrong: {', '.join(others)}."
         if right := [each for each in self._pairs if each not in self._all_wrong]:
             lines[0] += f" Right: {', '.join(right)}."
         if self.wrong_configurations:
             lines.append(f"Only with the configuration {'; or '.join(self.wrong_configurations)}.")
-        lines.append(f"Where: {patterns.where(name, self.wrong, self._writers)}.")
+        if size > 1:
+            lines.append(f"Where: {patterns.where(name, self.wrong, self._writers)}.")
         if self._relation:
             lines.append(f"How: {self._relation.text}.")
         with unseen():

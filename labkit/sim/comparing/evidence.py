@@ -39,17 +39,17 @@ class Evidence:
     outcome: Outcome
     index: Index
     flow: Flow  # of the element, or of the nearest that is written to one that is not
-    unwritten: Fault | None = None  # of the element, or of one in a tensor on the way to it
+    stored: Fault | None = None  # in storing the element, or one in a tensor on the way to it
     faults: dict[str, Fault] = field(default_factory=dict)  # by input
     sound: list[str] = field(default_factory=list)  # the inputs that are read as they should be
     leaks: list[Node] = field(default_factory=list)  # the loads whose `other` counts in the element
 
     @property
     def names_a_fault(self) -> bool:
-        return bool(self.unwritten or self.faults or self.leaks)
+        return bool(self.stored or self.faults or self.leaks)
 
     def lines(self) -> list[str]:
-        found = [fault.text for fault in (*self.faults.values(), self.unwritten) if fault]
+        found = [fault.text for fault in (*self.faults.values(), self.stored) if fault]
         for site in dict.fromkeys(node.site for node in self.leaks):
             found.append(f"Masked lanes of the load at {site.name} count in it, with their other=.")
         if self.sound:
@@ -67,7 +67,7 @@ def gather(
         flow = Flow(trace.launches, trace.operations, tensor, index)
     evidence, needed = Evidence(outcome, index, flow), needs.of(reference, their_key, index)
     with unseen():
-        _weigh(evidence, needed)
+        _weigh(evidence, needed, bool(tensor[index].isfinite()))
         if any(fault.symptom == "unread" for fault in evidence.faults.values()):
             for blank, used in flow.blanks:  # such as partial sums that kept their zeros
                 writers = writers_of(blank, trace)
@@ -79,7 +79,7 @@ def gather(
     return evidence
 
 
-def _weigh(evidence: Evidence, needed: dict[str, needs.Need]) -> None:
+def _weigh(evidence: Evidence, needed: dict[str, needs.Need], is_finite: bool) -> None:
     flow, inputs = evidence.flow, evidence.outcome.inputs
     loads = [a for run in flow.runs for n in run.tape if n.op == "load" for a in n.accesses]
     signals = {name: flow.signal_of(inputs[name]) for name in needed}
@@ -88,7 +88,7 @@ def _weigh(evidence: Evidence, needed: dict[str, needs.Need]) -> None:
     faults = {}
     for name, need in needed.items():
         at = addresses_of(inputs[name])
-        if fault := _fault(name, need, signals[name], floor, flow, at, loads):
+        if fault := _fault(name, need, signals[name], floor, flow, at, loads, is_finite):
             faults[name] = fault
         elif flow.is_complete and (need.elements & (signals[name][SEEN] > 0)).any():
             evidence.sound.append(name)
@@ -106,7 +106,9 @@ def _fault(
     flow: Flow,
     addresses: Ints,
     loads: list[Access],
+    is_finite: bool,
 ) -> Fault | None:
+    """The weights of an element that is not finite mean nothing, and so are not compared."""
     ours, theirs, seen = np.nan_to_num(signal[WEIGHT], nan=np.inf), need.weights, signal[SEEN] > 0
     needed = need.elements if theirs is None else abs(theirs) > floor
     missing = needed & ~seen & flow.is_complete
@@ -114,7 +116,7 @@ def _fault(
     surplus = seen & missing.any() if theirs is None else (abs(ours) > 10 * floor) & flow.is_exact
     ratios, both = np.ones(needed.shape), needed & seen
     surplus = surplus & ~need.elements & (not (need.is_partial and both.any()))
-    if theirs is not None and flow.is_exact and flow.is_complete:
+    if theirs is not None and flow.is_exact and flow.is_complete and is_finite:
         ratios = np.where(both, ours / np.where(needed, theirs, 1), 1)
     twice = both & _are_multiples(ratios, both)
     counted = f"It counts {region(name, twice)} more than once." if twice.any() else ""

@@ -96,7 +96,7 @@ def relation(actual: Tensor, expected: Tensor, wrong: Mask, writers: Writers) ->
         return Relation("unwritten", f"{share} never written")
     if actual.is_complex():
         return None
-    noise = 1e-4 if actual.element_size() > 2 else 2e-2
+    noise = _noise(actual)
     ours, theirs = (each.detach().double().numpy() for each in (actual, expected))
     got, wanted = ours[wrong], theirs[wrong]
     if not np.isfinite(got).any():
@@ -124,6 +124,24 @@ def relation(actual: Tensor, expected: Tensor, wrong: Mask, writers: Writers) ->
         text = "a float64 run sides with the reference, by no more than rounding to 16 bits gives"
         return Relation("rounding", text) if got.size >= _FEWEST else None
     return None
+
+
+def is_stored_as_contiguous(actual: Tensor, expected: Tensor, writers: Writers) -> bool:
+    """Whether a result with other strides holds the right values in a contiguous one's order."""
+    room = actual.untyped_storage().nbytes() // actual.element_size() - actual.storage_offset()
+    if actual.is_contiguous() or room < actual.numel() or not writers.launch:
+        return False
+    # In a square, a load that ignores its own strides leaves the same values.
+    stores = (each for each in writers.launch.accesses if each.kind != "load")
+    is_square = len(set(actual.shape)) < actual.ndim
+    if is_square and not any(each.width in np.diff(each.addresses[:2]) for each in stores):
+        return False
+    flat, wanted = actual.as_strided([actual.numel()], [1]), expected.flatten().to(actual.dtype)
+    return flat.allclose(wanted, _noise(actual), _noise(actual) * wanted.abs().max().item() / 10)
+
+
+def _noise(tensor: Tensor) -> float:
+    return 1e-4 if tensor.element_size() > 2 else 2e-2
 
 
 def _moved(ours: Array, theirs: Array, wrong: Mask, margin: Array) -> str | None:

@@ -64,9 +64,9 @@ def rank(found: list[Evidence], findings: list[Finding], relation: Relation | No
 
 def _fits(evidence: Evidence, runs: list[ProgramRun]) -> dict[Site, float]:
     """How well a fault on each line would explain the evidence."""
-    if evidence.unwritten:
+    if evidence.stored:
         last = [run for run in runs if run.launch is runs[-1].launch]
-        return _fit(last, _accesses(last, "store"), evidence.unwritten)
+        return _fit(last, _accesses(last, "store"), evidence.stored)
     fits = _by_inputs(evidence, runs) if evidence.faults else {}
     selects = [node for run in runs for node in run.signals if node.op == "select"]
     for load in evidence.leaks:  # its `other` is wrong, or a later `tl.where` lets it through

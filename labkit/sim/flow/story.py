@@ -12,7 +12,7 @@ from labkit.sim.memory import region
 from labkit.sim.placement import lanes_of
 from labkit.sim.source import Site
 
-_SHOWN = 3  # values of one line
+_SHOWN = 4  # values of one line
 
 
 class Story(str):
@@ -29,10 +29,14 @@ def tell(flow: Flow, heading: str) -> Story:
         if isinstance(first, KeptOperation):
             parts.append(f"PyTorch's {first.name}, {first.site.name}\n  {first.site.text}")
             continue
-        who = first.launch.name_programs([first.program])
-        if others:
-            who += f" (one of {len(others) + 1} that have a part in it)"
-        parts.append("\n".join([f"{first.launch.name}, {who}", *_lines(first)]))
+        # The lowest program often starts at 0 whatever its index is multiplied by.
+        runs = [run for run in (first, *others) if isinstance(run, ProgramRun)]
+        runs.sort(key=lambda run: run.program)
+        for run in runs[:1] + runs[1:][-1:]:
+            who = run.launch.name_programs([run.program])
+            if others:
+                who += f" (one of {len(runs)} that have a part in it)"
+            parts.append("\n".join([f"{run.launch.name}, {who}", *_lines(run)]))
     if not flow.steps:
         parts.append("No launch that can be followed wrote it.")
     if not flow.is_complete:
