@@ -156,6 +156,7 @@ def answers(box, move):
         f"([box, before]) => ({shown})(box) != before && !box.innerText.includes('Working')",
         arg=[handle, before],
     )
+    expect(box.locator(".labkit-explorer > :nth-child(3)")).to_have_css("opacity", "1")
 
 
 def expect_stills(page, count):
@@ -251,6 +252,27 @@ def test_every_control_in_both_themes_and_a_restart(browser, server, tmp_path):
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(expect_stills(page, len(EXPLORERS)).last).to_contain_text("Measured here")
+    close(page)
+
+
+def test_a_control_that_python_has_not_yet_heard_of_shows_that_it_is_working(browser, server):
+    sources = [EXPLORERS[1], "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, Path(server["root_dir"], "busy.ipynb"))
+    page = open_page(browser, server, "busy.ipynb")
+    command(page, "notebook:run-cell-and-select-next")
+    box = page.locator(".labkit-explorer")
+    picture, go = box.locator("> :last-child"), Path(server["root_dir"], "go")
+    expect(picture).to_have_css("opacity", "1")
+    for there, _ in [*moves(box)]:  # a slider, and a menu
+        go.unlink(missing_ok=True)
+        page.locator(".jp-Cell .jp-InputPrompt").nth(1).click()
+        page.evaluate("() => {jupyterapp.commands.execute('notebook:run-cell')}")
+        there()
+        expect(picture).to_have_css("opacity", "0.4")
+        go.touch()
+        expect(picture).to_have_css("opacity", "1")
     close(page)
 
 

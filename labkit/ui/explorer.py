@@ -1,7 +1,8 @@
 """A picture that redraws when its controls move."""
 
 import html
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +32,6 @@ _BAR_STYLE = """<style>
     linear-gradient(135deg, currentColor 50%, transparent 50%);
   background-size: 5px 5px; background-position: right 11px center, right 6px center
 }
-.labkit-stale {opacity: 0.4; transition: opacity 0.1s 0.3s}
 </style>"""
 
 
@@ -52,6 +52,26 @@ def as_text(text: str, error: bool = False, small: bool = False) -> str:
 def small_print(text: str, bold: bool = False) -> str:
     style = f"font-size: 12px; line-height: 1.4; font-weight: {'bold' if bold else 'normal'}"
     return f'<div style="{style}">{_escaped(text)}</div>'
+
+
+def _until_drawn(name: str, controls: Iterable[widgets.Widget]) -> str:
+    """CSS that marks an explorer as working while any control differs from what is drawn.
+
+    The page must notice that by itself, since Python hears of a move only after the cell or the
+    estimate that is under way.
+    """
+    moved = ", ".join(
+        f".labkit-bar > :nth-child({place}) :is(option:checked:not(:nth-child({each.index + 1})), "
+        f'.noUi-handle:not(.noUi-active, [aria-valuenow="{each.index}.0"]))'
+        for place, each in enumerate(controls, 1)
+        if getattr(each, "index", None) is not None
+    )
+    behind = f".{name}:has({moved})"
+    return (
+        f"<style>{behind} > :nth-child(n + 3) {{opacity: 0.4; transition: opacity 0.1s 0.3s}} "
+        f'{behind} .labkit-status > div:empty::after {{content: "Working…"; font-style: italic}}'
+        "</style>"
+    )
 
 
 def _captioned(picture: Picture) -> str:
@@ -97,13 +117,16 @@ class Explorer(Live):
         self._draw = draw
         self.picture = draw(**self._values())
         self._image = widgets.HTML(_captioned(self.picture))
-        self._status = widgets.HTML(layout={"min_height": "18px"})
+        self._status = widgets.HTML(layout={"min_height": "18px"}).add_class("labkit-status")
+        self._name, self._style = f"labkit-{uuid.uuid4().hex}", widgets.HTML()
+        self._style.layout.display = "none"
+        self._mark_as_drawn()
         self._held = False
         for control in controls.values():
             control.observe(lambda _: self.redraw(), "value")
-        bar = row(*controls.values(), widgets.HTML(_BAR_STYLE, layout={"display": "none"}))
+        bar = row(*controls.values(), self._style)
         self.widget = column(bar.add_class("labkit-bar"), *self._under_the_controls())
-        self.widget.add_class("labkit-explorer")
+        self.widget.add_class("labkit-explorer").add_class(self._name)
 
     def _under_the_controls(self) -> Sequence[widgets.Widget]:
         return self._status, self._image
@@ -121,7 +144,11 @@ class Explorer(Live):
         finally:
             self._image.layout.display = "none" if self.error else None
             self._status.value = as_text(self.error or "", error=True)
+            self._mark_as_drawn()
             self._update_stills()
+
+    def _mark_as_drawn(self) -> None:
+        self._style.value = _BAR_STYLE + _until_drawn(self._name, self.controls.values())
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}

@@ -125,8 +125,8 @@ class KernelExplorer(Explorer):
         self._left = widgets.VBox([self._curve, self._limits, self._changed, self._counts])
         self._right = widgets.VBox([self._error, self._image, self._caption, self._remarks])
         self._left.layout.flex, self._right.layout.flex = _LEFT, _RIGHT
-        self._body = row(self._left, self._right).add_class("labkit-body")
-        return row(*self._timing.times.buttons, self._status, self._pending), self._body
+        body = row(self._left, self._right).add_class("labkit-body")
+        return row(*self._timing.times.buttons, self._status, self._pending), body
 
     @property
     def time(self) -> Record | None:
@@ -151,7 +151,6 @@ class KernelExplorer(Explorer):
         if self._held:
             return
         self._status.value = f"<i>{WORKING}</i>"
-        self._body.add_class("labkit-stale")
         if self._definitions.have_changed():
             self._definitions, self._compared = Definitions(*self._sweep.functions), []
             self._views.cache_clear()
@@ -204,8 +203,8 @@ class KernelExplorer(Explorer):
             earlier = [(each.setting, each.options) for each in self._compared]
             self._timing.ask((view.setting, view.options), earlier, self._axis, self._ranks)
             self._status.value = ""
-            self._body.remove_class("labkit-stale")
             self._refresh()
+            self._mark_as_drawn()
 
     @property
     def _ranks(self) -> bool:
@@ -220,7 +219,7 @@ class KernelExplorer(Explorer):
             view, timing = self._view, self._timing
             timing.times.show_progress()
             left = len({str(job) for job in timing.estimator.waiting})
-            pending = f"{counted(left, 'setting')} to estimate. The controls answer between them."
+            pending = f"{counted(left, 'setting')} still to estimate."
             self._pending.value = small_print(pending) if left else ""
             if self._definitions.have_changed():
                 self._status.value = f"<b>{_REDEFINED}</b>"
@@ -245,10 +244,17 @@ class KernelExplorer(Explorer):
         before, after = self._compared
         assert before.profile and after.profile
         old, new = before.labels, after.labels
-        moved = [f"{name} {old[name]} → {new[name]}" for name in new if old[name] != new[name]]
-        lines = [*reason.count_changes(before.profile, after.profile)] or ["the same counts"]
-        if (was := self._known(before).estimate) and (now := self._known(after).estimate):
-            lines[:0] = reason.estimate_changes(was, now)
+        moved = [
+            f"{self.controls[name].description} {old[name]} → {new[name]}"
+            for name in new
+            if old[name] != new[name]
+        ]
+        lines = [*reason.count_changes(before.profile, after.profile)] or ["the same traffic"]
+        was, now = self._known(before), self._known(after)
+        if was.estimate and now.estimate:
+            lines[:0] = reason.estimate_changes(was.estimate, now.estimate)
+        if was.measured_us and now.measured_us and was.record is not now.record:
+            lines.insert(0, reason.measured_change(was.measured_us, now.measured_us))
         return "\n- ".join([f"With {', '.join(moved)}:", *lines])
 
     def still(self) -> tuple[str, Picture | None]:

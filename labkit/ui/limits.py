@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from textwrap import shorten
 from typing import Any
 
 from matplotlib.lines import Line2D
@@ -39,9 +40,10 @@ def explanation(estimate: Estimate | LaunchEstimate) -> tuple[str, str]:
     """The cause of the binding limit, with its source line if it has one, and the usual cure."""
     assert estimate.limited_by
     cause = estimate.causes[estimate.limited_by]
-    return cause.text + (
-        f" See {cause.site.function}, {cause.site.name}." if cause.site else ""
-    ), cause.cure
+    if not (site := cause.site):
+        return cause.text, cause.cure
+    text = shorten(site.text, 60, placeholder=" …")
+    return f"{cause.text} See {site.function}, line {site.line}: {text}", cause.cure
 
 
 def _shown(estimate: Estimate | LaunchEstimate) -> tuple[tuple[str, float], ...]:

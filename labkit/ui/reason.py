@@ -57,7 +57,7 @@ def summary(profile: Profile) -> str:
     limit = "" if fit.limited_by == "programs" else f", limited by {fit.limited_by}"
     text.append(
         f"{fit.registers} registers a thread, {fit.spills:,} bytes spilled, {fit.shared:,} bytes "
-        f"shared. {counted(fit.programs_per_sm, 'program')} per SM{limit}."
+        f"shared. Room for {counted(fit.programs_per_sm, 'program')} per SM{limit}."
     )
     return "\n".join(text)
 
@@ -125,6 +125,10 @@ def estimate_changes(before: sim.Estimate, after: sim.Estimate) -> Iterator[str]
     moves = {name: _moved(before.limits.get(name, 0), after.limits.get(name, 0)) for name in names}
     if text := ", ".join(f"{name} {move}" for name, move in moves.items() if move):
         yield text
+
+
+def measured_change(before: float, after: float) -> str:
+    return f"measured {_moved(before, after) or 'much the same'}"
 
 
 def _moved(old: float, new: float) -> str:

@@ -117,7 +117,7 @@ class Timing:
         estimate = mine.estimate or next((k.estimate for k in every if k.estimate), None)
         parts = [small_print(self._verdict(setting, mine, options["arch"]), bold=True)]
         if record:
-            others = "" if mine.record else "The other points: "
+            others = "" if mine.record else "Another point: "
             parts.append(small_print(others + self.times.origin(record)))
         elif estimate:
             size = f"Not measured; for {mine.title}. " if mine.estimate else ""

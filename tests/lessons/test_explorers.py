@@ -115,7 +115,7 @@ def test_a_recorded_time_has_its_card_and_size_and_one_that_is_missing_says_so(m
     assert f"Recorded on {record.card}" in page and "16,778,216 float32" in page
     assert "a smaller input than was timed: 1,000 float32" in page
     move(explorer, BLOCK=256)
-    assert explorer.time is None and "The other points: Recorded on" in explorer.still()[0]
+    assert explorer.time is None and "Another point: Recorded on" in explorer.still()[0]
 
 
 def test_the_distinct_sectors_explain_the_times_of_the_strides():
@@ -240,7 +240,9 @@ def test_who_deadlocks_and_who_races_is_as_the_chapter_says():
     assert re.search(r"over programs: [\d,]+ µs at 2, [\d,]+ µs at 4\.", explorer.still()[0])
     move(explorer, wait="the neighbours")
     assert explorer.picture.title == "All 1,024 cells are right, and there is no race"
-    move(explorer, resident=2)
+    move(explorer, seed=1)
+    assert "With schedule 0 → 1:" in explorer.reason
+    move(explorer, seed=0, resident=2)
     assert explorer.picture.title.startswith("Deadlock: 2 waiting")
     move(explorer, wait="nobody")
     assert explorer.picture.title.endswith("there is a race")

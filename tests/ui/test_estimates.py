@@ -88,6 +88,9 @@ def test_a_recording_leads_and_the_estimate_lies_beside_it(no_gpu):
     assert re.search("The time over num_warps: .* The estimate over num_warps", page(explorer))
     times = [row.measured for row in explorer.ranking if row.measured]
     assert len(explorer.ranking) == 24 and len(times) > 5 and times == sorted(times)
+    explorer.controls["BLOCK"].value = 512
+    before, after = microseconds(measured), microseconds(explorer.time.median_us)
+    assert f"BLOCK 128 → 512:\n- measured {before} → {after} µs" in explorer.reason
 
 
 def test_an_estimate_is_never_saved(fake, estimates, tmp_path):
@@ -170,7 +173,7 @@ def test_estimates_wait_for_an_idle_notebook_and_the_setting_on_show_comes_first
     explorer = ui.explore(launcher, vector, BLOCK=[32, 128], start={"BLOCK": 128})
     events.trigger("post_execute")
     assert not started.wait(0.3), "as between the cells of Run All"
-    assert "2 settings to estimate" in explorer._pending.value
+    assert "2 settings still to estimate" in explorer._pending.value
     monkeypatch.setattr(estimator, "_LONG_IDLE", 0.01)
     monkeypatch.setattr(estimator, "_IDLE", 0.01)
     assert started.wait(PATIENCE)

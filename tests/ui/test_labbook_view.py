@@ -184,9 +184,9 @@ def test_another_book_is_added_once_and_no_note_is_lost(path, tmp_path, capsys):
         ("", "type the name"),
         (tmp_path / "typo", "No such file"),
         (__file__, "not a lab book"),
-        (other, "1 new, and 1 added to"),
-        (other, "0 new, and 0 added to"),
-        (path, "0 new, and 0 added to"),
+        (other, "1 new, and 1 of yours with more notes"),
+        (other, "0 new, and 0 of yours with more notes"),
+        (path, "0 new, and 0 of yours with more notes"),
     ]:
         view._other.value = str(name)
         view._merge()

@@ -221,8 +221,8 @@ def merge(path: str | os.PathLike[str], other: str | os.PathLike[str]) -> str:
     _append(path, new)
     changed = {_key(record) for record in new}
     added = changed - {_key(record) for record in have}
-    summary = f"Entries from {other}: {len(added):,} new, and {len(changed - added):,} added to."
-    return "\n".join([summary, *problems])
+    counts = f"{len(added):,} new, and {len(changed - added):,} of yours with more notes or times"
+    return "\n".join([f"Entries from {other}: {counts}.", *problems])
 
 
 def watch(path: str | os.PathLike[str], method: Callable[[], None]) -> None:
