@@ -99,6 +99,18 @@ def test_constants_have_their_attributes_and_the_launch_its_warps():
     assert y.tolist() == [15, 64]
 
 
+def test_a_block_has_the_functions_of_tl_math_as_methods():
+    @triton.jit
+    def kernel(y_ptr):
+        y = tl.load(y_ptr + tl.arange(0, 2))
+        tl.store(y_ptr + tl.arange(0, 2), y.abs().sqrt().exp2().log2().exp().log() + y.floor())
+
+    y = torch.tensor([-4.0, 6.25])
+    with labkit.simulate():
+        kernel[(1,)](y)
+    assert y.tolist() == pytest.approx([-2, 8.5])
+
+
 def test_clamp_drops_nan_unless_asked_and_a_one_bit_sum_wraps():
     @triton.jit
     def kernel(y_ptr):

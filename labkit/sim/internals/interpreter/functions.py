@@ -68,12 +68,16 @@ class Source:
 _sources: dict[CodeType, Source] = {}
 
 
-def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]) -> Any:
-    """`function`, rewritten, with its globals as they are now, each passed through `adapt`."""
+def _source(function: Any) -> Source:
     source = _sources.get(function.fn.__code__)
     if source is None or source.raw_lines is not function.raw_src:
         source = _sources[function.fn.__code__] = Source(function)
-    scope = function.get_capture_scope()
+    return source
+
+
+def as_python(function: Any, syntax: dict[str, Any], adapt: Callable[[Any], Any]) -> Any:
+    """`function`, rewritten, with its globals as they are now, each passed through `adapt`."""
+    source, scope = _source(function), function.get_capture_scope()
     used = {name: adapt(scope[name]) for name in source.names if name in scope}
     python = FunctionType(source.code, {**syntax, **used, **_FOR_DEBUGGERS, _SOURCE: source})
     python.__defaults__ = function.fn.__defaults__
@@ -124,7 +128,7 @@ def way_to_memory() -> str:
 
 def first_line(function: Any, down: int = 0) -> Site:
     """A jitted function's `def`, or a line so far down from it."""
-    source = Source(function)
+    source = _source(function)
     return source.site(source.line_of_def + down)
 
 

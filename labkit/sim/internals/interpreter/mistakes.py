@@ -26,6 +26,9 @@ _CAUSES = {
         "sizes a block by a value that is known only at run time. Declare that argument as "
         "`name: tl.constexpr`."
     ),
+    (r"'NoneType'", r"\b(associative_scan|reduce)\("): (
+        "gets nothing back from its combining function. End that function with `return`."
+    ),
     (r"index out of range", r"\.shape\["): (
         "asks for an axis that a block does not have. A load through one pointer gives a scalar: "
         "add tl.arange(0, N) to the pointer for a block."
@@ -94,4 +97,13 @@ def _cause(frame: FrameType, line: str, error: Exception) -> str:
             )
         if isinstance(value, tl.tensor) and re.search("shape|rank|dimension", said):
             shapes[name] = f"{name} has shape {tuple(map(int, value.shape))}"
-    return f"fails with {said}" + (f". There, {', and '.join(shapes.values())}." if shapes else "")
+    if "16-byte aligned" in said:
+        return (
+            f"fails with {said}. A descriptor's address, and each of its strides but the last, "
+            "must be a multiple of 16 bytes. Pad the rows to that, or use pointers."
+        )
+    if shapes:
+        said += f". There, {', and '.join(shapes.values())}."
+    if "make_shape_compatible" in said:
+        said += " Shapes line up from the right, so a value for each row needs [:, None]."
+    return f"fails with {said}"

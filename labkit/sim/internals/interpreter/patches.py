@@ -34,6 +34,7 @@ from labkit.sim.internals.patching import Patch, Replacements, wrapped
 from labkit.sim.internals.tensors import tensor_behind
 
 _REFLECTED = "lshift", "rshift", "mod", "and", "or", "xor"  # as in `1 << CONSTANT`
+_MATH = [name for name, each in vars(tl.math).items() if tl.core.is_builtin(each)]
 # The attributes that Triton lacks, in some or all of its releases. Any other must be there.
 _ADDED = {"marks", "is_bits", "__get__", "__getattr__", "__setitem__", "__index__", "__bool__"}
 _ADDED |= {f"__r{name}__" for name in _REFLECTED}
@@ -169,6 +170,8 @@ def _replacements() -> Replacements:
     return {
         **{(owner, name): each for owner in (tl, tl.core) for name, each in language.items()},
         **{(tl.constexpr, f"__r{name}__"): syntax.reflected(name) for name in _REFLECTED},
+        # Triton's interpreter misses the methods that come from tl.math, such as `x.exp()`.
+        **{(tl.tensor, name): getattr(tl.math, name) for name in _MATH if hasattr(tl.tensor, name)},
         (tl.constexpr, "__getattr__"): syntax.of_dtype,
         (interpreter.TensorHandle, "marks"): None,
         (interpreter.TensorHandle, "is_bits"): False,  # if so, it may wrap and narrow
