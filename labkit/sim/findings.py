@@ -86,6 +86,7 @@ class Finding:
     skippable: bool = False  # whether Triton's autotuner would go on to its next configuration
     kernel: str | None = None
     configuration: str | None = None  # the autotune configuration that was running
+    cut_short: int = 0  # for a sample: how many of its `programs` did not run to their end
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:

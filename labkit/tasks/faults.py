@@ -1,6 +1,8 @@
 """Says what went wrong in an attempt, from its findings and its record alone."""
 
+import math
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -89,6 +91,27 @@ def in_sample(attempt: Attempt) -> Verdict | None:
     """An error in a run that was cut short. A loop that outlasted its small budget is none."""
     kinds = {each.kind for each in attempt.trace.all_findings if each.severity == "error"}
     return raised(attempt) if kinds - {"endless-loop"} else None
+
+
+def too_few_programs(attempt: Attempt) -> Verdict | None:
+    """A grid that could not write its result, even if all did as much as the sample's busiest."""
+    launches, result = attempt.trace.launches, attempt.trace.result
+    sample = next((each for each in attempt.trace.all_findings if each.kind == "sampled"), None)
+    if len(launches) != 1 or not torch.is_tensor(result) or not sample or sample.cut_short:
+        return None
+    stored: Counter[int] = Counter()
+    for access in attempt.writes:
+        if access.buffer.tensor.untyped_storage() is result.untyped_storage():
+            stored[access.program] += access.offsets.size
+    programs, counts = math.prod(launches[0].grid), [stored[each] for each in sample.programs]
+    if not min(counts, default=0) or programs * max(counts) >= result.numel():
+        return None
+    return Verdict(
+        "unwritten",
+        f"The grid {launches[0].grid} does not cover the result's {result.numel():,} elements, "
+        f"since a program writes {max(counts):,}. Let the grid grow with the input, or let each "
+        "program loop over its share.",
+    )
 
 
 def lucky(attempt: Attempt) -> Verdict | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
@@ -32,11 +33,13 @@ _SCHEDULES: tuple[dict[str, Any], ...] = (
     {"seed": 3, "resident": 2, "shuffle": True},
     {"seed": 4, "shuffle": True},
 )
+_NOT_TUNED = "\nThis task sets the launch, so only the kernel under @triton.jit was checked."
 _MAX_STEPS = 50_000  # every trial is small, so a kernel that needs more is stuck
 _LONG_RUN = 300  # accesses: a trial that takes more is run on one schedule only
 _FARTHEST = 2**16  # lanes: the longest that `Rng.long` makes an input
 # A long trial runs whole if it is within these limits, which take about half a second.
 _LONG_STEPS, _LONG_LANES = 1_500, 2**21
+_OUR_KERNELS = tuple(str(Path(__file__).parents[1] / folder) for folder in ("ops", "lessons"))
 # Memory that answers have used. One that keeps some between calls finds it on each new fake GPU.
 _used: WeakSet[torch.UntypedStorage] = WeakSet()
 
@@ -54,6 +57,7 @@ class CodeTask(Task):
     hints: Sequence[str]
     rules: Sequence[Rule] = ()
     helpers: Sequence[Any] = ()
+    lent: Sequence[Any] = ()  # the only ones of labkit's jitted functions that an answer may run
     schedules: int = 3
     waits: bool = False  # whether programs wait for each other
     real: Callable[[Rng], Trial] | None = None  # an input of a real size, for the scorecard
@@ -104,8 +108,9 @@ class CodeTask(Task):
             for attempt in self._attempts(answer, variants, winners):
                 if not firsts and self._does_nothing(attempt):
                     return Verdict("unsolved", f"Not solved yet: {self.IDLE}.")
-                whole = faults.raised, self._fault, faults.lucky
-                for find in (faults.in_sample,) if attempt.is_partial else whole:
+                partly = faults.in_sample, self._borrowed, faults.too_few_programs
+                whole = faults.raised, self._borrowed, self._fault, faults.lucky
+                for find in partly if attempt.is_partial else whole:
                     if (fault := find(attempt)) is not None:
                         fault = self.explain(attempt, fault) if self.explain else fault
                         return faults.in_full(fault, attempt)
@@ -116,6 +121,18 @@ class CodeTask(Task):
             for rng in rngs:
                 rng.reach = _reach(firsts[0])
         return self._score(answer, len(firsts)) if broken is None else broken
+
+    def _borrowed(self, attempt: Attempt) -> Verdict | None:
+        """labkit's own code may not do the work, whether it is launched or called in a kernel."""
+        lent = {sim.jit_function(function).__name__ for function in self.lent}
+        ran: dict[str, Sequence[Any]]
+        ran = {"kernels": attempt.accesses, "launchers": attempt.trace.launches}
+        for kind, events in ran.items() if attempt.answer is not self.answer else ():
+            for site in (event.site for event in events):
+                if site and site.file.startswith(_OUR_KERNELS) and site.function not in lent:
+                    problem = f"{site.function} is one of labkit's {kind}"
+                    return Verdict("rule", f"{problem}. This task asks for your own.")
+        return None
 
     def _attempts(
         self, answer: Any, variants: Sequence[Trial], winners: dict[str, None]
@@ -206,6 +223,8 @@ class CodeTask(Task):
             estimate = self._estimate(answer, trial)
         except Exception as error:  # a real size is one that the task allows
             return faults.on_input(Verdict("error", describe(error)), given)
+        if not estimate.launches:
+            return faults.on_input(Verdict("rule", "No kernel is launched."), given)
         if estimate.unknown:
             return Verdict("passed", f"{right}\n{estimate.unknown}")
         self._model = self._model or self._estimate(self.answer, trial)
@@ -224,6 +243,7 @@ class KernelTask(CodeTask):
 
     def judge(self, kernel: Any) -> Verdict:
         """Run `kernel` on awkward inputs under several schedules, and estimate its time."""
+        is_bare = isinstance(kernel, triton.JITFunction)
         try:
             kernel = sim.jit_function(kernel)
         except TypeError:
@@ -235,7 +255,7 @@ class KernelTask(CodeTask):
             return Verdict("signature", message)
         verdict = self._try_all(kernel)
         if verdict.passed:
-            return verdict
+            return verdict if is_bare else replace(verdict, message=verdict.message + _NOT_TUNED)
         if syntax.has_blanks(kernel):
             return Verdict("unsolved", "Not solved yet: put your code in place of each `...`.")
         if problem := syntax.missing_store(kernel, is_idle=verdict.cause == "unsolved"):

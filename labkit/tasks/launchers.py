@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from labkit.tasks.judging import CodeTask, parameters, quietly
 from labkit.tasks.task import Verdict
 from labkit.tasks.trials import Attempt, Trial
 
-_PACKAGE = Path(__file__).parents[1]
 _LARGEST_BLOCK = 2**15  # lanes
 _MOST_LAUNCHES = 100
 _ONLY_FILLING = "Your kernel must do the work, and PyTorch may only make and fill tensors."
@@ -56,22 +54,8 @@ class LauncherTask(CodeTask):
     def _fault(self, attempt: Attempt) -> Verdict | None:
         if (fault := _in_result(attempt)) is not None:
             return fault
-        problem = next(self._work_by_others(attempt), None)
+        problem = next(_work_by_others(attempt), None)
         return Verdict("rule", f"The values are right, but {problem}") if problem else None
-
-    def _work_by_others(self, attempt: Attempt) -> Iterator[str]:
-        given = {sim.jit_function(helper) for helper in self.helpers}
-        for launch in attempt.trace.launches:
-            is_ours = Path(launch.kernel.fn.__code__.co_filename).is_relative_to(_PACKAGE)
-            if is_ours and launch.kernel not in given:
-                yield f"{launch.name} is one of labkit's kernels. This task asks for your own."
-        if not (attempt.tunes or attempt.trial.is_vast):  # tuning copies tensors of its own accord
-            yield from _work_on_the_host(attempt)
-        read = {access.buffer.address for access in attempt.accesses if access.kind == "load"}
-        for position, tensor in attempt.trial.tensors.items():
-            if attempt.trace.result.numel() and tensor.numel() and tensor.data_ptr() not in read:
-                name = attempt.names[position]
-                yield f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
 
 
 class _Survey(sim.Session):
@@ -124,6 +108,16 @@ def _in_result(attempt: Attempt) -> Verdict | None:
             return Verdict("rule", f"{problem} Does the grid round up, with triton.cdiv?")
         return Verdict("rule", f"{problem} {_ONLY_FILLING}")
     return faults.in_values("result", result.detach(), expected, attempt, None, True)
+
+
+def _work_by_others(attempt: Attempt) -> Iterator[str]:
+    if not (attempt.tunes or attempt.trial.is_vast):  # tuning copies tensors of its own accord
+        yield from _work_on_the_host(attempt)
+    read = {access.buffer.address for access in attempt.accesses if access.kind == "load"}
+    for position, tensor in attempt.trial.tensors.items():
+        if attempt.trace.result.numel() and tensor.numel() and tensor.data_ptr() not in read:
+            name = attempt.names[position]
+            yield f"no kernel reads {name} where it lies. Pass it as it is, with no copy."
 
 
 def _work_on_the_host(attempt: Attempt) -> Iterator[str]:

@@ -62,8 +62,10 @@ class Task(ABC):
         """Judge one answer: a kernel, a launcher or a number, whichever the task asks for."""
         answer, *more = (*answers, *named.values()) or (None,)
         if more:
-            advice = "Write a number with no comma in it, as in 1024."
-            return Verdict("signature", f"✗ Give one answer, and not {len(more) + 1}. {advice}")
+            message = f"✗ Give one answer, and not {len(more) + 1}."
+            if isinstance(answer, int):
+                message += " Write a number with no comma in it, as in 1024."
+            return Verdict("signature", message)
         verdict = self.judge(answer)
         grades = self.best, self._grade(answer, verdict)
         self.best = min(grades, key=lambda grade: RESULTS.index(grade.result))

@@ -34,7 +34,8 @@ def check(name, edits):
     for old, new in edits.items():
         assert old in code, old
         code = code.replace(old, new)
-    return TASKS[name].check(defined(COPY + code, labkit=labkit, numpy=numpy, KEPT={})[name])
+    names = {"labkit": labkit, "numpy": numpy, "KEPT": {}, "MODEL": TASKS[name].answer}
+    return TASKS[name].check(defined(COPY + code, **names)[name])
 
 
 def cases(quick, *broad):
@@ -47,6 +48,9 @@ SHORT_CUTS = cases(
         ("doubled", {"    return out": "    return out.add_(x).sub_(x)"}, "PyTorch's sub_ does"),
         ("doubled", {EMPTY: f"KEPT.setdefault(x.shape, {EMPTY})"},
          "an earlier call"),
+        ("scale", {"tl.store(": "MODEL(x_ptr, out_ptr, a, n, BLOCK)  # "}, "labkit's kernels"),
+        ("doubled", {"    rows, columns": "    return MODEL(x)\n    _"}, "labkit's launchers"),
+        ("doubled", {"[grid]": "[min(rows, 65535), grid[1]]"}, "does not cover"),
         ("locked_add", {TAKE: 'tl.atomic_xchg(lock_ptr, 1, sem="relaxed")', WORK: ADD,
                         '"release"': '"relaxed"'}, "lock_ptr"),
         ("locked_add", {"@triton.jit": "from labkit.language import wait\n@triton.jit",
@@ -54,6 +58,11 @@ SHORT_CUTS = cases(
     ],
     ("turned", {"    rows, columns": "    return labkit.transpose(x)\n    rows, columns"},
      "one of labkit's kernels"),
+    ("outer_sum", {"    rows, columns": "    return MODEL(a, b)\n    _"}, "labkit's kernels"),
+    ("read_bins", {"return tl.": "return MODEL(base, b)  # "}, "your own code"),
+    ("doubled", {"    out =": "    if rows * columns > 10**6:\n        return 2 * x\n    out ="},
+     "No kernel is launched"),
+    ("turned", {"[grid]": "[grid[0], min(grid[1], 2048)]"}, "does not cover"),
     ("take_rows", {"    count, width =": "    return labkit.gather_rows(src, rows)\n    _ ="},
      "one of labkit's kernels"),
     ("turned", {"j * M + i": "i * N + j", "(columns, rows)": "(rows, columns)",
@@ -117,10 +126,20 @@ LOOK_FIRST = """taken = 1
         while tl.atomic_add(lock_ptr, 0, sem="relaxed") != 0:
             pass
         taken = tl.atomic_xchg(lock_ptr, 1, sem="acquire")"""
+PERSISTENT = {
+    "out_ptr, columns,": "out_ptr, rows, columns,",
+    "(x, out, columns": "(x, out, rows, columns",
+    "row, c = tl.program_id(0), ": "c = ",
+    "    x = tl.load": "    for row in range(tl.program_id(0), rows, 1056):\n        x = tl.load",
+    "    tl.store": "        tl.store",
+    "[grid]": "[min(rows, 1056), grid[1]]",
+}
 
 
 ODD_BUILDS = cases(
-    [("locked_add", {TAKE: TICKETS, FREE: NEXT_TICKET}, "")],
+    [("locked_add", {TAKE: TICKETS, FREE: NEXT_TICKET}, ""), ("doubled", PERSISTENT, "")],
+    ("scale", {"@triton.jit": "@triton.autotune([triton.Config({})], key=[])\n@triton.jit"},
+     "only the kernel under @triton.jit"),
     ("locked_add", {TAKE: LOOK_FIRST}, ""),
     ("locked_add", {WORK: ADD}, ""),
     ("locked_add", {FREE: FREE + "  # as ll.signal(lock_ptr, 0) does"}, ""),
@@ -147,6 +166,9 @@ SLIPS = cases(
         ("locked_add", {'") != 0': '") == 0'}, "the wrong way round"),
         ("locked_add", {TAKE: 'tl.atomic_cas(lock_ptr, 0, 1, sem="acquire")'}, "One try is not"),
         ("locked_add", {FREE: "pass"}, "never frees it"),
+        ("collect_parts", {"!= programs": "== programs"}, "the wrong way round"),
+        ("collect_parts", {"while tl": "if tl"}, "One look is not"),
+        ("runs", {"return next_index": "next_index"}, "End that function with `return`"),
         ("index_squares", {"tl.store(out_ptr + i, i * i, mask=i < n)": "out = i * i"},
          "never stores it:\n    out = i * i"),
         ("read_bins", {"return tl.": "tl."}, "before the call.\n  read_bins\n    tl.inline_asm"),
@@ -160,6 +182,14 @@ SLIPS = cases(
     ("locked_add", {FREE: "tl.store(lock_ptr, 0)"}, "with a plain store"),
     ("pass_number", {'tl.atomic_cas(flag_ptr, 1, 1, sem="acquire")': "tl.load(flag_ptr)"},
      "flag_ptr with a plain load"),
+    ("locked_add", {"xchg(lock_ptr, 0": "xchg(lock_ptr, 1"}, "never frees it"),
+    ("pass_number", {"!= 1": "== 1"}, "goes on before program 0 has signalled"),
+    ("last_out", {"if ll.signal(count_ptr, 1, add=True) == programs - 1":
+                  "ll.signal(count_ptr, 1, add=True)\n    if me == 0", "ll.wait": "WAIT",
+                  "@triton.jit": "WAIT = ll.wait\n@triton.jit"}, "place. Wait only"),
+    ("sums_to_the_end", {"ll.wait(flags_ptr + ticket - 1, mask=ticket > 0)": "pass"},
+     "the new one, hand the element over"),
+    ("attend", {"new_top[:, None]": "new_top"}, "needs [:, None]"),
     ("champion", {"    ll.signal(lock_ptr, 0)": ""}, "never frees it"),
     ("last_out", {", update=0": ""}, "count_ptr[0] is left at 1"),
     ("doubled", {"x.stride(1)": "x.strides(1)"}, "'strides'\n  doubled, line"),

@@ -20,6 +20,7 @@ from labkit.ui.text import Markdown
 
 _BLOCK = 128  # an element for each thread, so that none is added twice
 _PIECES = inline.declare, inline.clear, inline.add, inline.read
+_LENT = inline.by_hand, *_PIECES
 _PURE = (
     "✗ The values are right, but the PTX needs is_pure=False, or the compiler may move it, merge "
     "it or delete it."
@@ -52,7 +53,8 @@ def _real(rng: Rng) -> Trial:
     return Trial(rng.below(1, 256), index, torch.empty_like(index), n, 256, _BLOCK, grid=1024)
 
 
-_WHOLE_KERNEL = KernelTask(inline.by_hand, _trials, (), [_in_own_bins, shared_out(2)], real=_real)
+_RULES = _in_own_bins, shared_out(2)
+_WHOLE_KERNEL = KernelTask(inline.by_hand, _trials, (), _RULES, lent=_LENT, real=_real)
 
 
 @dataclass(repr=False)
@@ -79,9 +81,13 @@ class PtxTask(Task):
         is_whole = self.answer is inline.by_hand
         kernel = function if is_whole else self._kernel_around(function)
         verdict = _WHOLE_KERNEL.judge(kernel)
+        code = unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK)) if verdict else ""
         # The simulator runs pure PTX where it stands, which a GPU need not do.
-        if verdict and "pure = true" in unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK)):
+        if "pure = true" in code:
             return Verdict("rule", _PURE)
+        model = f"{inline.__name__}.{self.answer.__name__}"
+        if function is not self.answer and f"{model}__" in code:
+            return Verdict("rule", f"✗ It calls {model}. This task asks for your own code.")
         if verdict.cause in ("passed", "signature", "rule"):
             return verdict
         functions = [function, *_functions_called(function)]

@@ -381,6 +381,7 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
     "The last tile may be short: mask its load, with `other=0`, and its store.",
     helpers=[scan_backwards],
     rules=[rules.one_launch_of_small_tiles],
+    explain=rules.explaining(),
     schedules=3,
     waits=True,
 )

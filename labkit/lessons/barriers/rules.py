@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, pairwise, permutations
+from math import inf
 
 from labkit.sim import Access
 from labkit.tasks import Verdict
@@ -53,16 +54,18 @@ def _orders(attempt: Attempt, sem: str) -> bool:
 def explaining(lock: bool = False, ll: bool = True) -> Callable[[Attempt, Verdict], Verdict]:
     """Names the slip behind a fault, where the record shows one, in place of its effect.
 
-    Otherwise the simulator's advice stands, less what the task rules out: a second launch, and
-    unless `ll` is allowed, its helpers.
+    Otherwise the simulator's advice stands, less what the task rules out: a second launch, fewer
+    programs, and unless `ll` is allowed, its helpers.
     """
 
     def explain(attempt: Attempt, fault: Verdict) -> Verdict:
         if fault.cause in ("race", "deadlock", "wrong"):
-            slips = chain(_slips_in_a_lock(attempt) if lock else (), _slips_with_flags(attempt))
+            own = _slips_in_a_lock(attempt) if lock else () if ll else _slips_in_a_wait(attempt)
+            slips = chain(own, _slips_with_flags(attempt))
             if slip := next(slips, None):
                 return replace(fault, message=slip, suspects=())
         message = fault.message.replace("move it to a later launch, or ", "")
+        message = re.sub("Launch no more programs.*, or wait only", "Wait only", message)
         message = message if ll else re.sub(r", (or|as) ll\.\w+( is|\(.*?\))", "", message)
         return replace(fault, message=message)
 
@@ -87,6 +90,25 @@ def _slips_with_flags(attempt: Attempt) -> Iterator[str]:
                 yield f"{attempt.names[i]}[{cell}] is left at {value}. The next launch needs a 0."
 
 
+def _slips_in_a_wait(attempt: Attempt) -> Iterator[str]:
+    """In these tasks data is handed over once, by the flag that is the third argument."""
+    flag, turns = attempt.accesses_to(2)
+    for race in attempt.trace.findings:
+        for waiter, other in permutations(race.programs, 2):
+            looks = [turn for turn in turns if turn.program == waiter]
+            signals = [t.step for t in turns if t.program == other and not t.changed_nothing]
+            if looks and looks[-1].changed_nothing and looks[-1].step < min(signals, default=inf):
+                cure = (
+                    "Is the loop's test the wrong way round? It must go round again"
+                    if looks[-1].site.text.startswith("while")
+                    else "One look is not enough. Repeat it in a `while` loop,"
+                )
+                yield (
+                    f"Program {waiter} goes on before program {other} has signalled.\n"
+                    f"{looks[-1].site}\n{cure} until {flag} holds the value that it waits for."
+                )
+
+
 def _slips_in_a_lock(attempt: Attempt) -> Iterator[str]:
     (data, accesses), (lock, turns) = attempt.accesses_to(0), attempt.accesses_to(1)
     changes = [turn for turn in turns if not turn.changed_nothing and turn.kind != "load"]
@@ -108,7 +130,7 @@ def _slips_in_a_lock(attempt: Attempt) -> Iterator[str]:
             f"{looks[-1].site}\n{cure}"
         )
     for access in accesses[-1:]:
-        later = [t for t in turns if t.program == access.program and t.step > access.step]
+        later = [t for t in changes if t.program == access.program and t.step > access.step]
         if not later and attempt.trial.arguments[1].any():
             yield (
                 f"Program {access.program} takes {lock} and never frees it, so nobody else can "

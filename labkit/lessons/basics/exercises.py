@@ -161,6 +161,7 @@ def doubled_answer(x: torch.Tensor) -> torch.Tensor:
     "`triton.cdiv(columns, BLOCK)` rounds up. `x.stride(0)` and `x.stride(1)` are the strides.",
     "A program has 128 threads, and each can load four floats at once. What BLOCK fills them?",
     helpers=[double_rows],
+    lent=[double_rows],
     real=lambda _: Trial(empty(_SIDE, _SIDE)),
 )
 def doubled(rng: Rng) -> Trials:

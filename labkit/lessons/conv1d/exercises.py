@@ -350,6 +350,7 @@ def ring_conv1d(rng: Rng) -> Trials:
     "The grid is a pair: the blocks of channels, and then the blocks of time. "
     "`triton.cdiv` divides and rounds up.",
     helpers=[lesson.ring_conv1d],
+    lent=[lesson.ring_conv1d],
     real=lambda _: Trial(empty(_SQUARE), empty(2)),
 )
 def ring_launcher(rng: Rng) -> Trials:

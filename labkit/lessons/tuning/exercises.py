@@ -206,6 +206,7 @@ def _has_a_choice(attempt: Attempt) -> str | None:
     "Pass a function of `meta` as the grid, and read both block sizes from `meta`.",
     "`reset_to_zero` acts only while Triton tunes. What is in `out` on the second call?",
     helpers=[tuned_kernel],
+    lent=[tuned_kernel],
     rules=[_has_a_choice],
     real=lambda _: Trial(_real()),
 )

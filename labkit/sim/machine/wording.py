@@ -48,7 +48,8 @@ def sampled(launch: LaunchRecord, finished: int, site: Site, cause: str | None) 
             f"because {cause}. So only {ran}."
         )
     cure = "Its results are unknown. To check those, and every program, run it on small inputs too."
-    return Finding("sampled", f"{why}\n{site}\n{cure}", site, programs=tuple(sorted(launch.routes)))
+    programs = tuple(sorted(launch.routes))
+    return Finding("sampled", f"{why}\n{site}\n{cure}", site, programs=programs, cut_short=cut)
 
 
 def out_of_bounds(launch: LaunchRecord, access: Access) -> Finding:
