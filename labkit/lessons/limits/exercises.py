@@ -22,8 +22,13 @@ def _blank(*shape: int) -> Tensor:
 
 
 def _logits(rng: Rng, rows: int, columns: int) -> Tensor:
-    """Of three rows, the second overflows a bare exp, and the third underflows it."""
-    return rng.values(rows, columns) + torch.tensor([0, 100, -200])[:rows, None]
+    """Each row after the first breaks one short cut. A trial takes as many as it has rows."""
+    x, ramp = rng.values(5, columns), torch.arange(columns)
+    x[1] += 100  # a bare exp overflows
+    x[2] -= 200  # and here it underflows
+    # These two are so steep that only the true maximum will do, and lie below -1e9.
+    x[3], x[4] = -1e10 * (ramp + 1), -1e10 * (columns - ramp)
+    return x[:rows]
 
 
 @LimitPrediction.of(
@@ -55,10 +60,14 @@ def log_softmax_kernel(
     real=lambda rng: Trial(torch.empty(8192, 1024), torch.empty(8192, 1024), 1024, 1024, grid=8192),
 )
 def log_softmax(rng: Rng) -> Trials:
-    for rows, columns, block in [(1, 4, 4), (1, 3, 4), (3, 3, 4), (3, 1, 4), (3, 1024, 1024)]:
-        x = _logits(rng, rows, columns)
+    def trial(rows: int, columns: int) -> Trial:
+        x, block = _logits(rng, rows, columns), max(triton.next_power_of_2(columns), 4)
         x[1:2, 0] -= 200  # its weight underflows, and its log must not
-        yield Trial(x, Output(x.log_softmax(1)), columns, block, grid=rows)
+        return Trial(x, Output(x.log_softmax(1)), columns, block, grid=rows)
+
+    for shape in [(1, 4), (1, 3), (3, 3), (5, 3), (3, 1)]:
+        yield trial(*shape)
+    yield trial(3, rng.long(1024))
 
 
 @triton.jit
@@ -84,10 +93,15 @@ def logsumexp_kernel(
     real=lambda rng: Trial(torch.empty(2048, 8192), torch.empty(2048), 8192, 1024, grid=2048),
 )
 def logsumexp(rng: Rng) -> Trials:
-    for rows, columns, block in [(1, 2, 2), (1, 4, 2), (3, 5, 2), (3, 2048, 1024)]:
+    def trial(rows: int, columns: int, block: int) -> Trial:
         x = _logits(rng, rows, columns)
         x[0] = x[0].sort().values  # so that the maximum rises from block to block
-        yield Trial(x, Output(x.logsumexp(1)), columns, block, grid=rows)
+        return Trial(x, Output(x.logsumexp(1)), columns, block, grid=rows)
+
+    for shape in [(1, 2, 2), (1, 4, 2), (3, 5, 2), (5, 3, 2)]:
+        yield trial(*shape)
+    yield trial(1, rng.long(35), 2)
+    yield trial(3, 2048, 1024)
 
 
 @LimitPrediction.of(
@@ -160,29 +174,36 @@ def linear_kernel(
     ),
 )
 def linear(rng: Rng) -> Trials:
-    small = [(2, 3, 4, 16, 16, 16), (19, 35, 33, 16, 16, 16)]
-    for M, N, K, *blocks in *small, (80, 48, 96, 64, 64, 32):
+    def trial(M: int, N: int, K: int, *blocks: int) -> Trial:
         x, w = rng.values(M, K).half(), rng.values(N, K).half()
         if K == 96:  # a sum that overflows float16 in the first trip, and comes back in the last
             x[0, [0, -1]], w[0, 0], w[0, -1] = 300, 300, -300
         out = Output((x.double() @ w.double().T).half())
         grid = triton.cdiv(M, blocks[0]), triton.cdiv(N, blocks[1])
-        yield Trial(x, w, out, M, N, K, *blocks, grid=grid)
+        return Trial(x, w, out, M, N, K, *blocks, grid=grid)
+
+    # The three blocks differ, so that none can be taken for another.
+    yield trial(2, 3, 4, 32, 64, 16)
+    yield trial(35, 99, 33, 32, 64, 16)
+    yield trial(2, 3, rng.long(0) // 32 + 99, 32, 64, 16)
+    yield trial(80, 48, 96, 64, 64, 32)
 
 
 def _attention_trial(rng: Rng, T: int, *constants: int, window: int | None = None) -> Trial:
-    """One head, whose scores are mild but for query 1's, which overflow a bare exp, and the last's,
-    which underflow it."""
+    """One head. Of each five queries the first has mild scores, and the others break short cuts."""
     D, BLOCK_Q, _ = constants
-    q, k, v = rng.values(T, D) / 8, rng.values(T, D) / 4, rng.values(T, D)
-    q[1, 0], k[:, 0] = 256, 4
-    q[-1, 0] = -256 if T > 2 else 256
+    q, k, v, scale = rng.values(T, D) / 8, rng.values(T, D) / 4, rng.values(T, D), 8 / D
+    q[:, :2], k[:, 0], k[:, 1] = 0, 4, torch.arange(T)
+    q[1::5, 0], q[2::5, 0] = 4 * D, -4 * D  # a bare exp overflows, and underflows
+    q[3::5, 1], q[4::5, 1] = 4 * D, -4 * D  # the maximum leaps from tile to tile, and falls
+    if T > 100:  # a sum of these overflows float16
+        q[0::5], v[:, -1] = 0, 2048
     q, k, v = q.half(), k.half(), v.half()
-    scores = q.double() @ k.double().T * D**-0.5
+    scores = q.double() @ k.double().T * scale
     if window:
         scores.masked_fill_(~torch.ones(T, T).tril().triu(1 - window).bool(), -torch.inf)
     out, sizes = Output((scores.softmax(1) @ v.double()).half()), (T, window) if window else (T,)
-    return Trial(q, k, v, out, *sizes, D**-0.5, *constants, grid=triton.cdiv(T, BLOCK_Q))
+    return Trial(q, k, v, out, *sizes, scale, *constants, grid=triton.cdiv(T, BLOCK_Q))
 
 
 def _long_head(T: int, *window: int) -> Trial:
@@ -220,12 +241,14 @@ def attend_kernel(
     "Keep `weights = tl.exp(scores - new_top[:, None])`. This trip's part of `mix` is "
     "`tl.dot(weights.to(tl.float16), v)`.",
     "The old `mix` was weighted under the old `top`. Shrink it just as you shrink `total`.",
+    schedules=2,
     real=lambda rng: _long_head(16_384),
 )
 def attend(rng: Rng) -> Trials:
     # The three sides differ, so that a missing [:, None] is refused at once, and on its own line.
-    for shape in [(2, 64, 16, 32), (33, 64, 16, 32), (80, 64, 64, 64)]:
+    for shape in [(3, 16, 64, 32), (67, 16, 64, 32), (80, 64, 64, 64)]:
         yield _attention_trial(rng, *shape)
+    yield _attention_trial(rng, rng.long(0) // 16 + 101, 16, 64, 32)
 
 
 @LimitPrediction.of(
@@ -287,12 +310,14 @@ def windowed_kernel(
     "`first + BLOCK_Q`. Loop over only those.",
     "If a query sees no key of the first tile, `top - new_top` is `-inf - -inf`, which is NaN. "
     "Start `top` at -1e30.",
+    schedules=2,
     real=lambda rng: _long_head(65_536, 512),
 )
 def windowed(rng: Rng) -> Trials:
-    small = [(3, 2, 64, 32, 16), (35, 50, 64, 32, 16), (70, 2, 64, 32, 16), (37, 3, 64, 16, 32)]
-    for T, window, *constants in *small, (144, 32, 64, 64, 64):
-        yield _attention_trial(rng, T, *constants, window=window)
+    for T, window in [(3, 2), (67, 90), (99, 2), (199, 150)]:
+        yield _attention_trial(rng, T, 16, 64, 32, window=window)
+    yield _attention_trial(rng, 19, 16, 16, 32, window=1)
+    yield _attention_trial(rng, 96, 64, 64, 64, window=32)
 
 
 progress = Progress(
