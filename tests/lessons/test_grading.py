@@ -51,7 +51,8 @@ def grade(*options, status=0):
 
 def test_a_class_is_judged_afresh_and_its_files_are_left_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    save(tmp_path / "=1+1.ipynb", START, SCALE, WRONG, "1 / 0", GUESS, encoding="utf-8-sig")
+    raising = f"1 / 0\nfrom google.colab import drive\n{GUESS}"
+    save(tmp_path / "=1+1.ipynb", START, SCALE, WRONG, raising, encoding="utf-8-sig")
     tampering = "exercises.scale.trials = lambda rng: iter(())"
     borrowing = "exercises.reverse.check(exercises.reverse.answer)"
     reloading = "import importlib; importlib.reload(exercises)\n"
@@ -107,6 +108,7 @@ def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
         archive.write(folder / "no_extension", "c.ipynb")
         archive.writestr("__MACOSX/._c.ipynb", "")
     zipfile.ZipFile(folder / "empty.zip", "w").close()
+    (folder / "late").mkdir()
     zipped = Path(shutil.make_archive(folder, "zip", folder))
     for path in (folder, zipped):
         found = hand_ins.find([path, path], tmp_path)
@@ -116,6 +118,7 @@ def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
             "cut.zip": "cannot be unzippe",
             "empty.zip": "has no notebooks",
             "hw.zip/c.ipynb": "",
+            "late": "is an empty folde",
             "no_extension": "",
         }
 
@@ -184,6 +187,12 @@ def test_the_tables_fit_the_terminal_and_keep_every_name_whole(width):
     everyone[1].problem = "cell 3 raised " + "an error " * 20
     lines = tables.as_text(everyone, width).splitlines()
     assert max(map(len, lines)) <= width and names[1] in "".join(lines)
+
+
+def test_names_line_up_by_their_width_in_a_terminal():
+    names = "张伟伟伟伟伟伟伟伟伟", "Zoe\N{COMBINING DIAERESIS}"
+    lines = tables.as_text([graded(name, "basics") for name in names]).splitlines()
+    assert (lines[1].index(".") + 10, lines[2].index(".") - 1) == (lines[0].index("1"),) * 2
 
 
 @pytest.mark.broad

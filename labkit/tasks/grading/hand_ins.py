@@ -37,8 +37,12 @@ def _at(name: Path, path: Path, scratch: Path, zips_left: int) -> Iterator[HandI
     if path.is_dir():
         for file in sorted(path.rglob("*")):
             within = file.relative_to(path)
-            if not file.is_dir() and not any(p.startswith(_NOT_HANDED_IN) for p in within.parts):
+            if any(part.startswith(_NOT_HANDED_IN) for part in within.parts):
+                continue
+            if not file.is_dir():
                 yield from _at(name / within, file, scratch, zips_left)
+            elif not any(file.glob("*")):
+                yield HandIn(name / within, file, "is an empty folder")
     elif path.suffix.lower() == ".zip" and zips_left:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         try:

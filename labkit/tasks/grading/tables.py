@@ -3,6 +3,7 @@
 import csv
 import re
 import textwrap
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -43,13 +44,20 @@ def _fitted(header: _tables.Row, rows: Sequence[_tables.Row], width: int) -> str
     """A table in which a name that is too long for the first column stands above its row."""
     rest = _tables.as_text(header[1:], [row[1:] for row in rows], left=0, gap=" ").splitlines()
     names = [_tables.printable(str(row[0])) for row in [header, *rows]]
-    room = max((len(name) for name in names if len(name) + 2 + len(rest[0]) <= width), default=0)
+    room = max((n for n in map(_columns, names) if n + 2 + len(rest[0]) <= width), default=0)
     lines = []
     for name, line in zip(names, rest, strict=True):
-        if len(name) > room:
+        if _columns(name) > room:
             lines += [name[start : start + width] for start in range(0, len(name), width)]
-        lines.append(f"{name if len(name) <= room else '':{room}}  {line}")
+            name = ""
+        lines.append(f"{name}{' ' * (room - _columns(name))}  {line}")
     return "\n".join(lines)
+
+
+def _columns(text: str) -> int:
+    """In a terminal a Chinese character takes two columns, and a separate accent none."""
+    letters = (each for each in text if not unicodedata.combining(each))
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in letters)
 
 
 def _totals(everyone: Sequence[Grades], tasks: int) -> Iterator[_tables.Row]:

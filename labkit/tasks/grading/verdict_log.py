@@ -4,6 +4,8 @@ import copy
 import json
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from labkit.tasks import Task, Verdict, catalogue
 
 
@@ -20,3 +22,16 @@ def start(log: str) -> None:
         return verdict
 
     Task.check = check  # type: ignore[method-assign, assignment]
+    _go_on_past_errors(InteractiveShell.instance())
+
+
+def _go_on_past_errors(shell: Any) -> None:
+    """A statement that raises, such as an import from Colab, spares the rest of its cell."""
+    plain = shell.run_code
+
+    async def run_code(code: Any, result: Any = None, **options: Any) -> bool:
+        # Only a cell's first error is kept in its result.
+        await plain(code, None if result and result.error_in_exec else result, **options)
+        return False
+
+    shell.run_code = run_code
