@@ -12,7 +12,7 @@ from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBo
 from labkit.sim.estimating import Estimate, LaunchEstimate, estimate
 from labkit.sim.findings import Finding
 from labkit.sim.inline_ptx import threads_running, unoptimised_ir
-from labkit.sim.internals.compiler import always_compiling
+from labkit.sim.internals.compiler import always_compiling, as_now_defined
 from labkit.sim.internals.fake_gpu.lifetime import no_other_fake_gpu
 from labkit.sim.internals.launches import jit_function, recorded
 from labkit.sim.internals.no_gpu import explain_missing_gpu
@@ -40,6 +40,7 @@ __all__ = [
     "Trace",
     "absolute_errors",
     "always_compiling",
+    "as_now_defined",
     "check",
     "compare",
     "compile",

@@ -94,23 +94,23 @@ def in_sample(attempt: Attempt) -> Verdict | None:
 
 
 def too_few_programs(attempt: Attempt) -> Verdict | None:
-    """A grid that could not write its result, even if all did as much as the sample's busiest."""
-    launches, result = attempt.trace.launches, attempt.trace.result
+    """A grid that would stop short, even if each program did as much as the sample's busiest."""
+    launches, tiled = attempt.trace.launches, attempt.trial.tiled
+    whole, name = (attempt.trace.result, "the result") if tiled is None else (tiled, "the input")
     sample = next((each for each in attempt.trace.all_findings if each.kind == "sampled"), None)
-    if len(launches) != 1 or not torch.is_tensor(result) or not sample or sample.cut_short:
+    if len(launches) != 1 or not torch.is_tensor(whole) or not sample or sample.cut_short:
         return None
-    stored: Counter[int] = Counter()
-    for access in attempt.writes:
-        if access.buffer.tensor.untyped_storage() is result.untyped_storage():
-            stored[access.program] += access.offsets.size
-    programs, counts = math.prod(launches[0].grid), [stored[each] for each in sample.programs]
-    if not min(counts, default=0) or programs * max(counts) >= result.numel():
+    reached: Counter[int] = Counter()
+    for access in attempt.accesses:
+        if access.buffer.tensor.untyped_storage() is whole.untyped_storage():
+            reached[access.program] += access.offsets.size
+    grid, counts = launches[0].grid, [reached[program] for program in sample.programs]
+    if not min(counts, default=0) or math.prod(grid) * max(counts) >= whole.numel():
         return None
     return Verdict(
-        "unwritten",
-        f"The grid {launches[0].grid} does not cover the result's {result.numel():,} elements, "
-        f"since a program writes {max(counts):,}. Let the grid grow with the input, or let each "
-        "program loop over its share.",
+        "unwritten" if tiled is None else "wrong",
+        f"The grid {grid} does not cover the {whole.numel():,} elements of {name}, since a program "
+        f"takes {max(counts):,}. Let the grid grow with the input, or let each program loop.",
     )
 
 

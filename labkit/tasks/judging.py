@@ -253,7 +253,8 @@ class KernelTask(CodeTask):
             wanted = (f"{p.name}: tl.constexpr" if p.is_constexpr else p.name for p in params)
             message = f"✗ Keep the kernel's arguments as they were: ({', '.join(wanted)})."
             return Verdict("signature", message)
-        verdict = self._try_all(kernel)
+        with sim.as_now_defined(kernel):
+            verdict = self._try_all(kernel)
         if verdict.passed:
             return verdict if is_bare else replace(verdict, message=verdict.message + _NOT_TUNED)
         if syntax.has_blanks(kernel):

@@ -38,7 +38,8 @@ class LauncherTask(CodeTask):
             launcher = None
         if launcher is None or isinstance(launcher, triton.KernelInterface):
             return Verdict("signature", f"✗ Pass a plain function of ({', '.join(names)}).")
-        return self._try_all(launcher)
+        with sim.as_now_defined(launcher):
+            return self._try_all(launcher)
 
     def _call(self, answer: Any, trial: Trial, arguments: Sequence[Any]) -> Any:
         return answer(*arguments)

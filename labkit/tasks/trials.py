@@ -36,6 +36,7 @@ class Trial:
     The `scored` trial has several blocks of a real size, for the rules that need them. `together`
     makes all the programs resident at once. A `long` trial is sampled unless it is cheap to run
     whole, as it is for a launcher that fails to cover it. If it has no result, only errors count.
+    A sample must look set to cover the result or, if that is only its sums, the `tiled` input.
     """
 
     def __init__(
@@ -46,12 +47,14 @@ class Trial:
         scored: bool = False,
         together: bool = False,
         long: bool = False,
+        tiled: torch.Tensor | None = None,
     ) -> None:
         self.arguments = [a.allocate() if isinstance(a, Output) else a for a in arguments]
         self.outputs = {i: a for i, a in enumerate(arguments) if isinstance(a, Output)}
         self.tensors = {i: a for i, a in enumerate(self.arguments) if isinstance(a, torch.Tensor)}
         self.grid = grid if isinstance(grid, tuple) else (grid,)
         self.result, self.scored, self.together, self.long = result, scored, together, long
+        self.tiled = tiled
 
     @property
     def is_vast(self) -> bool:

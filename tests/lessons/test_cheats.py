@@ -62,6 +62,7 @@ SHORT_CUTS = cases(
     ("read_bins", {"return tl.": "return MODEL(base, b)  # "}, "your own code"),
     ("doubled", {"    out =": "    if rows * columns > 10**6:\n        return 2 * x\n    out ="},
      "No kernel is launched"),
+    ("tuned_energy", {"cdiv(rows,": "cdiv(min(rows, 65536),"}, "does not cover"),
     ("turned", {"[grid]": "[grid[0], min(grid[1], 2048)]"}, "does not cover"),
     ("take_rows", {"    count, width =": "    return labkit.gather_rows(src, rows)\n    _ ="},
      "one of labkit's kernels"),

@@ -8,6 +8,7 @@ import pytest
 from labkit.tasks.scorecard import Scorecard
 from tests.lessons.test_cheats import check
 from tests.lessons.test_exercises import EXERCISES, rewritten
+from tools.cells import defined, solution_code
 
 SCALAR_LOOP = """
     for i in range(tl.program_id(0) * BLOCK, tl.minimum(tl.program_id(0) * BLOCK + BLOCK, n)):
@@ -46,6 +47,18 @@ def test_a_launchers_blocks_are_judged_by_their_cost_at_a_real_size(name, old, n
     if limit:
         assert verdict.scorecard.yours.limited_by == limit
         assert limit in verdict.message and "larger block" in verdict.message
+
+
+def test_a_helper_that_is_mended_after_its_kernel_was_defined_gets_a_new_estimate():
+    code = solution_code(EXERCISES["scale"]).replace("a * tl.load(", "a * fetch(")
+    cell, head = defined(code), "@triton.jit\ndef fetch(at, mask):\n    x = tl.load(at, mask)\n"
+    slowly = (
+        "    for _ in tl.static_range(20):\n        x = (x.to(tl.float64) / 3 * 3).to(x.dtype)\n"
+    )
+    for body, is_efficient in [(slowly, False), ("", True)]:
+        cell["fetch"] = defined(f"{head}{body}    return x")["fetch"]
+        verdict = EXERCISES["scale"].check(cell["scale"])
+        assert verdict.passed and verdict.efficient == is_efficient, verdict
 
 
 def test_the_verdict_agrees_with_the_figures_in_its_table():

@@ -196,7 +196,7 @@ def _attention_trial(rng: Rng, T: int, *constants: int, window: int | None = Non
     q[:, :2], k[:, 0], k[:, 1] = 0, 4, torch.arange(T)
     q[1::5, 0], q[2::5, 0] = 4 * D, -4 * D  # a bare exp overflows, and underflows
     q[3::5, 1], q[4::5, 1] = 4 * D, -4 * D  # the maximum leaps from tile to tile, and falls
-    if T > 100:  # a sum of these overflows float16
+    if T > 140:  # a sum of these overflows float16
         q[0::5], v[:, -1] = 0, 2048
     q, k, v = q.half(), k.half(), v.half()
     scores = q.double() @ k.double().T * scale
@@ -246,9 +246,9 @@ def attend_kernel(
 )
 def attend(rng: Rng) -> Trials:
     # The three sides differ, so that a missing [:, None] is refused at once, and on its own line.
-    for shape in [(3, 16, 64, 32), (67, 16, 64, 32), (80, 64, 64, 64)]:
+    for shape in [(3, 16, 64, 32), (65, 16, 64, 32), (80, 64, 64, 64)]:
         yield _attention_trial(rng, *shape)
-    yield _attention_trial(rng, rng.long(0) // 16 + 101, 16, 64, 32)
+    yield _attention_trial(rng, rng.long(0) // 16 + 141, 16, 64, 32)
 
 
 @LimitPrediction.of(
@@ -314,7 +314,7 @@ def windowed_kernel(
     real=lambda rng: _long_head(65_536, 512),
 )
 def windowed(rng: Rng) -> Trials:
-    for T, window in [(3, 2), (67, 90), (99, 2), (199, 150)]:
+    for T, window in [(3, 2), (67, 90), (131, 2), (199, 150)]:
         yield _attention_trial(rng, T, 16, 64, 32, window=window)
     yield _attention_trial(rng, 19, 16, 16, 32, window=1)
     yield _attention_trial(rng, 96, 64, 64, 64, window=32)

@@ -213,7 +213,7 @@ def _has_a_choice(attempt: Attempt) -> str | None:
 def tuned_energy(rng: Rng) -> Trials:
     for shape in _SHAPES:
         x = _activations(rng, *shape)
-        yield Trial(x, result=_energy(x), scored=shape == _SCORED, long=LONG in shape)
+        yield Trial(x, result=_energy(x), scored=shape == _SCORED, long=LONG in shape, tiled=x)
 
 
 @triton.jit
@@ -292,7 +292,7 @@ def column_magnitude(rng: Rng) -> Trials:
         start = 0 if shape == (3, 2) else start  # from which torch.full makes a tensor of integers
         x[:2, 0] = 40_000  # two of them are too much for a float16 sum
         result = start + x.float().abs().sum(0)
-        yield Trial(x, start, result=result, scored=shape == _SCORED, long=LONG in shape)
+        yield Trial(x, start, result=result, scored=shape == _SCORED, long=LONG in shape, tiled=x)
 
 
 progress = Progress(

@@ -10,7 +10,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import KernelInterface, create_function_from_signature
 
 from labkit.sim.internals import aborts
 from labkit.sim.internals.launches import jit_function, language_lock, recorded
@@ -53,6 +53,24 @@ def always_compiling() -> Iterator[None]:
     with knobs.compilation.scope():
         knobs.compilation.always_compile = True
         yield
+
+
+@contextmanager
+def as_now_defined(function: Any) -> Iterator[None]:
+    """Compile a kernel, and those defined beside it or a launcher, with today's helpers.
+
+    Triton hashes a kernel once, and so misses a helper that is redefined later.
+    """
+    scope = getattr(getattr(function, "fn", function), "__globals__", {})
+    found = (each for each in (function, *scope.values()) if isinstance(each, KernelInterface))
+    saved = [(each, each.hash, each.used_global_vals) for each in map(jit_function, found)]
+    for kernel, *_ in saved:
+        kernel.hash = None
+    try:
+        yield
+    finally:
+        for kernel, *state in saved:
+            kernel.hash, kernel.used_global_vals = state
 
 
 @cache
