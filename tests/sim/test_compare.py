@@ -171,6 +171,23 @@ def test_a_kernel_prints_once_and_a_sum_is_explained_beyond_its_first_program(ca
 
 
 @triton.jit
+def overlapping_histogram(x, counts, n):
+    i = tl.program_id(0) * 3 + tl.arange(0, 4)
+    bins = tl.load(x + i, mask=i < n)
+    tl.atomic_add(counts + bins, 1, mask=i < n)
+
+
+def test_an_integer_that_two_programs_count_is_not_called_sound():
+    def launch(x):
+        overlapping_histogram[(2,)](x, counts := x.new_zeros(4), len(x))
+        return counts
+
+    result = labkit.compare(launch, torch.bincount, torch.tensor([1, 2, 2, 1, 3, 3, 2]))
+    assert "Several programs read x[3]" in repr(result) and "it needs" not in repr(result), result
+    assert any("program_id" in site.text for site in result.suspects[:2]), result
+
+
+@triton.jit
 def grows_its_sum(x, out):
     v, top = tl.load(x + tl.arange(0, 2)), float("-inf")
     total = 0.0 * tl.exp(tl.max(v) - top) + tl.sum(tl.exp(v - tl.max(v)))

@@ -142,7 +142,21 @@ def _fault(
             return Fault("misplaced", f"It reads {region(name, needed)}, but in another order.", 2)
         if 4 * odd.sum() <= needed.sum():
             return Fault("misplaced", f"Only {region(name, odd)} weighs other than it should.", 3)
+    if theirs is None and not need.is_partial:  # an integer has no weight that could be doubled
+        shared = both & _have_several_readers(addresses, loads)
+        if shared.any() and (both & ~shared).any():
+            text = f"Several programs read {region(name, shared)}, so that may count twice."
+            return Fault("twice", text, 3)
     return None
+
+
+def _have_several_readers(addresses: Ints, loads: list[Access]) -> Mask:
+    readers: dict[int, Mask] = {}
+    for load in loads:
+        readers[load.program] = np.isin(addresses, load.addresses) | readers.get(
+            load.program, False
+        )
+    return np.asarray(sum(readers.values()) > 1)
 
 
 def _strides(addresses: Ints, some: Mask, others: Mask) -> frozenset[int]:
