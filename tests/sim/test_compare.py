@@ -182,7 +182,7 @@ def test_an_integer_that_two_programs_count_is_not_called_sound():
         overlapping_histogram[(2,)](x, counts := x.new_zeros(4), len(x))
         return counts
 
-    result = labkit.compare(launch, torch.bincount, torch.tensor([1, 2, 2, 1, 3, 3, 2]))
+    result = labkit.compare(launch, torch.bincount, torch.tensor([2, 0, 0, 2, 0, 3, 3]))
     assert "Several programs read x[3]" in repr(result) and "it needs" not in repr(result), result
     assert any("program_id" in site.text for site in result.suspects[:2]), result
 
