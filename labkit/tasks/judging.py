@@ -225,9 +225,9 @@ class CodeTask(Task):
             return faults.on_input(Verdict("error", describe(error)), given)
         if not estimate.launches:
             return faults.on_input(Verdict("rule", "No kernel is launched."), given)
-        if estimate.unknown:
-            return Verdict("passed", f"{right}\n{estimate.unknown}")
         self._model = self._model or self._estimate(self.answer, trial)
+        if unknown := estimate.unknown or self._model.unknown:
+            return Verdict("passed", f"{right}\n{unknown}")
         card = Scorecard(estimate, self._model, given, self.CHOOSES_BLOCKS)
         return Verdict("passed", f"{right}\n{card}", efficient=card.is_efficient, scorecard=card)
 

@@ -22,7 +22,7 @@ class Scorecard:
     def ratio(self) -> float:
         """It is rounded as it is shown, so that the verdict agrees with the table."""
         yours, model = (round(each.microseconds or 0, 1) for each in (self.yours, self.model))
-        return round(yours / model, 2)
+        return round(float(yours / model), 2)
 
     @property
     def is_efficient(self) -> bool:

@@ -289,7 +289,7 @@ def last_out(total, parts, count, x, BLOCK: tl.constexpr):
 def test_an_answer_in_another_style_passes(name):
     verdict = TASKS[name].check(globals()[name])
     assert verdict.passed, verdict
-    assert verdict.efficient or name in ("reverse", "dilated", "on_chip"), verdict
+    assert verdict.efficient is (name not in ("reverse", "dilated", "on_chip", "runs")), verdict
 
 
 @pytest.mark.parametrize("chapter", catalogue.tasks())

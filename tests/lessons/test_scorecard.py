@@ -61,6 +61,10 @@ def test_a_helper_that_is_mended_after_its_kernel_was_defined_gets_a_new_estimat
         assert verdict.passed and verdict.efficient == is_efficient, verdict
 
 
+def test_the_model_that_adds_floats_to_shared_bins_has_an_estimate():
+    assert check("on_chip", {}).efficient is True
+
+
 def test_the_verdict_agrees_with_the_figures_in_its_table():
     model = check("scale", {}).scorecard.model
     for tenths in range(1240, 1270):

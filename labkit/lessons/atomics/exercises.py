@@ -120,6 +120,12 @@ def _one_flush(attempt: Attempt) -> str | None:
     return None
 
 
+def _real_on_chip(_: Rng) -> Trial:
+    """A warp's threads add to different bins, since floats that collide have no estimate."""
+    index = torch.arange(_N, dtype=torch.int32) % 32
+    return Trial(empty(32), index, empty(_N), _N, 32, 128, grid=1024)
+
+
 @KernelTask.of(
     on_chip_kernel,
     "There are fewer programs than blocks. Loop from `tl.program_id(0) * BLOCK` to `n`, in "
@@ -127,7 +133,7 @@ def _one_flush(attempt: Attempt) -> str | None:
     "Make the bins before the loop, and read them once, after it.",
     "`bins.read()` has `triton.next_power_of_2(BINS)` lanes. Mask the spare ones off.",
     rules=[_one_flush, shared_out(2)],
-    real=lambda rng: Trial(empty(32), rng.below(32, _N), empty(_N), _N, 32, 128, grid=1024),
+    real=_real_on_chip,
 )
 def on_chip(rng: Rng) -> Trials:
     def trial(n: int, bins: int, block: int, programs: int) -> Trial:
