@@ -131,10 +131,10 @@ def _slips_in_a_lock(attempt: Attempt) -> Iterator[str]:
         )
     for access in accesses[-1:]:
         later = [t for t in changes if t.program == access.program and t.step > access.step]
-        if not later and attempt.trial.arguments[1].any():
+        if not later and (held := int(attempt.trial.arguments[1].item())):
             yield (
-                f"Program {access.program} takes {lock} and never frees it, so nobody else can "
-                "have it. After the work, set it back to 0 with a release."
+                f"Program {access.program} takes {lock} and never frees it. Nobody else can have "
+                f"a lock which holds {held}. After the work, set it back to 0 with a release."
             )
 
 
