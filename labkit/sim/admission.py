@@ -12,6 +12,7 @@ from labkit.sim.findings import Finding, Stop
 from labkit.sim.internals import fake_gpu, refusals
 from labkit.sim.internals.compiler import check_options
 from labkit.sim.internals.interpreter.functions import first_line
+from labkit.sim.internals.launches import LaunchTypeError
 from labkit.sim.internals.tensors import tensors_among
 from labkit.sim.options import Options
 from labkit.sim.profile.occupancy import occupancy
@@ -26,12 +27,12 @@ _SMALLER = "Lower num_stages, or use smaller blocks, with a grid and loops that 
 
 def grid_sizes(grid: Any) -> tuple[int, ...]:
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3:
-        raise TypeError(
-            f"grid={grid!r} must be a tuple of one to three integers, such as (4,) with its comma"
-        )
-    if not all(hasattr(size, "__index__") for size in grid):
-        raise TypeError(f"grid={grid!r} must hold integers; triton.cdiv(n, BLOCK) gives one")
-    return tuple(map(int, grid))
+        problem = "be a tuple of one to three integers, such as (4,) with its comma"
+    elif not all(hasattr(size, "__index__") for size in grid):
+        problem = "hold integers; triton.cdiv(n, BLOCK) gives one"
+    else:
+        return tuple(map(int, grid))
+    raise LaunchTypeError(f"grid={grid!r} must {problem}")
 
 
 def check_grid(launch: LaunchRecord) -> None:

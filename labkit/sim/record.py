@@ -46,6 +46,10 @@ class LaunchRecord:
     def name(self) -> str:
         return str(self.kernel.__name__)
 
+    def blank(self) -> "LaunchRecord":
+        """The same launch, before any of it has run."""
+        return LaunchRecord(self.kernel, self.grid, self.arguments, self.arch)
+
     def compile(self, arch: str = "sm_90") -> Compiled:
         """Compile this very launch for a GPU, which need not be present."""
         return compile(self.kernel, arch=arch, **self.arguments)

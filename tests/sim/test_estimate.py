@@ -199,6 +199,38 @@ def test_where_it_cannot_know_it_says_why_and_gives_no_number(function, why):
     assert why in estimate.unknown and "µs" not in repr(estimate)
 
 
+@triton.jit
+def banded_sums(x, y, tiles, band, BRANCHES: tl.constexpr):
+    pid, lanes, total = tl.program_id(0), tl.arange(0, 1024), tl.zeros([1024], tl.float32)
+    for tile in range(0 if BRANCHES else max(pid - band, 0), tiles if BRANCHES else pid + 1):
+        if not BRANCHES or (tile <= pid) & (tile >= pid - band):
+            total += tl.sin(tl.load(x + tile * 1024 + lanes))
+    tl.store(y + pid * 1024 + lanes, total)
+
+
+def test_a_branch_that_skips_trips_costs_about_what_the_loops_bounds_would():
+    def estimate(band, branches):
+        x, y = torch.zeros(2, 2**21)
+        return labkit.estimate(lambda: banded_sums[(2048,)](x, y, 2048, band, branches))
+
+    bounded = estimate(2048, False).microseconds
+    assert estimate(2048, True).microseconds == pytest.approx(bounded, rel=0.3)
+    assert "so few of its trips" in estimate(4, True).unknown
+
+
+@triton.jit
+def maxima(x, y):
+    tl.store(y + tl.program_id(0), tl.max(tl.load(x + tl.program_id(0) * 64 + tl.arange(0, 64))))
+
+
+@pytest.mark.filterwarnings("error")
+def test_floats_that_nothing_has_written_need_no_values():
+    def launch():
+        maxima[(1024,)](torch.empty(2**16, device="cuda"), torch.empty(1024, device="cuda"))
+
+    assert labkit.estimate(launch).microseconds
+
+
 def test_bad_input_and_a_faulty_kernel_raise():
     with pytest.raises(TypeError, match="takes a function"):
         labkit.estimate(torch.ones(3))

@@ -92,7 +92,7 @@ def of_checked(launch: Launch) -> LaunchEstimate:
     session = current()
     assert session and session.host
     try:
-        found = _of_launch(_blank(launch), session.options, session.host)
+        found = _of_launch(launch.blank(), session.options, session.host)
     except Stop as stop:
         found = _unknown(launch, f"it cannot be sampled: {stop.finding.text}")
     if all(each.kind != "sampled" for each in launch.all_findings):
@@ -103,10 +103,6 @@ def of_checked(launch: Launch) -> LaunchEstimate:
 
 def _unknown(launch: LaunchRecord, why: str) -> LaunchEstimate:
     return LaunchEstimate(card=card_of(launch.arch).model, kernel=launch.name, unknown=why)
-
-
-def _blank(launch: LaunchRecord) -> LaunchRecord:
-    return LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
 
 
 class _Estimating(Session):
@@ -123,12 +119,12 @@ class _Estimating(Session):
         assert self.host
         if not math.prod(launch.grid):
             return []
-        record = _blank(launch)
+        record = launch.blank()
         try:
             found = _of_launch(record, self.options, self.host)
         except Stop as stop:
             # A sample leaves out trips and stores, so only a true run can say that it is an error.
-            if errors := self._errors_of(_blank(launch)):
+            if errors := self._errors_of(launch.blank()):
                 return errors
             found = _unknown(launch, f"it cannot be sampled: {stop.finding.text}")
         self.estimates.append(found)

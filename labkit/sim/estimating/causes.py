@@ -37,7 +37,12 @@ _CURES = {
 
 
 def cause_of(limit: str, profile: Profile) -> Cause:
-    return Cause(_why(limit, profile), _CURES[limit], profile.costliest.get(limit))
+    cure = _CURES[limit]
+    if limit == "shared memory" and profile.dots:
+        cure = "Use larger tiles, so that each operand that is staged there does more work."
+        if any(dot.pipelined is False for dot in profile.dots):
+            cure += " With num_stages of 3 or more, the loads go straight there."
+    return Cause(_why(limit, profile), cure, profile.costliest.get(limit))
 
 
 def _bytes(count: float) -> str:

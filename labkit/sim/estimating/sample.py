@@ -28,6 +28,7 @@ from labkit.sim.values.host import HostMemory
 _BUDGET = 8_000
 _LANES_PER_OPERATION = 400  # an access to so many lanes takes as long as one of those
 _TRIPS = 16, 8, 4, 3  # that a long loop may be cut to
+_FEW = 0.1  # of the sampled trips
 _RACE = "what an atomic finds depends on the other programs"
 _GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
 
@@ -40,10 +41,9 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
     """Record a sample in `launch`. So many of its programs are `resident` at once."""
     count = math.prod(launch.grid)
     # One program shows what a sample costs, and whether unknown values steer the work.
-    blank = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
     middle = np.ravel_multi_index([size // 2 for size in launch.grid], launch.grid, order="F")
     watching = replace(options, tracks_taint=True)
-    probe = _Sampler(blank, watching, host, Weights({int(middle): 1}), _TRIPS[-1])
+    probe = _Sampler(launch.blank(), watching, host, Weights({int(middle): 1}), _TRIPS[-1])
     probe.run_sample()
     # Long loops get more trips, as long as that leaves enough for a dozen programs.
     costs = {n: probe.cost * (n / _TRIPS[-1]) ** probe.depth for n in _TRIPS}
@@ -51,7 +51,28 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
     share = int(min(max(_BUDGET / costs[trips] / (2 + len(launch.grid)), 2), 16))
     typical = max(share, 8 if costs[trips] < _BUDGET / 3 else 2)
     weights = _choose(launch, typical, share, resident)
-    _Sampler(launch, replace(options, tracks_taint=False), host, weights, trips).run_sample()
+    options = replace(options, tracks_taint=False)
+    _Sampler(launch, options, host, weights, trips).run_sample()
+    ways = {
+        (where, turn)
+        for program, route in launch.routes.items()
+        for where, turn in route.turns.items()
+        if isinstance(turn, bool) and any(weights.cut_loops(program, where[1]))
+    }
+
+    def is_mostly_idle() -> bool:
+        working = {(each.program, each.trips) for each in launch.accesses if each.trips}
+        return len(working) < _FEW * trips * len(weights.later_trips)
+
+    # A loop's first trips do not stand for the rest if a branch in it skips some programs' work.
+    if ways and (is_mostly_idle() or any((where, not turn) in ways for where, turn in ways)):
+        vars(launch).update(vars(launch.blank()))
+        _Sampler(launch, options, host, weights, trips, spreads_trips=True).run_sample()
+        if is_mostly_idle():
+            raise Unknowable(
+                f"a loop of {launch.name} touches memory on so few of its trips that a sample "
+                "misses them. Give the loop bounds that leave out the idle trips."
+            )
     return weights
 
 
@@ -102,7 +123,13 @@ class _Sampler(Machine):
     """What an atomic finds, and what has never been written, count as unknown values."""
 
     def __init__(
-        self, launch: LaunchRecord, options: Options, host: HostMemory, weights: Weights, trips: int
+        self,
+        launch: LaunchRecord,
+        options: Options,
+        host: HostMemory,
+        weights: Weights,
+        trips: int,
+        spreads_trips: bool = False,  # over the whole of a loop, in place of its first ones
     ) -> None:
         assert weights.programs
         chosen = {*weights.programs, *weights.window, *itertools.chain(*weights.neighbours)}
@@ -112,7 +139,7 @@ class _Sampler(Machine):
         self.weights, self._trips, self._programs = weights, trips, len(chosen)
         self.cost, self._largest = 10.0, 0
         self.depth = 0  # how many of the loops that were cut lie one in another
-        self._after_atomic = False
+        self._spreads_trips, self._after_atomic = spreads_trips, False
 
     def run_sample(self) -> None:
         with redirect_stdout(io.StringIO()):
@@ -182,7 +209,9 @@ class _Sampler(Machine):
         return self._trips
 
     def for_loop(self, values: range) -> Iterator[int]:
-        yield from super().for_loop(values[: self._cut(len(values))])
+        trips = self._cut(len(values))
+        step = len(values) // trips if self._spreads_trips and trips else 1
+        yield from super().for_loop(values[step // 2 :: step][:trips])
 
     def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> Any:
         return _CutLoop(self, same, trips() if trips else 0)

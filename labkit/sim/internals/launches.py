@@ -30,6 +30,12 @@ _open_to_all: list[Handler] = []
 _patches: list[Patch] = []  # the one that is in place, while there is any handler
 
 
+class LaunchTypeError(TypeError):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through Triton."""
+        return [f"\x1b[31mTypeError\x1b[0m: {self}"]
+
+
 @contextmanager
 def intercepting(handler: Handler, other_threads: bool = False) -> Iterator[None]:
     """Send this thread's launches to `handler`.
@@ -145,7 +151,8 @@ def _run(self: Any, original: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
         missing = [name for name in self.arg_names[len(args) :] if name not in kwargs]
         slips = [(n, meant) for n in options for meant in get_close_matches(n, missing, 1)]
         hint = "".join(f". Did you mean {meant} for {name}?" for name, meant in slips[:1])
-        raise TypeError(f"{self.__name__}({', '.join(self.arg_names)}): {error}{hint}") from None
+        call = f"{self.__name__}({', '.join(self.arg_names)})"
+        raise LaunchTypeError(f"{call}: {error}{hint}") from None
     bound.apply_defaults()
     if warmup:
         grid = None

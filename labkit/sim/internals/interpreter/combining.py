@@ -14,6 +14,12 @@ from labkit.sim.internals.interpreter.numerics import as_tuple, plain
 from labkit.sim.internals.interpreter.taint import derive
 
 _REDUCTIONS = {"sum": "sum", "max": "maximum", "min": "minimum"}  # by a part of Triton's name
+# `tl.sort` makes many xors, which NumPy does quicker. Triton's maximum warns of a row of NaNs.
+_UFUNCS: dict[str, np.ufunc] = {
+    "_xor_combine": np.bitwise_xor,
+    "_elementwise_max": np.fmax,
+    "_elementwise_min": np.fmin,
+}
 # Triton's own call the combining function once for each lane, which takes far longer.
 _REDUCE_BY_LANE, _SCAN_BY_LANE = ReduceOps.generic_reduce, ScanOps.generic_scan
 
@@ -23,8 +29,8 @@ def reduction(
 ) -> Any:
     axis = plain(axis)
     run = partial(original, axis=axis, combine_fn=_rewritten(combine_fn), keep_dims=keep_dims)
-    if combine_fn is tl.standard._xor_combine:  # `tl.sort` makes many, and NumPy's is quicker
-        run = partial(_xor, axis=axis, keep_dims=bool(keep_dims))
+    if ufunc := _UFUNCS.get(_name_in_triton(combine_fn)):
+        run = partial(_by_numpy, ufunc, axis=axis, keep_dims=bool(keep_dims))
     _note_reduction(as_tuple(input)[0].handle.marks, axis, _name_in_triton(combine_fn))
 
     def back(layer: Array, shape: tuple[int, ...]) -> Array:
@@ -108,8 +114,8 @@ def _rewritten(combine_fn: Any) -> Any:
     return combine_fn if _name_in_triton(combine_fn) else SimpleNamespace(fn=combine_fn)
 
 
-def _xor(blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
-    data = np.bitwise_xor.reduce(blocks[0].handle.data, axis, keepdims=keep_dims)
+def _by_numpy(ufunc: np.ufunc, blocks: Any, axis: int | None, keep_dims: Any) -> tuple[Any]:
+    data = ufunc.reduce(blocks[0].handle.data, axis, keepdims=keep_dims)
     return (ReduceOps(axis, None, keep_dims).to_tensor(data, blocks[0].dtype),)
 
 
