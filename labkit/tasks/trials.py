@@ -133,7 +133,8 @@ class Attempt:
     def accesses_to(self, position: int) -> tuple[str, list[Access]]:
         """The kernel's name for an argument, and the accesses to it that have a lane on."""
         name = self.names[position]
-        return name, [access for access in self.launch.select(name) if access.offsets.size]
+        # A launch that the compiler refused has no tensors, so `select` would not know the name.
+        return name, [a for a in self.launch.accesses if a.argument == name and a.offsets.size]
 
 
 class Rng:
