@@ -48,16 +48,16 @@ class Rates(NamedTuple):
     l1_latency: int = 40
     l2_latency: int = 284
     memory_latency: int = 800
-    fence_latency: int = 700
+    fence_latency: int = 886
     # The share of their peak that the tensor cores keep up, the share of the clock rate that is
     # left while they work, and the share of their speed that Hopper's older `mma` gets.
-    tensor_share: float = 0.92
-    tensor_clock: float = 0.886
+    tensor_share: float = 0.958
+    tensor_clock: float = 0.835
     mma_share: float = 1.0
     # Two limits of a and b take (a**p + b**p) ** (1 / p) together. This is p where one queues for
     # the other, and where they run side by side.
     queued_sharpness: float = 2.2
-    side_by_side_sharpness: float = 4
+    side_by_side_sharpness: float = 3.4
 
     @property
     def l2_bytes(self) -> float:
@@ -80,5 +80,5 @@ def rates_of(card: Card) -> Rates:
             "float64": _FLOAT64_LANES.get(card.arch, 2),
         },
         l2_size=card.l2_mib * 2**20,
-        mma_share=0.76 if card.arch == 90 else 1.0,
+        mma_share=0.545 if card.arch == 90 else 1.0,
     )
