@@ -6,12 +6,49 @@ aligned to the left, by default all of them. The others are aligned to the right
 
 import html
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 Row = Sequence[object]
 
 # Control codes, line separators, changes of writing direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Table(NamedTuple):
+    header: Row
+    rows: Sequence[Row]
+    left: int | None = None
+    title: str = ""
+
+
+class Document:
+    """Shows its paragraphs and tables as text in a terminal, and as HTML in a notebook."""
+
+    def _parts(self) -> list[str | Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(_text_of, self._parts()))
+
+    def _repr_html_(self) -> str:
+        return "\n".join(map(_html_of, self._parts()))
+
+
+def _text_of(part: str | Table) -> str:
+    if isinstance(part, Table):
+        return f"{part.title}\n{as_text(*part[:3])}".removeprefix("\n")
+    return "\n".join(
+        textwrap.fill(line, 100, subsequent_indent="  " * line.startswith("- "))
+        for line in part.splitlines()
+    )
+
+
+def _html_of(part: str | Table) -> str:
+    if isinstance(part, Table):
+        return _html_of(part.title) + as_html(*part[:3])
+    return part and f'<p style="white-space:pre-wrap">{html.escape(part)}</p>'
 
 
 def as_text(header: Row, rows: Iterable[Row], left: int | None = None, gap: str = "  ") -> str:

@@ -12,21 +12,16 @@ _FEWEST, _MOST = 10, 100
 _BATCH = 100  # calls per repeat, for the clocks that time many at once
 
 
-def device(work: Work, flushes: int = 1, reset: Work = lambda: None) -> list[float]:
-    """The GPU's own time for one call, between two events, starting from a flushed L2 cache.
-
-    `reset` is called before each run, and is not timed.
-    """
+def device(work: Work, flushes: int = 1) -> list[float]:
+    """The GPU's own time for one call, between two events, starting from a flushed L2 cache."""
     l2 = torch.cuda.get_device_properties().L2_cache_size
     flush = torch.empty(max(4 * l2, 2**28), dtype=torch.uint8, device="cuda")
-    once = _between_events(work, 3, lambda: (reset(), flush.zero_()))[-1]
+    once = _between_events(work, 3, flush.zero_)[-1]
     repeats = max(min(int(_BUDGET_US / once), _MOST // flushes), _FEWEST)
     # A head start for the host, so that the GPU never waits for Python between two events.
     for _ in range(repeats):
         flush.zero_()
-    return _between_events(
-        work, repeats, lambda: [reset(), *(flush.zero_() for _ in range(flushes))]
-    )
+    return _between_events(work, repeats, lambda: [flush.zero_() for _ in range(flushes)])
 
 
 def held(work: Work) -> list[float]:
@@ -46,15 +41,13 @@ def graph(work: Work) -> list[float]:
 
 def wall(work: Work) -> list[float]:
     """The host's time per call of many eager calls, until the GPU has finished the last."""
-    times = []
-    for _ in range(31):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+
+    def batch() -> None:
         for _ in range(_BATCH):
             work()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / _BATCH)
-    return times[1:]
+
+    return [us / _BATCH for us in enqueue(batch)]
 
 
 def enqueue(work: Work) -> list[float]:

@@ -12,7 +12,7 @@ from labkit.sim.findings import Finding, Stop
 from labkit.sim.internals import fake_gpu, refusals
 from labkit.sim.internals.compiler import check_options
 from labkit.sim.internals.interpreter.functions import first_line
-from labkit.sim.internals.launches import LaunchTypeError
+from labkit.sim.internals.launches import LaunchError
 from labkit.sim.internals.tensors import tensors_among
 from labkit.sim.options import Options
 from labkit.sim.profile.occupancy import occupancy
@@ -32,7 +32,7 @@ def grid_sizes(grid: Any) -> tuple[int, ...]:
         problem = "hold integers; triton.cdiv(n, BLOCK) gives one"
     else:
         return tuple(map(int, grid))
-    raise LaunchTypeError(f"grid={grid!r} must {problem}")
+    raise LaunchError(f"grid={grid!r} must {problem}")
 
 
 def check_grid(launch: LaunchRecord) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 import triton
 
 from labkit.sim.findings import Finding
+from labkit.sim.internals.launches import PlainError
 from labkit.sim.memory import Index
 from labkit.sim.source import Site
 
 
-class KernelError(Exception):
+class KernelError(PlainError):
     """A kernel did something wrong, or something that the simulator cannot follow.
 
     Attributes:
@@ -43,10 +44,6 @@ class KernelError(Exception):
 
     def __reduce__(self) -> Any:
         return Exception.__reduce__(self)
-
-    def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback: the message already has the line."""
-        return f"\x1b[31m{type(self).__name__}\x1b[0m: {self}".splitlines()
 
 
 class OutOfBoundsError(KernelError):

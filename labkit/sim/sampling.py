@@ -27,7 +27,7 @@ from labkit.sim.record import LaunchRecord
 from labkit.sim.values.host import HostMemory
 
 _OPERATIONS_PER_STEP = 8  # arithmetic is not limited, but it takes time too
-_GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
+GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
 _SURELY_OVER = 1.2  # an estimate this many times the limit is not worth putting to the test
 # A sample gets these shares of the limits, which take a few seconds.
 _SAMPLES_STEPS, _SAMPLES_LANES = 1 / 64, 1 / 8
@@ -137,8 +137,8 @@ class _DryRun(Machine):
         most: int,
         start: float,
     ) -> None:
-        fresh = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
-        super().__init__(fresh, replace(options, tracks_taint=False), 1, random.Random(0), host)
+        untainted = replace(options, tracks_taint=False)
+        super().__init__(launch.blank(), untainted, 1, random.Random(0), host)
         self._most, self._start = most, start
         self.steps = self.lanes = 0.0
         self._weight = 1.0  # how many times what is running now would really run
@@ -150,7 +150,7 @@ class _DryRun(Machine):
     def _schedule(self, count: int) -> Scheduler:
         sampled = min(count // 16 + 1, count, self._most)
         self._weight = count / max(sampled, 1)
-        ids = {int(count * ((self._start + i * _GOLDEN) % 1)) for i in range(sampled)}
+        ids = {int(count * ((self._start + i * GOLDEN) % 1)) for i in range(sampled)}
         return Scheduler(iter(ids), 1, self._rng)
 
     def count(self, lanes: int) -> None:

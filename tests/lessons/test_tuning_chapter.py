@@ -21,6 +21,7 @@ SECOND = ', triton.Config({"BLOCK_R": 64, "BLOCK_C": 32})'
 # Likely wrong answers, as edits of the right one: (task, old, new, words of the verdict).
 MISTAKES = [
     ("mended_energy", "(1) * BLOCK", "(1) * tl.num_programs(1)", "should be"),
+    ("mended_energy", "x_ptr + r * columns + c", "x_ptr + c", "CompilerError"),
     ("mended_energy", ".to(tl.float32)", "", "makes inf"),
     ("tiled_energy", "axis=0", "axis=None", "should be"),
     ("tuned_energy", "torch.zeros", "torch.empty", "second call"),

@@ -162,7 +162,7 @@ def gather(
     )  # fmt: skip
 
 
-def _assign(dst: Tensor, dst_rows: Tensor, src: Tensor, src_rows: Tensor) -> Tensor:
+def assign_rows(dst: Tensor, dst_rows: Tensor, src: Tensor, src_rows: Tensor) -> Tensor:
     dst[dst_rows] = src[src_rows]
     return dst
 
@@ -181,12 +181,12 @@ def copy(
 
     title, row = f"copy {count} rows into {_spelt(table, dtype, layout)}", table[1] * dtype.itemsize
     return _case(
-        title, 2 * count * row, inputs, labkit.copy_rows, _assign, exact, clock=clock,
+        title, 2 * count * row, inputs, labkit.copy_rows, assign_rows, exact, clock=clock,
         indices=count, sectors=2 * count * (_in_sectors(row) + _INDEX),
     )  # fmt: skip
 
 
-def _index_add(index: Tensor, weights: Tensor | None = None, *, bins: int) -> Tensor:
+def index_add(index: Tensor, weights: Tensor | None = None, *, bins: int) -> Tensor:
     """It counts in 32 bits, since `torch.compile` makes no atomics of 64."""
     values = torch.ones_like(index, dtype=torch.int32) if weights is None else weights.float()
     sums = values.new_zeros(bins).index_add_(0, index, values)
@@ -208,7 +208,7 @@ def bincount(
         return wide.new_zeros(bins).index_add(0, index, wide).float()
 
     title = f"bincount{{}} into {bins} bins of {_spelt((n,), dtype or torch.int64, spread)}"
-    ours, added = partial(labkit.bincount, bins=bins), partial(_index_add, bins=bins)
+    ours, added = partial(labkit.bincount, bins=bins), partial(index_add, bins=bins)
     moved, eager = n * (_INDEX + (dtype.itemsize if dtype else 0)), added if dtype else exact
     tolerance = 1e-4 if dtype else 0
     return _case(

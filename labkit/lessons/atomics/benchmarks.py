@@ -11,6 +11,7 @@ import triton
 import labkit
 from labkit._runtime.launch import processors
 from labkit.bench.cases import Call, Case, Method, halving
+from labkit.bench.suites.calls import index_add
 from labkit.bench.suites.methods import CUPY, calling, compiled, cuda_kernel, launching
 from labkit.lessons.atomics import steps
 
@@ -22,10 +23,6 @@ Tensor = torch.Tensor
 _cuda = cache(partial(cuda_kernel, Path(__file__).with_name("peers.cu")))
 _DRIFT = 0.5  # a method that keeps a long sum in one float32 is timed anyway, with its error shown
 _SCRATCH = 2**24 + 2**22
-
-
-def _index_add(index: Tensor, values: Tensor, bins: int) -> Tensor:
-    return values.new_zeros(bins).index_add_(0, index, values)
 
 
 def _torch_bincount(index: Tensor, values: Tensor, bins: int) -> Tensor:
@@ -70,7 +67,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
     methods += [shared("shared bins", COPIES=1)] * on_chip
     methods += [shared("32 copies", COPIES=32)] * (bins <= 256)
     methods += [
-        Method("index_add_", "peer", calling(_index_add, bins=bins), tolerance=_DRIFT),
+        Method("index_add_", "peer", calling(index_add, bins=bins), tolerance=_DRIFT),
         Method("torch.bincount", "peer", calling(_torch_bincount, bins=bins), tolerance=_DRIFT),
     ]
     cuda = Method("CUDA", "peer", calling(_cuda_bincount, bins=bins), (), CUPY, _DRIFT)
@@ -80,7 +77,7 @@ def bincount(name: str, n: int, bins: int, power: int, target: float | None = No
         f"{n:,} float32 into {bins:,} bins, {'skewed' if power > 1 else 'uniform'}",
         bytes=8 * n,
         inputs=lambda device: (steps.skewed(n, bins, power, device), torch.rand(n, device=device)),
-        expected=lambda index, values: _index_add(index, values.double(), bins).float(),
+        expected=lambda index, values: _torch_bincount(index, values.double(), bins),
         methods=methods + [cuda] * on_chip,
         tolerance=1e-5,
         target=target,
@@ -133,7 +130,7 @@ def orderings(heads: int, side: int) -> Case:
 
 
 def _sum_and_add(grad: Tensor, index: Tensor) -> Tensor:
-    return _index_add(index, grad.sum(0).flatten(), 2 * grad.shape[-1] - 1)
+    return index_add(index, grad.sum(0).flatten(), bins=2 * grad.shape[-1] - 1)
 
 
 def _sum_and_count(grad: Tensor, index: Tensor) -> Tensor:

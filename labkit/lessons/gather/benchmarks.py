@@ -9,6 +9,7 @@ import triton
 
 import labkit
 from labkit.bench.cases import Call, Case, Clock, Method, halving
+from labkit.bench.suites.calls import assign_rows
 from labkit.bench.suites.methods import calling, compiled
 from labkit.lessons.gather import steps
 
@@ -17,11 +18,6 @@ ASKERS_ROWS = [1, 3, 5, 7, 9, 12, 18, 22, 96, 98, 99]
 
 Tensor = torch.Tensor
 Inputs = Callable[[torch.device], tuple[Tensor, Tensor, Tensor]]  # dst_rows, src, src_rows
-
-
-def _assign(dst: Tensor, dst_rows: Tensor, src: Tensor, src_rows: Tensor) -> Tensor:
-    dst[dst_rows] = src[src_rows]
-    return dst
 
 
 def _select_and_copy(dst: Tensor, dst_rows: Tensor, src: Tensor, src_rows: Tensor) -> Tensor:
@@ -70,16 +66,16 @@ def _copy_case(
         title,
         bytes=2 * row_bytes,
         inputs=inputs,
-        expected=lambda *inputs: _into_zeros(calling(_assign))(*inputs)(),
+        expected=lambda *inputs: _into_zeros(calling(assign_rows))(*inputs)(),
         methods=[
             Method("labkit, check=False", "labkit", _into_zeros(unchecked), tiles if swept else ()),
             Method("labkit, check=True", "labkit", _into_zeros(calling(labkit.copy_rows))),
             _step("index per element", steps.index_per_element, {"BLOCK": 512}),
             _step("index per row", steps.index_per_row, *columns[keep]),
             _step("tile of rows", steps.tile_of_rows, *tiles[keep]),
-            Method("dst[d] = src[s]", "peer", _into_zeros(calling(_assign), long=True)),
+            Method("dst[d] = src[s]", "peer", _into_zeros(calling(assign_rows), long=True)),
             Method("index_select", "peer", _into_zeros(calling(_select_and_copy), long=True)),
-            Method("torch.compile", "peer", _into_zeros(compiled(_assign))),
+            Method("torch.compile", "peer", _into_zeros(compiled(assign_rows))),
         ],
         **options,
     )

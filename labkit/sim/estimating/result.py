@@ -1,28 +1,23 @@
 """An estimate, which shows itself as a report in a terminal and in a notebook."""
 
-import html
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from labkit import _tables
+from labkit._tables import Document, Table
 from labkit.sim.estimating.causes import Cause
 from labkit.sim.profile import Profile
 
-_WIDTH = 100
 _BAR = 30  # characters
 _MINOR = 0.02  # a limit below this share of the first is left out of the report
 
 # On kernels that the model was not developed on: the median factor between an estimate and its
 # measurement, and the share that were within a factor of 1.25. A test holds both.
-ERRORS = {"H100": (1.09, 0.87), "H200": (1.10, 0.83)}
-
-Part = str | tuple[list[str], list[list[str]]]  # a paragraph, or a table's header and rows
+ERRORS = {"H100": (1.08, 0.88), "H200": (1.09, 0.84)}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class _Timed:
+class _Timed(Document):
     card: str
     microseconds: float | None = None
     limits: Mapping[str, float] = field(default_factory=dict)  # the longest first
@@ -43,27 +38,11 @@ class _Timed:
             f"within {factor - 1:.0%}, and {share:.0%} within a factor of 1.25."
         )
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[str | Table]:
+        return [*self._body(), *[self.accuracy] * (not self.unknown)]
+
+    def _body(self) -> list[str | Table]:
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return "\n\n".join(
-            "\n".join(
-                textwrap.fill(line, _WIDTH, subsequent_indent="  " * line.startswith("- "))
-                for line in part.splitlines()
-            )
-            if isinstance(part, str)
-            else _tables.as_text(*part)
-            for part in [*self._parts(), *[self.accuracy] * (not self.unknown)]
-        )
-
-    def _repr_html_(self) -> str:
-        return "\n".join(
-            f'<p style="white-space:pre-wrap">{html.escape(part)}</p>'
-            if isinstance(part, str)
-            else _tables.as_html(*part)
-            for part in [*self._parts(), *[self.accuracy] * (not self.unknown)]
-        )
 
 
 def _us(time: float | None) -> str:
@@ -85,7 +64,7 @@ class LaunchEstimate(_Timed):
         # One that has no estimate may be the fastest of all.
         return replace(next((x for x in ranking if x.unknown), ranking[0]), ranking=ranking)
 
-    def _parts(self) -> list[Part]:
+    def _body(self) -> list[str | Table]:
         name = f"{self.kernel} with {self.configuration}" if self.configuration else self.kernel
         if not (self.limited_by and self.profile):
             return [f"{name} has no estimate, because {self.unknown}"]
@@ -101,16 +80,16 @@ class LaunchEstimate(_Timed):
         return [
             f"{name}: about {_us(self.microseconds)} on {self.profile.occupancy.card.name}, "
             f"limited by {self.limited_by}.",
-            (["limit", "alone".rjust(9), ""], rows),
+            Table(["limit", "alone".rjust(9), ""], rows),
             f"{cause.text}{where}\n{cause.cure}",
             *["\n".join(remarks)] * bool(remarks),
             *[ranking] * (len(self.ranking) > 1),
         ]
 
 
-def _times(what: str, rows: Iterable[tuple[str | None, LaunchEstimate]]) -> Part:
+def _times(what: str, rows: Iterable[tuple[str | None, LaunchEstimate]]) -> Table:
     cells = [[name or "", _us(each.microseconds), each.limited_by or ""] for name, each in rows]
-    return [what, "estimate", "limited by"], cells
+    return Table([what, "estimate", "limited by"], cells)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -138,14 +117,14 @@ class Estimate(_Timed):
             },
         )
 
-    def _parts(self) -> list[Part]:
+    def _body(self) -> list[str | Table]:
         if self.unknown:
             return [self.unknown]
         slowest = max(self.launches, key=lambda each: each.microseconds or 0)
         if len(self.launches) == 1:
-            return slowest._parts()
+            return slowest._body()
         return [
             f"{len(self.launches)} launches take about {_us(self.microseconds)} in all.",
             _times("launch", ((each.kernel, each) for each in self.launches)),
-            *slowest._parts(),
+            *slowest._body(),
         ]

@@ -22,6 +22,7 @@ from labkit.sim.options import MAX_LANES, MAX_STEPS, Options
 from labkit.sim.profile.weights import Weights
 from labkit.sim.rates import rates_of
 from labkit.sim.record import LaunchRecord
+from labkit.sim.sampling import GOLDEN
 from labkit.sim.values.host import HostMemory
 
 # What a sample may cost, in operations on small blocks. It takes about half a second.
@@ -30,7 +31,6 @@ _LANES_PER_OPERATION = 400  # an access to so many lanes takes as long as one of
 _TRIPS = 16, 8, 4, 3  # that a long loop may be cut to
 _FEW = 0.1  # of the sampled trips
 _RACE = "what an atomic finds depends on the other programs"
-_GOLDEN = (math.sqrt(5) - 1) / 2  # as a step, it falls in with no pattern in the grid
 
 
 class Unknowable(Exception):
@@ -85,7 +85,7 @@ def _choose(launch: LaunchRecord, typical: int, share: int, resident: int) -> We
     fitting = count * rates_of(card_of(launch.arch)).l2_bytes / max(data, 1)
     length = int(min(max(fitting, resident, 2), count))
     first = (count - length) // 2
-    window = {first + int(length * (i * _GOLDEN % 1)) for i in range(share)} | {first + length - 1}
+    window = {first + int(length * (i * GOLDEN % 1)) for i in range(share)} | {first + length - 1}
     # The first and the last program are often special, so each stands only for itself.
     spread = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, typical))
     others = {program: (count - 2) * n / typical for program, n in spread.items()}
@@ -105,7 +105,7 @@ def _spread(grid: tuple[int, ...], count: int) -> list[int]:
     rng, positions = random.Random(0), []
     for size in grid:
         parts = np.array(rng.sample(range(count), count))
-        within = (0.5 + parts * _GOLDEN * (size > 16 * count)) % 1
+        within = (0.5 + parts * GOLDEN * (size > 16 * count)) % 1
         positions.append((size * (parts + within) / count).astype(np.int64))
     return list(np.ravel_multi_index(positions, grid, order="F").tolist())
 

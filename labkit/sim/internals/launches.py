@@ -30,10 +30,14 @@ _open_to_all: list[Handler] = []
 _patches: list[Patch] = []  # the one that is in place, while there is any handler
 
 
-class LaunchTypeError(TypeError):
+class PlainError(Exception):
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback through Triton."""
-        return [f"\x1b[31mTypeError\x1b[0m: {self}"]
+        """IPython shows this in place of a traceback through Triton, which would only hide it."""
+        return f"\x1b[31m{type(self).__name__}\x1b[0m: {self}".splitlines()
+
+
+class LaunchError(PlainError, TypeError):
+    """The grid or the arguments of `kernel[grid](...)` are mistyped."""
 
 
 @contextmanager
@@ -152,7 +156,7 @@ def _run(self: Any, original: Any, /, *args: Any, grid: Any, warmup: bool, **kwa
         slips = [(n, meant) for n in options for meant in get_close_matches(n, missing, 1)]
         hint = "".join(f". Did you mean {meant} for {name}?" for name, meant in slips[:1])
         call = f"{self.__name__}({', '.join(self.arg_names)})"
-        raise LaunchTypeError(f"{call}: {error}{hint}") from None
+        raise LaunchError(f"{call}: {error}{hint}") from None
     bound.apply_defaults()
     if warmup:
         grid = None

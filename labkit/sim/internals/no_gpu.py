@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
+from labkit.sim.internals.launches import PlainError
 
-class NoGpuError(RuntimeError):
-    def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback through Triton."""
-        return [f"\x1b[31mRuntimeError\x1b[0m: {self}"]
+
+class NoGpuError(PlainError, RuntimeError):
+    pass
 
 
 def explain_missing_gpu() -> None:

@@ -1,21 +1,18 @@
 """A profile, which shows itself as tables in a terminal and in a notebook."""
 
-import html
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from labkit import _tables
-from labkit._tables import counted
+from labkit._tables import Document, Table, counted
 from labkit.sim.profile.dots import Conversion, Dot
 from labkit.sim.profile.occupancy import Occupancy
 from labkit.sim.profile.requests import Line
 from labkit.sim.profile.work import Work
 from labkit.sim.source import Site
 
+_Cells = tuple[list[str], list[list[object]]]  # a header and rows
 _WORDS = 3  # how many of a table's first columns hold words, not numbers
-_WIDTH = 100
 
 
 class Remark(NamedTuple):
@@ -30,7 +27,7 @@ class Remark(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Document):
     """What one launch asks of one card."""
 
     kernel: str
@@ -76,96 +73,64 @@ class Profile:
     def store_sectors(self) -> int:
         return sum(line.store_sectors for line in self.lines)
 
-    def __repr__(self) -> str:
-        parts = [_heading(self)]
-        for title, header, rows in _tables_of(self):
-            parts.append(f"{title}\n{_tables.as_text(header, rows, _WORDS)}")
-        parts.append(textwrap.fill(_resources(self), _WIDTH))
-        if remarks := [f"- {remark}" for remark in self.remarks]:
-            parts.append(
-                "\n".join(textwrap.fill(r, _WIDTH, subsequent_indent="  ") for r in remarks)
-            )
-        return "\n\n".join(parts)
-
-    def _repr_html_(self) -> str:
-        parts = [f"<p><b>{html.escape(_heading(self))}</b></p>"]
-        for title, header, rows in _tables_of(self):
-            parts.append(f"<p>{title}</p>{_tables.as_html(header, rows, _WORDS)}")
-        parts.append(f"<p>{_resources(self)}</p>")
-        items = "".join(f"<li>{html.escape(str(remark))}</li>" for remark in self.remarks)
-        return "\n".join([*parts, f"<ul>{items}</ul>"])
+    def _parts(self) -> list[str | Table]:
+        warps = counted(self.occupancy.warps, "warp")
+        heading = f"{self.kernel} on {self.arch}: {counted(self.programs, 'program')} of {warps}"
+        tables = [
+            Table(*each, _WORDS, title) for title, each in _tables_of(self).items() if each[1]
+        ]
+        remarks = "\n".join(f"- {remark}" for remark in self.remarks)
+        return [heading, *tables, _resources(self), *[remarks] * bool(remarks)]
 
 
-class _Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[object]]
-
-
-def _tables_of(profile: Profile) -> list[_Table]:
+def _tables_of(profile: Profile) -> dict[str, _Cells]:
     every_line = [*profile.lines, *profile.atomics, *profile.bins, *profile.apart]
     several_functions = len({line.site.function for line in every_line}) > 1
 
-    def place(line: Line) -> str:
-        return (
-            f"{line.site.function}:{line.site.line}" if several_functions else str(line.site.line)
-        )
+    def row(line: Line, *cells: object) -> list[object]:
+        place = f"{line.site.function}:{line.site.line}" if several_functions else line.site.line
+        return [str(place), line.kind, line.argument, *cells]
 
-    def table(title: str, header: list[str], rows: list[tuple[Line, list[object]]]) -> _Table:
-        body = [[place(line), line.kind, line.argument, *cells] for line, cells in rows]
-        return _Table(title, ["line", "access", "of", *header], body)
+    def table(header: list[str], rows: list[list[object]]) -> _Cells:
+        return ["line", "access", "of", *header], rows
 
-    traffic = table(
-        "Global loads and stores",
-        ["requests", "sectors", "distinct", "bytes wanted", "bytes a thread"],
-        [
-            (x, [x.requests, x.sectors, x.distinct, f"{x.wanted:.0%}", x.vector_bytes])
-            for x in profile.lines
-        ],
-    )
+    traffic = [
+        row(x, x.requests, x.sectors, x.distinct, f"{x.wanted:.0%}", x.vector_bytes)
+        for x in profile.lines
+    ]
     for kind in ("load", "store"):
         counts = [(x.requests, x.sectors, x.distinct) for x in profile.lines if x.kind == kind]
         totals = map(sum, zip((0, 0, 0), *counts, strict=True))
-        traffic.rows.append(["all", f"{kind}s", "", *totals, "", ""])
+        traffic.append(["all", f"{kind}s", "", *totals, "", ""])
     ahead = {True: "yes", False: "no", None: ""}
-    tables = [
-        traffic,
-        table(
-            "Global atomics",
+    return {
+        "Global loads and stores": table(
+            ["requests", "sectors", "distinct", "bytes wanted", "bytes a thread"], traffic
+        ),
+        "Global atomics": table(
             ["requests", "atomics", "most on one address"],
-            [(x, [x.requests, x.atomics, x.longest_queue]) for x in profile.atomics],
+            [row(x, x.requests, x.atomics, x.longest_queue) for x in profile.atomics],
         ),
-        table(
-            "Shared bins",
+        "Shared bins": table(
             ["requests", "atomics", "bank conflicts"],
-            [(x, [x.requests, x.atomics, x.bank_conflicts]) for x in profile.bins],
+            [row(x, x.requests, x.atomics, x.bank_conflicts) for x in profile.bins],
         ),
-        table(
-            "Through the TMA",
-            ["bytes", "distinct sectors"],
-            [(x, [x.bytes, x.distinct]) for x in profile.apart],
+        "Through the TMA": table(
+            ["bytes", "distinct sectors"], [row(x, x.bytes, x.distinct) for x in profile.apart]
         ),
-        _Table(
-            "Matrix products",
+        "Matrix products": (
             ["line", "M × N × K", "type", "instruction", "FLOPs", "loads ahead"],
             [[*_block(x), x.instruction, x.flops, ahead[x.pipelined]] for x in profile.dots],
         ),
-        _Table(
-            "Changes of layout through shared memory",
+        "Changes of layout through shared memory": (
             ["line", "block", "type", "times"],
             [[*_block(x), x.times] for x in profile.conversions],
         ),
-    ]
-    return [each for each in tables if each.rows]
+    }
 
 
 def _block(each: Dot | Conversion) -> list[object]:
     return [str(each.site.line) if each.site else "", " × ".join(map(str, each.shape)), each.dtype]
-
-
-def _heading(profile: Profile) -> str:
-    programs, warps = counted(profile.programs, "program"), counted(profile.occupancy.warps, "warp")
-    return f"{profile.kernel} on {profile.arch}: {programs} of {warps}"
 
 
 def _resources(profile: Profile) -> str:
