@@ -60,7 +60,7 @@ def requests_by_warp(
         ]
     requests: list[list[Request]] = [[] for _ in range(placement.outline.warps)]
     for access, instruction in issued:
-        start = access.buffer.address - access.buffer.tensor.untyped_storage().data_ptr() % SECTOR
+        start = access.buffer.address - access.buffer.tensor.untyped_storage().data_ptr() % _LINE
         by_warp = addresses([access], instruction)
         for warp, number in np.ndindex(by_warp.shape[:2]):
             starts, lanes = np.unique(by_warp[warp, number], return_index=True)

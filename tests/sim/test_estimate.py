@@ -123,6 +123,17 @@ def test_distinct_sectors_tell_strides_apart_and_count_shared_ones_once():
     assert trace.launches[0].profile().distinct_sectors == 2 * 501
 
 
+def test_where_the_cpu_put_a_tensor_makes_no_difference():
+    memory = bytearray(4 * 2**20 + 192)
+    first = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % 128
+    x, shifted = (
+        torch.frombuffer(memory, dtype=torch.float32, count=2**20, offset=first + offset)
+        for offset in (0, 64)
+    )
+    one, other = (profile_of(lambda t=t: copy[(2**13,)](t, t, 2**20, 128)) for t in (x, shifted))
+    assert one.work == other.work
+
+
 def test_launches_add_up_and_tensors_may_be_made_on_the_fake_gpu():
     def twice():
         x = torch.empty(N, device="cuda")
