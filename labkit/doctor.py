@@ -58,7 +58,7 @@ def examine() -> Checkup:
         _notebooks(),
         _gpu(),
     ]
-    if triton.knobs.runtime.interpret:  # every self-test would fail, for that one reason
+    if _interpreting():  # every self-test would fail, for that one reason
         return Checkup(tuple(checks))
     checks += [
         _self_test("simulator", "runs a kernel, and gets the right answer", lambda: _run("cpu")),
@@ -72,9 +72,14 @@ def examine() -> Checkup:
     return Checkup(tuple(checks))
 
 
+def _interpreting() -> bool:
+    """As Triton reads the variable."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
+
+
 def _triton() -> Check:
     version = triton.__version__
-    if triton.knobs.runtime.interpret:
+    if _interpreting():
         fix = "Unset TRITON_INTERPRET, and run this again: labkit simulates without it."
         return Check("Triton", f"{version}, with TRITON_INTERPRET set", fix)
     return _version("Triton", version)

@@ -268,7 +268,9 @@ def ring_conv1d(
 
 
 def ring_launcher(x, w):
-    return steps.run(ring_conv1d, x, w, **steps.RING_BLOCKS)
+    y, (T, N) = torch.empty_like(x), x.shape
+    ring_conv1d[triton.cdiv(N, 256), triton.cdiv(T, 32)](x, w, y, T, N, len(w), 32, 256, 16)
+    return y
 
 
 @pytest.mark.sweep

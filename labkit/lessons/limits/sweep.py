@@ -13,7 +13,8 @@ _BATCH, _HEADS, _TOKENS = 4, 16, 4096
 
 
 def _rows(device: torch.device, rows: int) -> tuple[Tensor]:
-    shape = (4, 2048) if device.type == "cpu" else (rows, _ELEMENTS // rows)
+    small = (4, 2048) if rows <= 256 else (8, 1024)
+    shape = small if device.type == "cpu" else (rows, _ELEMENTS // rows)
     return (torch.randn(shape, device=device),)
 
 
