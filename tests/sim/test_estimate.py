@@ -219,13 +219,14 @@ def banded_sums(x, y, tiles, band, BRANCHES: tl.constexpr):
     tl.store(y + pid * 1024 + lanes, total)
 
 
-def test_a_branch_that_skips_trips_costs_about_what_the_loops_bounds_would():
+def test_a_branch_that_skips_trips_leaves_the_work_that_the_loops_bounds_would():
     def estimate(band, branches):
         x, y = torch.zeros(2, 2**21)
         return labkit.estimate(lambda: banded_sums[(2048,)](x, y, 2048, band, branches))
 
-    bounded = estimate(2048, False).microseconds
-    assert estimate(2048, True).microseconds == pytest.approx(bounded, rel=0.3)
+    bounded, branching = (estimate(2048, branches).limits for branches in (False, True))
+    for limit in ("instructions", "L2 cache"):  # the whole time also depends on the registers
+        assert branching[limit] == pytest.approx(bounded[limit], rel=0.15)
     assert "so few of its trips" in estimate(4, True).unknown
 
 
