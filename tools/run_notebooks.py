@@ -9,8 +9,7 @@ from nbclient import NotebookClient
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # Explorers estimate only while a notebook is idle, which this one never is.
-_FINISH = """from labkit.ui.estimator import _WORKER
-for each in _WORKER.estimators: each.wait(float("inf"))"""
+_FINISH = "from labkit.ui.estimator import finish_all; finish_all()"
 
 
 def refresh(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -158,3 +159,9 @@ class _Worker:
 
 
 _WORKER = _Worker()
+
+
+def finish_all() -> None:
+    """Work out every estimate that a notebook's explorers wait for, for their stills to show."""
+    for estimator in _WORKER.estimators:
+        estimator.wait(math.inf)

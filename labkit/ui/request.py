@@ -9,14 +9,13 @@ from matplotlib.patches import Rectangle
 
 from labkit.sim import Access, Launch, Trace
 from labkit.sim.access import AccessKind
-from labkit.sim.cards import SECTOR, WARP
+from labkit.sim.cards import CACHE_LINE, SECTOR, WARP
 from labkit.sim.memory import Ints
 from labkit.sim.placement import OFF, Placement, addresses, explained
 from labkit.ui.colours import INK, ORANGE, PALE, SKY
 from labkit.ui.footprint import last_launch
 from labkit.ui.picture import WIDTH, Picture, Sheet, centred, inches
 
-_LINE = 4 * SECTOR  # bytes in a row of the picture: one cache line
 _ROW = 0.26  # inches
 
 
@@ -38,7 +37,7 @@ class Request(NamedTuple):
 
     @property
     def lines(self) -> Ints:
-        return np.unique(self.starts // _LINE)
+        return np.unique(self.starts // CACHE_LINE)
 
 
 def requests_by_warp(
@@ -60,7 +59,8 @@ def requests_by_warp(
         ]
     requests: list[list[Request]] = [[] for _ in range(placement.outline.warps)]
     for access, instruction in issued:
-        start = access.buffer.address - access.buffer.tensor.untyped_storage().data_ptr() % _LINE
+        storage = access.buffer.tensor.untyped_storage().data_ptr()
+        start = access.buffer.address - storage % CACHE_LINE
         by_warp = addresses([access], instruction)
         for warp, number in np.ndindex(by_warp.shape[:2]):
             starts, lanes = np.unique(by_warp[warp, number], return_index=True)
@@ -114,23 +114,26 @@ def draw_request(axes: Axes, request: Request, numbers: bool = True, size: float
     lines, width = request.lines.tolist(), request.width
     moved = set((request.starts // SECTOR * SECTOR).tolist())
     for row, line in enumerate(lines):
-        for left in range(0, _LINE, SECTOR):
-            is_moved = line * _LINE + left in moved
+        for left in range(0, CACHE_LINE, SECTOR):
+            is_moved = line * CACHE_LINE + left in moved
             box = (left, row - 0.4), SECTOR, 0.8
             axes.add_patch(Rectangle(*box, color=ORANGE if is_moved else PALE, lw=0))
             axes.add_patch(Rectangle(*box, fill=False, ec=INK, lw=0.8, zorder=3, clip_on=False))
     # A number that has no room to lie level in its box, in points, may have room to stand upright.
-    across, down = 72 * inches(axes)[0] * width / _LINE, 72 * inches(axes)[1] * 0.8 / len(lines)
+    across, down = (
+        72 * inches(axes)[0] * width / CACHE_LINE,
+        72 * inches(axes)[1] * 0.8 / len(lines),
+    )
     digits = len(str(request.threads.max()))
     level, upright = min(1.15 * across / digits, size), min(1.5 * down / digits, across, size)
     fitting, rotation = (level, 0) if level >= 5.5 else (upright, 90)
     for start, thread in zip(request.starts.tolist(), request.threads.tolist(), strict=True):
-        row, left = lines.index(start // _LINE), start % _LINE
+        row, left = lines.index(start // CACHE_LINE), start % CACHE_LINE
         axes.add_patch(Rectangle((left, row - 0.4), width, 0.8, fc=SKY, ec="white", lw=0.6))
         if numbers and fitting >= 5:
             centred(axes, left + width / 2, row, thread, fitting, rotation=rotation)
-    axes.set(xlim=(0, _LINE), ylim=(len(lines) - 0.5, -0.5), xlabel="+ bytes", ylabel="byte")
-    axes.set_xticks(range(0, _LINE + 1, SECTOR))
+    axes.set(xlim=(0, CACHE_LINE), ylim=(len(lines) - 0.5, -0.5), xlabel="+ bytes", ylabel="byte")
+    axes.set_xticks(range(0, CACHE_LINE + 1, SECTOR))
     rows = range(0, len(lines), math.ceil(0.17 * len(lines) / inches(axes)[1]))
-    axes.set_yticks(rows, [f"{lines[row] * _LINE:,}" for row in rows])
+    axes.set_yticks(rows, [f"{lines[row] * CACHE_LINE:,}" for row in rows])
     axes.spines[:].set_visible(False)

@@ -33,7 +33,7 @@ class _Replay(Machine):
         options = Options(
             arch=launch.arch, undefined=launch.undefined, tensors=others, tracks_taint=False
         )
-        fresh = LaunchRecord(launch.kernel, launch.grid, launch.arguments, launch.arch)
+        fresh = launch.blank()
         super().__init__(fresh, options, 1, random.Random(0), None, Sample([program]))
         self.tape, self._originals = [], accesses
         self.latest_accesses: list[Access] = []
