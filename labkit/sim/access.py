@@ -7,11 +7,8 @@ holds a lane is for the compiler to decide, and `placement.py` asks it.
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
-from labkit.sim.cards import SECTOR
 from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Place, Spread, Trips
-from labkit.sim.memory import Buffer
+from labkit.sim.memory import Buffer, distinct
 from labkit.sim.source import Site
 
 AccessKind = Literal["load", "store", "atomic"]
@@ -80,19 +77,13 @@ class Access:
         return self.byte_offsets.size * self.width
 
     @property
-    def sectors(self) -> int:
-        """How many different 32-byte sectors the lanes fall in."""
-        return np.unique(self.addresses // SECTOR).size
-
-    @property
-    def from_storage(self) -> Ints:
-        """Byte offsets from the start of the storage, which a GPU aligns as the CPU need not."""
-        return self.byte_offsets + int(self.buffer.tensor.storage_offset()) * self.buffer.itemsize
+    def gpu_addresses(self) -> Ints:
+        """As `addresses`, but falling in sectors and cache lines as they would on a GPU."""
+        return self.byte_offsets + self.buffer.gpu_address
 
     def pieces(self, size: int) -> Ints:
-        """The different pieces of `size` bytes that the lanes fall in."""
-        found = self.from_storage // size
-        return np.unique(found[np.diff(found, prepend=-1) != 0])
+        """The different pieces of `size` bytes that the lanes fall in, such as sectors."""
+        return distinct(self.gpu_addresses // size)
 
     def __repr__(self) -> str:
         return f"<{self.kind} of {self.bytes} bytes of {self.argument} by program {self.program}>"

@@ -23,6 +23,7 @@ TAG_SHIFT = 51
 _MIDDLE = 1 << (TAG_SHIFT - 1)  # leaves room for wild offsets of either sign below the tag
 _REACH = 1 << 42  # further than this from every tensor, a pointer is an integer that was cast
 _MAX_BUFFERS = (1 << (63 - TAG_SHIFT)) - 1
+_GPU_ALIGNMENT = 512  # bytes: PyTorch starts each storage on a GPU at a multiple of this
 
 # Finds the tensor that holds an address, and a name for it, among those that are no argument.
 Lookup = Callable[[int], tuple[str, torch.Tensor] | None]
@@ -38,6 +39,12 @@ def addresses_of(tensor: torch.Tensor) -> Ints:
     steps = [np.arange(n) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     offsets = sum(np.ix_(*steps), np.zeros((), np.int64))
     return np.asarray(tensor.data_ptr() + offsets * tensor.element_size())
+
+
+def distinct(values: Ints) -> Ints:
+    """The different values, in order. On runs of addresses, `np.unique` is far slower."""
+    values = np.sort(values, kind="stable")
+    return values.compress(np.diff(values, prepend=values[:1] - 1) != 0)
 
 
 def along(chosen: Mask, axis: int) -> Mask:
@@ -78,6 +85,10 @@ class Buffer:
         self.itemsize = tensor.element_size()
         self.address = tensor.data_ptr()
         self.pointer = (tag << TAG_SHIFT) + _MIDDLE + self.address
+        # The CPU aligns a storage less widely than a GPU does. Multiplying its address gives a
+        # made-up one that is aligned as on a GPU, and still overlaps no other storage.
+        offset = int(tensor.storage_offset()) * self.itemsize
+        self.gpu_address = (self.address - offset) * _GPU_ALIGNMENT + offset
         # The axes that move through memory, widest stride first.
         moving = [a for a, n in enumerate(self.shape) if n > 1 and self.strides[a]]
         self._axes = sorted(moving, key=lambda a: -self.strides[a])

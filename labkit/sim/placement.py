@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from labkit.sim.access import Access
-from labkit.sim.cards import CACHE_LINE, WARP, card_of
+from labkit.sim.cards import WARP, card_of
 from labkit.sim.errors import KernelError
 from labkit.sim.internals.interpreter.contract import Ints, Place, Route, Trips, on_trip
 from labkit.sim.internals.ir import ThreadsUnknown
@@ -176,9 +176,7 @@ def addresses(parts: list[Access], instruction: Instruction) -> Ints:
     """Where each thread's vector starts, or `OFF`: indexed by warp, request and thread."""
     block = np.full(instruction.size, OFF)
     for access in parts:
-        # A GPU starts each allocation on a cache line's edge, which the CPU need not have done.
-        storage = access.buffer.tensor.untyped_storage().data_ptr()
-        block[lanes_of(access)] = access.addresses - storage % CACHE_LINE
+        block[lanes_of(access)] = access.gpu_addresses
     per_vector = instruction.elements.shape[1] // instruction.requests
     starts = block[instruction.elements[:, ::per_vector]]
     starts[~instruction.threads] = OFF

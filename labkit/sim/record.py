@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labkit.sim.access import Access, AccessKind
+from labkit.sim.cards import SECTOR
 from labkit.sim.compiled import Compiled, compile
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.contract import Place, Route
@@ -75,8 +76,8 @@ class LaunchRecord:
         return Counts(
             bytes_loaded=sum(a.bytes for a in loads),
             bytes_stored=sum(a.bytes for a in stores),
-            sectors_loaded=sum(a.sectors for a in loads),
-            sectors_stored=sum(a.sectors for a in stores),
+            sectors_loaded=sum(a.pieces(SECTOR).size for a in loads),
+            sectors_stored=sum(a.pieces(SECTOR).size for a in stores),
             atomics=int(hits.sum()),
             atomic_conflicts=int(hits.sum()) - hits.size,
             busiest_address=int(hits.max(initial=0)),

@@ -59,13 +59,12 @@ def requests_by_warp(
         ]
     requests: list[list[Request]] = [[] for _ in range(placement.outline.warps)]
     for access, instruction in issued:
-        storage = access.buffer.tensor.untyped_storage().data_ptr()
-        start = access.buffer.address - storage % CACHE_LINE
+        start = access.buffer.gpu_address // SECTOR * SECTOR
         by_warp = addresses([access], instruction)
         for warp, number in np.ndindex(by_warp.shape[:2]):
             starts, lanes = np.unique(by_warp[warp, number], return_index=True)
             if (live := starts != OFF).any():
-                where = starts[live] - start // SECTOR * SECTOR, WARP * warp + lanes[live]
+                where = starts[live] - start, WARP * warp + lanes[live]
                 requests[warp].append(Request(access, *where, instruction.width))
     return requests
 

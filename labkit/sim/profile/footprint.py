@@ -8,7 +8,7 @@ import numpy as np
 
 from labkit.sim.access import Access
 from labkit.sim.cards import SECTOR
-from labkit.sim.internals.interpreter.contract import Ints
+from labkit.sim.memory import Ints, distinct
 from labkit.sim.profile.weights import Weights
 
 
@@ -65,7 +65,7 @@ class Footprint:
             self._sectors(each) * SECTOR // piece if piece >= SECTOR else each.pieces(piece)
             for each in self._accesses(programs)
         ]
-        return piece * np.unique(np.concatenate(found)).size if found else 0
+        return piece * distinct(np.concatenate(found)).size if found else 0
 
     def _apart(self, programs: Iterable[int], piece: int) -> int:
         return sum(self._touched([program], piece) for program in programs)

@@ -153,7 +153,7 @@ def busiest_share(atomics: list[Access], size: int, weights: Weights) -> float:
     """
     by_program = defaultdict(list)
     for access in atomics:
-        by_program[access.program].append((access.addresses - access.buffer.address % size) // size)
+        by_program[access.program].append(access.gpu_addresses // size)
     own = [np.unique(np.concatenate(each), return_counts=True) for each in by_program.values()]
     pieces, counts = map(np.concatenate, zip(*own, strict=True))
     piece = np.unique(pieces, return_inverse=True)[1]

@@ -58,7 +58,7 @@ def _stream(access: Access) -> Stream:
 def _incomplete(access: Access) -> int:
     if access.kind != "store":
         return 0
-    lanes = np.unique(access.from_storage // SECTOR, return_counts=True)[1]
+    lanes = np.unique(access.gpu_addresses // SECTOR, return_counts=True)[1]
     return int(np.count_nonzero(lanes * access.width < SECTOR))
 
 
@@ -107,8 +107,8 @@ class Traffic:
         """Finds each sector that a program touches again, and how far apart the two uses are."""
         sectors = [self._sectors(each) for each in accesses]
         streams = [_stream(each) for each in accesses]
-        numbers = {stream: number << 44 for number, stream in enumerate(set(streams))}
-        names = np.concatenate([s + numbers[k] for s, k in zip(sectors, streams, strict=True)])
+        # Loads and writes are kept apart by the lowest bit of a sector's name.
+        names = np.concatenate([2 * s + k.writes for s, k in zip(sectors, streams, strict=True)])
         owner = np.repeat(np.arange(len(accesses)), [each.size for each in sectors])
         order = np.argsort(names, kind="stable")
         repeats = np.diff(names[order]) == 0
