@@ -107,6 +107,21 @@ def test_a_misaligned_store_gets_a_remark_and_a_load_that_costs_nothing_gets_non
     assert kinds(launch_of("copy, odd offset").profile()) == {"small-grid"}
 
 
+@triton.jit
+def look_up(x, rows, y, WIDTH: tl.constexpr):
+    i, c = tl.program_id(0) * 1024 + tl.arange(0, 1024)[:, None], tl.arange(0, WIDTH)
+    tl.store(y + i * WIDTH + c, tl.load(x + tl.load(rows + i) * 8 + c))
+
+
+@pytest.mark.parametrize(("width", "short"), [(1, []), (2, ["x"])])
+def test_short_rows_get_a_remark_and_contiguous_wide_indices_get_none(width, short):
+    x, y = torch.empty(2**16), torch.empty(2**25)
+    rows = torch.randint(2**13, (2**24,), generator=torch.Generator().manual_seed(0))
+    (launch,) = labkit.estimate(lambda: look_up[(2**14,)](x, rows, y, width)).launches
+    remarks = [each.text for each in launch.profile.remarks if each.kind == "short-runs"]
+    assert [text.split()[3] for text in remarks] == short
+
+
 def test_a_good_kernel_gets_no_remark_and_a_huge_block_spills():
     x = torch.ones(132 * 512)
     with labkit.simulate() as trace:

@@ -100,6 +100,8 @@ def _on_access(launch: LaunchRecord, line: Line, profile: Profile) -> Mended:
             }
             yield Remark("not-vectorised", line.site, text), profile.work.less(saved)
             return
+        if access.bytes >= _WASTEFUL * SECTOR * access.pieces(SECTOR).size:
+            return  # the block uses its sectors, though a thread needs several requests for one
         kind = "short-runs"
         text = (
             f"{what} {used}: its runs are short, or start within a sector. Widen the block along "
