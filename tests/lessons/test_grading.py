@@ -109,6 +109,8 @@ def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
         archive.writestr("__MACOSX/._c.ipynb", "")
     zipfile.ZipFile(folder / "empty.zip", "w").close()
     (folder / "late").mkdir()
+    (folder / "unsaved" / ".ipynb_checkpoints").mkdir(parents=True)
+    save(folder / "unsaved" / ".ipynb_checkpoints" / "a-checkpoint.ipynb", START)
     zipped = Path(shutil.make_archive(folder, "zip", folder))
     for path in (folder, zipped):
         found = hand_ins.find([path, path], tmp_path)
@@ -118,8 +120,9 @@ def test_every_hand_in_is_a_notebook_or_is_named(tmp_path):
             "cut.zip": "cannot be unzippe",
             "empty.zip": "has no notebooks",
             "hw.zip/c.ipynb": "",
-            "late": "is an empty folde",
+            "late": "is a folder with ",
             "no_extension": "",
+            "unsaved": "is a folder with ",
         }
 
 

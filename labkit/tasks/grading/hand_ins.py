@@ -41,8 +41,8 @@ def _at(name: Path, path: Path, scratch: Path, zips_left: int) -> Iterator[HandI
                 continue
             if not file.is_dir():
                 yield from _at(name / within, file, scratch, zips_left)
-            elif not any(file.glob("*")):
-                yield HandIn(name / within, file, "is an empty folder")
+            elif all(each.name.startswith(_NOT_HANDED_IN) for each in file.glob("*")):
+                yield HandIn(name / within, file, "is a folder with no hand-in in it")
     elif path.suffix.lower() == ".zip" and zips_left:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         try:
