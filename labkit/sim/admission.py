@@ -130,6 +130,9 @@ def _compile(launch: LaunchRecord, options: Options) -> Compiled:
         if mistake := sampling.first_mistake(launch, options):
             raise Stop(Finding("compile", f"{heading}: {mistake}", mistake.site))
 
+    if site := refusals.chained_assignment(launch.kernel):
+        cure = "A kernel cannot chain assignments. Give each name a line of its own."
+        raise Stop(Finding("compile", f"{heading}.\n{site}\n{cure}", site))
     if refusals.has_bare_while(launch.kernel):
         stop_at_mistake()
     try:

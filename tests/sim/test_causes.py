@@ -1,5 +1,7 @@
 """Slips in a kernel get their cause in plain words, and integers that overflow a warning."""
 
+import runpy
+
 import pytest
 import torch
 import triton
@@ -68,6 +70,66 @@ def test_a_slip_is_named_at_its_line(slip, line, words, fake_gpu, capfd):
     (found,) = trace.all_findings
     assert line in found.site.text and words in found.message, found.message
     assert not capfd.readouterr().err
+
+
+AROUND_A_LINE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(p, n, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    x, mask, low, high, value = tl.load(p + i), i < n, 0.0, 1.0, 0.0
+    a = (x[:, None] + x).to(tl.float16)
+    b = tl.trans(a)
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "advice", "mended"),
+    [
+        ("tl.sum(a, dim=1, keepdim=True)", "axis= and keep_dims=", "a.sum(axis=1, keep_dims=True)"),
+        ("y = z = x", "a line of its own", "y = x\n    z = y"),
+        ("sum(x)", "tl.sum(x)", None),
+        ("abs(x)", "tl.abs(x)", None),
+        ("a @ b", "tl.dot(a, b)", None),
+        ("x[..., None]", "x[:, None]", None),
+        ("tl.zeros(BLOCK, tl.float32)", "(BLOCK,)", "tl.zeros((BLOCK,), tl.float32)"),
+        ("tl.max(x, 0.0)", "tl.maximum", "tl.maximum(x, 0.0)"),
+        ("tl.exp(i)", ".to(tl.float32)", "tl.exp(i.to(tl.float32))"),
+        ("tl.load(p + i / 2)", "//", "tl.load(p + i // 2)"),
+        ("tl.store(x, p + i)", "tl.store(pointers, values)", "tl.store(p + i, x)"),
+        ("x.float()", "x.to(tl.float32)", None),
+        ("x.size(0)", "x.shape[0]", None),
+        ("x.unsqueeze(1)", "x[:, None]", None),
+        ("x.mean()", "tl.sum(x, axis=0) / n", None),
+        ("x.clamp(0, 1)", "tl.clamp(x, low, high)", None),
+        ("x.masked_fill(mask, 0)", "tl.where(mask, value, x)", None),
+        ("tl.relu(x)", "tl.maximum(x, 0)", None),
+        ("tl.tanh(x)", "2 * tl.sigmoid(2 * x) - 1", None),
+        ("tl.ones((BLOCK,))", "tl.full((BLOCK,), 1, tl.float32)", None),
+    ],
+)
+def test_a_habit_from_pytorch_gets_a_spelling_that_runs(habit, advice, mended, tmp_path):
+    def findings(line, name):
+        (file := tmp_path / name).write_text(AROUND_A_LINE.format(line))
+        kernel = runpy.run_path(str(file))["kernel"]
+        return sim.run(lambda: kernel[(1,)](torch.ones(16), 16, 16), fake_gpu=False).all_findings
+
+    (found,) = findings(habit, "habit.py")
+    assert found.site.text == habit and advice in found.message, found.message
+    assert not findings(mended or advice, "mended.py")
+
+
+@triton.jit
+def returning(x):
+    return tl.load(x + tl.arange(0, 16)) + 1
+
+
+def test_a_kernel_that_returns_a_block_is_told_to_store_it():
+    (found,) = sim.run(lambda: returning[(1,)](torch.ones(16))).all_findings
+    assert found.site.text.startswith("return") and "tl.store" in found.message, found.message
 
 
 @triton.jit

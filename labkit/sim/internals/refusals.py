@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from labkit.sim.findings import Finding
 from labkit.sim.internals.interpreter.functions import first_line, is_library
+from labkit.sim.source import Site
 
 ERRORS = triton.TritonError, RuntimeError  # what a compilation raises
 
@@ -57,10 +58,17 @@ def explain(kernel: Any, error: BaseException, heading: str) -> Finding:
         reason = f"a tl.static_assert fails. {getattr(error, 'error_message', None) or ''}"
     elif isinstance(error, PTXASError):
         reason = "\n".join(re.findall(r"(?m)^ptxas.*(?:error|fatal).*", str(error))) or reason
+    elif "PassManager" in reason and (node := _return_of_a_value(kernel.src)):
+        reason = "A kernel returns nothing. Give its results by tl.store(pointers, values)."
     site = first_line(function, getattr(node, "lineno", 1) - 1)  # perhaps in a helper
     text = f"{heading}.\n{site}\n{reason.strip()}\n{_cure(reason, node)}".strip()
     skippable = isinstance(error, CompileTimeAssertionFailure | PTXASError)
     return Finding("compile", text, site, skippable=skippable)
+
+
+def _return_of_a_value(source: str) -> ast.AST | None:
+    nodes = ast.walk(ast.parse(textwrap.dedent(source)))
+    return next((node for node in nodes if isinstance(node, ast.Return) and node.value), None)
 
 
 def _cure(reason: str, node: ast.AST | None) -> str:
@@ -116,6 +124,16 @@ def _looks_unsupported(source: str) -> bool:
                 if f"visit_{type(node).__name__}" not in vars(CodeGenerator):
                     return True
     return False
+
+
+def chained_assignment(kernel: Any) -> Site | None:
+    """Triton refuses `a = b = c` while it hashes the kernel, in an error that has no line."""
+    for function in _reachable(kernel, {}).values():
+        if _looks_unsupported(function.src):
+            for node in ast.walk(ast.parse(textwrap.dedent(function.src))):
+                if isinstance(node, ast.Assign) and len(node.targets) > 1:
+                    return first_line(function, node.lineno - 1)
+    return None
 
 
 def has_bare_while(kernel: Any) -> bool:

@@ -33,7 +33,39 @@ _CAUSES = {
         "asks for an axis that a block does not have. A load through one pointer gives a scalar: "
         "add tl.arange(0, N) to the pointer for a block."
     ),
+    (r"keyword argument '(dim|keepdim)'", ""): (
+        "uses one of PyTorch's keywords. Triton calls them axis= and keep_dims=."
+    ),
+    (r"type\(s\) for @", ""): "uses @, which Triton does not have. Write tl.dot(a, b).",
+    (r"cannot be indexed", r"\.\.\."): "has ... in an index. Spell out each axis: x[:, None].",
+    (r"cannot be indexed|for abs\(\)", r"(?<![\w.])(sum|abs)\("): (
+        "gives a block to one of Python's functions. Use Triton's: tl.sum(x) or tl.abs(x)."
+    ),
+    (r"'int' object is not iterable", r"\b(zeros|full)\("): (
+        "gives a number for a shape. Write a tuple, with its comma: (BLOCK,)."
+    ),
+    (r"'float' object cannot be interpreted", r"\b(max|min)\("): (
+        "gives a float for an axis. To compare lane by lane, use tl.maximum or tl.minimum."
+    ),
+    (r"Expected dtype \['fp32', 'fp64'\]", ""): (
+        "calls a function that takes only float32 or float64. Convert first: x.to(tl.float32)."
+    ),
+    (r"operands of type pointer.* and \S*float", ""): (
+        "adds a float to a pointer. An offset is an integer, so divide with //, and not with /."
+    ),
+    (r"Unsupported ptr type.*store", ""): (
+        "stores through what is no pointer. The order is tl.store(pointers, values)."
+    ),
 }
+# What to write for each of PyTorch's names that Triton lacks.
+_IN_TRITON = {
+    "float": "x.to(tl.float32)", "half": "x.to(tl.float16)", "int": "x.to(tl.int32)",
+    "long": "x.to(tl.int64)", "bfloat16": "x.to(tl.bfloat16)", "size": "x.shape[0]",
+    "unsqueeze": "x[:, None]", "amax": "tl.max(x, axis=0)", "mean": "tl.sum(x, axis=0) / n",
+    "matmul": "tl.dot(a, b)", "relu": "tl.maximum(x, 0)", "clamp": "tl.clamp(x, low, high)",
+    "tanh": "2 * tl.sigmoid(2 * x) - 1", "masked_fill": "tl.where(mask, value, x)",
+    "ones": "tl.full((BLOCK,), 1, tl.float32)",
+}  # fmt: skip
 
 
 def explain(error: Exception) -> tuple[str, Site] | None:
@@ -60,6 +92,9 @@ def _cause(frame: FrameType, line: str, error: Exception) -> str:
     for (in_error, in_line), problem in _CAUSES.items():
         if re.search(in_error, said) and re.search(in_line, line):
             return problem
+    lacks = isinstance(error, AttributeError) and (error.obj is tl or type(error.obj) is tl.tensor)
+    if lacks and (name := getattr(error, "name", "")) in _IN_TRITON:
+        return f"uses PyTorch's {name}, which Triton does not have. Write {_IN_TRITON[name]}."
     if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType) and error.name:
         near = get_close_matches(error.name, dir(error.obj), 1)
         hint = f" Did you mean {near[0]}?" if near else ""
