@@ -87,8 +87,9 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, thing: str) -> str:
-    """Such as "1 warp", "1,024 warps" or "2 launches"."""
-    return f"{count:,} {thing}" + ("" if count == 1 else "es" if thing.endswith("ch") else "s")
+    """Such as "1 warp", "1,024 warps", "2 launches" or "3 entries"."""
+    plural = re.sub("ry$", "rie", re.sub("ch$", "che", thing)) + "s"
+    return f"{count:,} {thing if count == 1 else plural}"
 
 
 def _cells(row: Row) -> list[str]:

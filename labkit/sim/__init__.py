@@ -11,11 +11,11 @@ from labkit.sim.compiled import Compiled, compile
 from labkit.sim.errors import DeadlockError, KernelError, KernelWarning, OutOfBoundsError, RaceError
 from labkit.sim.estimating import Estimate, LaunchEstimate, estimate
 from labkit.sim.findings import Finding
-from labkit.sim.inline_ptx import threads_running, unoptimised_ir
 from labkit.sim.internals.compiler import always_compiling, as_now_defined
 from labkit.sim.internals.fake_gpu.lifetime import no_other_fake_gpu
 from labkit.sim.internals.launches import jit_function, recorded
 from labkit.sim.internals.no_gpu import explain_missing_gpu
+from labkit.sim.internals.tensors import tensors_in
 from labkit.sim.options import Options
 from labkit.sim.presets import check, run_on, simulate
 from labkit.sim.sampling import share_of_limits
@@ -56,6 +56,5 @@ __all__ = [
     "run_on",
     "share_of_limits",
     "simulate",
-    "threads_running",
-    "unoptimised_ir",
+    "tensors_in",
 ]

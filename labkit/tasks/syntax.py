@@ -13,8 +13,14 @@ def _definition(kernel: Any) -> Any:
 
 
 def has_blanks(kernel: Any) -> bool:
-    nodes = ast.walk(_definition(kernel))
-    return any(isinstance(node, ast.Constant) and node.value is ... for node in nodes)
+    """Whether a stub's `...` is left in its code or its PTX. That of `x[..., None]` is no blank."""
+    body = _definition(kernel).body[1 if kernel.fn.__doc__ else 0 :]
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    indices = {n for each in nodes if isinstance(each, ast.Subscript) for n in ast.walk(each.slice)}
+    values = [
+        node.value for node in nodes if isinstance(node, ast.Constant) and node not in indices
+    ]
+    return ... in values or ("inline_asm" in kernel.src and "..." in str(values))
 
 
 def missing_store(kernel: Any, is_idle: bool) -> str | None:

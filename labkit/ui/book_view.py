@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
+from labkit._tables import counted
 from labkit.bench.labbook import display, entries, export
 from labkit.bench.labbook.comparisons import comparisons
 from labkit.bench.labbook.entries import DEFAULT_BOOK, NO_CHOICE, ChartChoice, Entry
@@ -69,7 +70,7 @@ class LabBookView(Live):
         words = self._find.value.casefold().split()
         self.entries = [entry for entry in self._book if _mentions(entry, words)]
         found = f", of which {len(self.entries):,} found" if words else ""
-        heading = f"{self._path.name}: {display.count(self._book)}{found}, newest first"
+        heading = f"{self._path.name}: {counted(len(self._book), 'entry')}{found}, newest first"
         nothing = "" if self._problems.value else _why_empty(self._path)
         self._heading.value = display.STYLE + as_text(heading if self._book else nothing)
         self._export.disabled = not self.entries

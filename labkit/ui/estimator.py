@@ -13,7 +13,7 @@ from labkit import sim
 from labkit.bench.sweep import Address, Setting, Sweep
 from labkit.ui import cells, large_inputs
 from labkit.ui.definitions import Definitions
-from labkit.ui.simulated import Simulated, seeded, simulate, tensors_in
+from labkit.ui.simulated import Simulated, seeded, simulate
 from labkit.ui.text import describe
 
 Options = Mapping[str, Any]  # those of `sim.run`, with the card as `arch`
@@ -114,7 +114,7 @@ class Estimator:
 
         def launch() -> None:
             nonlocal size
-            for tensor in tensors_in(arguments):
+            for tensor in sim.tensors_in(arguments):
                 sim.put_on_fake_gpu(tensor)
             size = sweep.size_at(setting, arguments, sweep.launch(arguments, setting))
 

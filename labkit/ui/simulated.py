@@ -57,7 +57,7 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
         nonlocal expected, earlier
         # The inputs are made in here, so that the simulator sees any `torch.empty` among them.
         arguments = sweep.arguments(torch.device("cpu"), setting)
-        tensors = list(tensors_in(arguments))
+        tensors = list(sim.tensors_in(arguments))
         if (elements := sum(tensor.numel() for tensor in tensors)) > MOST_ELEMENTS:
             run.skipped = (
                 f"The inputs have {elements:,} elements, too many to simulate and draw. Let "
@@ -95,14 +95,6 @@ def simulate(sweep: Sweep, setting: Setting, **options: Any) -> Simulated:
                 run.fault = f"With the autotune configuration {winner}:\n{fault}"
                 break
     return run
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def _fault(trace: sim.Trace) -> str | None:

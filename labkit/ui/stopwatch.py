@@ -16,7 +16,7 @@ from labkit.bench.sweep import Address, Setting, Sweep, address_of
 from labkit.sim.cards import CARDS, MODELS
 from labkit.ui import cells
 from labkit.ui.definitions import Definitions
-from labkit.ui.simulated import Simulated, simulate, tensors_in
+from labkit.ui.simulated import Simulated, simulate
 from labkit.ui.text import describe
 
 _PAUSE = 0.05  # seconds for which the notebook must be idle before a measurement starts
@@ -171,10 +171,10 @@ def _scaled_up(error: float, arguments: Any, result: Any) -> float:
     `labkit.compare` runs the reference several times in the simulator, which the real size forbids.
     So the GPU gets room for the rounding that was accepted there, and for its own longer sums.
     """
-    floats = [part for part in tensors_in(result) if part.is_floating_point() or part.is_complex()]
+    floats = [x for x in sim.tensors_in([result]) if x.is_floating_point() or x.is_complex()]
     if not floats:
         return 0.0
-    longest = max((tensor.numel() for tensor in tensors_in(arguments)), default=1)
+    longest = max((tensor.numel() for tensor in sim.tensors_in(arguments)), default=1)
     terms = longest / max(min(part.numel() for part in floats), 1)
     spacing = max(torch.finfo(part.dtype).eps for part in floats)
     return max(8 * error, 4 * spacing, 1e-5) + torch.finfo(torch.float32).eps * math.sqrt(terms)

@@ -312,6 +312,7 @@ def test_advice_follows_from_the_evidence():
         ("padded", "(row >= 0) & (c < width)", "(row & 1) == (c & 1)", "✗", "(a < b) & (c"),
         ("row_sums", "x = ll.advance", "ll.advance", "so assign it", "(a < b) & (c"),
         ("difference", "range(T)", "tl.static_range(T)", "Use range here", "likely"),
+        ("scale", "arange(0, BLOCK)", "arange(0, BLOCK)[...]", "each axis", "Not solved"),
         ("scale", "), mask=i < n)", "))", "with mask=", "other="),
         ("gather", "values, mask=c < width", "values", "with mask=", "other="),
         ("positives", ", other=0", "", "Give the load other=", "likely"),

@@ -100,7 +100,3 @@ def numbers(entry: Entry, other: Entry | None = None) -> str:
 
 def _outcome(record: Record | None) -> str:
     return report.cell(record) + (f": {record.reason}" if record and record.reason else "")
-
-
-def count(entries: Sequence[Entry]) -> str:
-    return "1 entry" if len(entries) == 1 else f"{len(entries):,} entries"

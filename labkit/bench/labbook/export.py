@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
+from labkit._tables import counted
 from labkit.bench.labbook import display
 from labkit.bench.labbook.comparisons import Comparison, comparisons
 from labkit.bench.labbook.entries import ChartChoice, Entry, load
@@ -47,7 +48,7 @@ def write(
     matching = f" that match “{chosen_by}”" if chosen_by else ""
     if not entries:
         raise ValueError(f"{book} has no entries{matching} to export")
-    written = display.count(everything)
+    written = counted(len(everything), "entry")
     if len(entries) < len(everything):
         written = f"{len(entries):,} of {written} (those{matching})"
     # The page is for other people, so it names the book and not the folder.

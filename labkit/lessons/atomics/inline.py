@@ -6,13 +6,15 @@ They take int32 values, and at most 256 bins.
 import re
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 import labkit
-from labkit.sim import Compiled, run_on, threads_running
+from labkit.sim import Compiled, run_on
 from labkit.sim.memory import Ints
+from labkit.sim.placement import Placement, explained
 from labkit.ui.text import Markdown
 
 _COUNT, _BINS, _PROGRAMS = 4000, 128, 4  # the last block is ragged, so the mask matters
@@ -103,8 +105,17 @@ def outcome(kernel: Any, **config: Any) -> str:
 
 
 def holders(kernel: Any, **config: Any) -> Ints:
-    """The threads that run the kernel's first `red` in shared memory: a column for each element."""
-    return threads_running(r"red\.[\w.:]*shared", kernel, arguments(**config))
+    """The threads that run the kernel's first add in shared memory: a column for each element."""
+    with labkit.simulate(strict=False) as trace:
+        kernel[(1,)](**arguments(**config))
+    launch = trace.launches[0]
+    if not (adds := [each for each in launch.select(kind="atomic") if each.buffer.on_chip]):
+        raise ValueError(f"{launch.name} adds nothing in shared memory")
+    with explained(launch):
+        (layout,) = Placement(launch).outline.inline_layouts[adds[0].place]
+    held = layout.elements(distinct=False)  # a row for each thread
+    threads: Ints = np.argsort(held, axis=None, kind="stable") // held.shape[1]
+    return threads.reshape(layout.size, -1).T
 
 
 def sass_lines(code: Compiled, pattern: str = _ON_CHIP) -> list[str]:

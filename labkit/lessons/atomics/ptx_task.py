@@ -11,8 +11,8 @@ import torch
 import triton
 
 from labkit.lessons.atomics import inline
-from labkit.sim import jit_function, unoptimised_ir
-from labkit.tasks import KernelTask
+from labkit.sim import as_now_defined, jit_function
+from labkit.tasks import KernelTask, syntax
 from labkit.tasks.rules import shared_out
 from labkit.tasks.task import Task, Verdict, listing
 from labkit.tasks.trials import Attempt, Output, Rng, Trial, Trials
@@ -81,7 +81,8 @@ class PtxTask(Task):
         is_whole = self.answer is inline.by_hand
         kernel = function if is_whole else self._kernel_around(function)
         verdict = _WHOLE_KERNEL.judge(kernel)
-        code = unoptimised_ir(kernel, inline.arguments(BLOCK=_BLOCK)) if verdict else ""
+        with as_now_defined(kernel):  # "source" is Triton's IR before any optimisation
+            code = inline.compiled(kernel, BLOCK=_BLOCK).kernel.asm["source"] if verdict else ""
         # The simulator runs pure PTX where it stands, which a GPU need not do.
         if "pure = true" in code:
             return Verdict("rule", _PURE)
@@ -92,7 +93,7 @@ class PtxTask(Task):
             return verdict
         functions = [function, *_functions_called(function)]
         for each in functions:
-            if _has_blanks(each):
+            if syntax.has_blanks(each):
                 return Verdict("unsolved", f"Not solved yet: {each.__name__} still has a `...`.")
         needed = "debug_barrier" if is_whole else "inline_asm_elementwise"
         if not any(needed in _names(each) for each in functions):
@@ -141,11 +142,3 @@ def _names(function: Any) -> Sequence[str]:
 def _functions_called(function: Any) -> Iterator[Any]:
     found = (function.fn.__globals__.get(name) for name in _names(function))
     return (each for each in found if isinstance(each, triton.JITFunction))
-
-
-def _has_blanks(function: Any) -> bool:
-    """Whether `...` stands in its code, or in a string other than its docstring."""
-    (definition,) = ast.parse(function.src).body
-    assert isinstance(definition, ast.FunctionDef)
-    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
-    return any("..." in ast.unparse(statement) for statement in body)

@@ -16,12 +16,12 @@ def is_plain(value: Any) -> bool:
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """The tensors among these values, and in any lists and tuples among them."""
+    """The tensors among these values, and in any lists, tuples and dicts among them."""
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+        elif isinstance(value, list | tuple | dict):
+            yield from tensors_in(value.values() if isinstance(value, dict) else value)
 
 
 def tensors_among(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,8 +6,7 @@ between the methods; the rest, Mamba-2's scan included, is whatever transformers
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -56,17 +55,7 @@ class Family:
 
     def using(self, package: Any) -> Any:
         """A context, or a decorator, in which the model calls `package`'s two functions."""
-        return _replaced(vars(self.source()), {name: getattr(package, name) for name in _FUNCTIONS})
-
-
-@contextmanager
-def _replaced(names: dict[str, Any], replacements: dict[str, Any]) -> Iterator[None]:
-    before = {name: names[name] for name in replacements}
-    names.update(replacements)
-    try:
-        yield
-    finally:
-        names.update(before)
+        return peers.replaced(vars(self.source()), **{f: getattr(package, f) for f in _FUNCTIONS})
 
 
 MAMBA2 = Family(

@@ -2,9 +2,10 @@
 
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,19 +29,23 @@ def torch_conv1d(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Call:
 
 
 @contextmanager
-def _fla_gluon(on: bool) -> Iterator[None]:
-    """fla-core has a second set of kernels, in Gluon, behind an environment variable."""
-    before, os.environ["FLA_GLUON"] = os.environ.get("FLA_GLUON", "0"), str(int(on))
+def replaced(names: MutableMapping[str, Any], **replacements: Any) -> Iterator[None]:
+    """It may be entered in each timed call, for which `unittest.mock` is too slow."""
+    before = {name: names[name] for name in replacements}
+    names.update(replacements)
     try:
         yield
     finally:
-        os.environ["FLA_GLUON"] = before
+        names.update(before)
 
 
 def with_fla(gluon: bool, prepare: Callable[..., Call]) -> Callable[..., Call]:
+    """fla-core has a second set of kernels, in Gluon, behind an environment variable."""
+
     def prepared(*inputs: Tensor) -> Call:
-        with _fla_gluon(gluon):
-            return _fla_gluon(gluon)(prepare(*inputs))
+        os.environ.setdefault("FLA_GLUON", "0")
+        chosen = replaced(os.environ, FLA_GLUON=str(int(gluon)))
+        return chosen(chosen(prepare)(*inputs))
 
     return prepared
 
