@@ -134,6 +134,53 @@ def test_where_the_cpu_put_a_tensor_makes_no_difference():
     assert one.work == other.work
 
 
+@triton.jit
+def look_up(table, indices, y, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + i, tl.load(table + tl.load(indices + i)))
+
+
+def test_slices_of_one_allocation_are_estimated_as_tensors_of_their_own():
+    whole = torch.randint(2**16, (3, N), generator=torch.Generator().manual_seed(0)).int()
+    sliced, apart = (
+        labkit.estimate(lambda tensors=tensors: look_up[(N // 1024,)](*tensors, 1024))
+        for tensors in (whole, [each.clone() for each in whole])
+    )
+    assert sliced.limits == pytest.approx(apart.limits)
+    assert sliced.launches[0].profile.lines[1].distinct <= 2**16 // 8
+
+
+@triton.jit
+def around_a_table(x, table, y, n):
+    own = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    total = tl.load(x + own)
+    for start in range(0, n, 1024):
+        total += tl.load(table + start + tl.arange(0, 1024))
+    tl.store(y + own, total * tl.load(x + (own ^ 512)))
+
+
+def test_a_table_that_all_programs_share_pushes_nothing_out_of_l2():
+    x, table, y = torch.empty(N), torch.empty(2**16), torch.empty(N)
+    work = profile_of(lambda: around_a_table[(N // 1024,)](x, table, y, 2**16)).work
+    assert work.programs * work.memory_read == pytest.approx(x.nbytes, rel=0.1)
+
+
+@triton.jit
+def forces(x, y, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    here, total = tl.load(x + i), tl.zeros([BLOCK], tl.float32)
+    for j in range(n):
+        total += tl.abs(tl.load(x + j) - here)
+    tl.store(y + i, total)
+
+
+@pytest.mark.parametrize(("block", "is_idle"), [(32, True), (512, False)])
+def test_threads_are_called_idle_by_the_block_and_not_by_a_scalar_beside_it(block, is_idle):
+    x, y = torch.empty(2, 2**17)
+    profile = profile_of(lambda: forces[(2**17 // block,)](x, y, 2**17, block))
+    assert ("idle-threads" in kinds(profile)) == is_idle
+
+
 def test_launches_add_up_and_tensors_may_be_made_on_the_fake_gpu():
     def twice():
         x = torch.empty(N, device="cuda")
@@ -374,6 +421,7 @@ def test_loops_that_the_compiler_fuses_or_unrolls_keep_their_trips(flatten, unro
     flops = 2 * 64**3 * 32 * 1320
     assert profile.flops == pytest.approx(flops, rel=0.01)
     assert 132 * profile.work.tensor_cycles == pytest.approx(flops / 4096, rel=0.15)
+    assert profile.work.alone_cycles >= profile.work.tensor_cycles
 
 
 @triton.jit

@@ -13,7 +13,7 @@ _MINOR = 0.02  # a limit below this share of the first is left out of the report
 
 # On kernels that the model was not developed on: the median factor between an estimate and its
 # measurement, and the share that were within a factor of 1.25. A test holds both.
-ERRORS = {"H100": (1.08, 0.90), "H200": (1.08, 0.87)}
+ERRORS = {"H100": (1.07, 0.90), "H200": (1.08, 0.87)}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

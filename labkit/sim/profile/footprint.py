@@ -13,7 +13,10 @@ from labkit.sim.profile.weights import Weights
 
 
 class Footprint:
-    """`new` is the bytes of sectors that all programs would move if none shared any."""
+    """`new` is the bytes of sectors that all programs would move if none shared any.
+
+    `cache` is how many bytes L2 keeps.
+    """
 
     def __init__(
         self,
@@ -22,9 +25,10 @@ class Footprint:
         weights: Weights,
         new: float,
         is_gathered: bool,
+        cache: float,
     ) -> None:
-        self._sectors, self._weights, self._new = sectors, weights, new
-        self._is_gathered, self._width = is_gathered, accesses[0].width
+        self._sectors, self._weights, self._cache, self.new = sectors, weights, cache, new
+        self.is_gathered, self._width = is_gathered, accesses[0].width
         self._by_program: dict[int, list[Access]] = defaultdict(list)
         for access in accesses:
             self._by_program[access.program].append(access)
@@ -36,23 +40,23 @@ class Footprint:
             if apart > 1.2 * seen:
                 self.size = min(self.size, seen * apart / (apart - seen))
 
-    def moved(self, piece: int, cache: float) -> float:
-        """The bytes, if they move in pieces of that size, and so many bytes of L2 keep them."""
-        weights, typical = self._weights, self._typical
+    def moved(self, piece: int) -> float:
+        """The bytes, if they move in pieces of that size."""
+        weights, typical, cache = self._weights, self._typical, self._cache
         if weights.programs is None:
             return self._touched(typical, piece)
-        total = self._new * self._apart(typical, piece) / self._apart(typical, SECTOR)
+        total = self.new * self._apart(typical, piece) / self._apart(typical, SECTOR)
         for run in weights.neighbours:
             if apart := self._apart(run, piece):
                 total *= self._touched(run, piece) / apart
         if self.size <= cache:
             return min(total, self.size)
-        if self._is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
+        if self.is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
             return min(total, self.size + (total - self.size) * (1 - cache / self.size))
         if weights.is_flat and piece > self._width:
             # A flattened grid hides which programs are neighbours. Those that share a piece are
             # taken to run close together, as they do where tiles cover a tensor.
-            total = min(total, max(self.size, self.moved(self._width, cache)))
+            total = min(total, max(self.size, self.moved(self._width)))
         # Within a window each byte is moved once, and so no more than the window spans.
         windows = sum(weights.programs.values()) / (weights.window[-1] - weights.window[0] + 1)
         return min(total, windows * (self._span(weights.window) or self.size))

@@ -123,7 +123,9 @@ def _on_access(launch: LaunchRecord, line: Line, profile: Profile) -> Mended:
 def _on_blocks(profile: Profile) -> Mended:
     """Whether the block that moves the most suits the threads that hold it, and its data."""
     work, threads = profile.work, WARP * profile.occupancy.warps
-    if not (line := max(profile.lines, key=lambda each: each.bytes, default=None)):
+    # Scalars beside a block, such as those that a loop reads, say nothing of its size.
+    blocks = [x for x in profile.lines if block_size(x.samples[x.vector_bytes][0]) > 1]
+    if not (line := max(blocks or profile.lines, key=lambda each: each.bytes, default=None)):
         return
     access = line.samples[line.vector_bytes][0]
     size, cure = block_size(access), "Use a larger block, or fewer warps."

@@ -16,6 +16,7 @@ import numpy as np
 from labkit.sim.access import Access
 from labkit.sim.cards import CACHE_LINE, SECTOR
 from labkit.sim.internals.interpreter.contract import Array, Place
+from labkit.sim.memory import Buffer
 from labkit.sim.profile.footprint import Footprint
 from labkit.sim.profile.occupancy import Occupancy
 from labkit.sim.profile.requests import Requests, busiest_share
@@ -28,9 +29,9 @@ _SLICE = 512  # bytes in a row belong to one slice of L2
 
 
 class Stream(NamedTuple):
-    """The loads from one tensor, or the writes to it."""
+    """The loads from one tensor and any that overlap it, or the writes to those."""
 
-    storage: int
+    start: int
     writes: bool
 
 
@@ -51,8 +52,13 @@ class Reach:
     from_memory: float = 0  # the share of what goes past L1 that L2 does not have either
 
 
-def _stream(access: Access) -> Stream:
-    return Stream(access.buffer.tensor.untyped_storage().data_ptr(), access.kind != "load")
+def _starts(buffers: list[Buffer]) -> dict[Buffer, int]:
+    """For each tensor, the lowest address of those that it overlaps, directly or through others."""
+    starts, start, end = {}, 0, 0
+    for buffer in sorted(buffers, key=lambda each: each.address):
+        starts[buffer] = start = buffer.address if buffer.address >= end else start
+        end = max(end, buffer.address + buffer.nbytes)
+    return starts
 
 
 def _incomplete(access: Access) -> int:
@@ -82,17 +88,27 @@ class Traffic:
         self._l1 = max(1024 * fit.card.l1_kib - self._on_one_sm * (fit.shared + 1024), 2**14)
         self._l2 = self._rates.l2_bytes
         self._sectors = cache(lambda access: access.pieces(SECTOR))
+        self._starts = _starts(launch.buffers)
         self._parts: dict[Stream, dict[Place, Reach]] = defaultdict(lambda: defaultdict(Reach))
         by_program, by_stream = defaultdict(list), defaultdict(list)
         for access in launch.accesses:
             if access.place in requests and access.byte_offsets.size and not access.buffer.on_chip:
                 by_program[access.program].append(access)
-                by_stream[_stream(access)].append(access)
+                by_stream[self._stream(access)].append(access)
         for program, accesses in by_program.items():
             if weights.of_program(program):
                 self._within_program(accesses)
-        for stream in self._parts:
-            self._between_programs(stream, by_stream[stream])
+        footprints = {stream: self._footprint(stream, by_stream[stream]) for stream in self._parts}
+        # However much a program reads again, no more goes through L2 meanwhile than all the data
+        # of the programs that run beside it.
+        self._together = min(self._on_one_sm * self._card.sms / max(self._count, 1), 1)
+        beside = self._together * sum(each.moved(CACHE_LINE) for each in footprints.values())
+        self._most_lost = 1 - float(_served(np.array(beside), self._l2))
+        for stream, footprint in footprints.items():
+            self._between_programs(stream, by_stream[stream], footprint)
+
+    def _stream(self, access: Access) -> Stream:
+        return Stream(self._starts[access.buffer], access.kind != "load")
 
     def _queueing(self, accesses: list[Access]) -> float:
         """Atomics take turns at each slice of L2, and longer ones if they add floats."""
@@ -106,7 +122,7 @@ class Traffic:
     def _within_program(self, accesses: list[Access]) -> None:
         """Finds each sector that a program touches again, and how far apart the two uses are."""
         sectors = [self._sectors(each) for each in accesses]
-        streams = [_stream(each) for each in accesses]
+        streams = [self._stream(each) for each in accesses]
         # Loads and writes are kept apart by the lowest bit of a sector's name.
         names = np.concatenate([2 * s + k.writes for s, k in zip(sectors, streams, strict=True)])
         owner = np.repeat(np.arange(len(accesses)), [each.size for each in sectors])
@@ -153,13 +169,20 @@ class Traffic:
             steps[last] += size
         return np.concatenate([[0], np.cumsum(steps)])
 
-    def _between_programs(self, stream: Stream, accesses: list[Access]) -> None:
-        parts, l2 = self._parts[stream], self._l2
-        new = sum(part.new for part in parts.values())
-        is_gathered = any(self._requests[place].is_gathered for place in parts)
-        footprint = Footprint(accesses, self._sectors, self._weights, new, is_gathered)
-        again = sum(part.again for part in parts.values()) * (footprint.size > l2)
-        sectors, halves, lines = (footprint.moved(n, l2) for n in (SECTOR, _FETCH, CACHE_LINE))
+    def _footprint(self, stream: Stream, accesses: list[Access]) -> Footprint:
+        new = sum(part.new for part in self._parts[stream].values())
+        is_gathered = any(self._requests[place].is_gathered for place in self._parts[stream])
+        return Footprint(accesses, self._sectors, self._weights, new, is_gathered, self._l2)
+
+    def _between_programs(
+        self, stream: Stream, accesses: list[Access], footprint: Footprint
+    ) -> None:
+        parts, new = self._parts[stream], footprint.new
+        most_lost = self._most_lost * (footprint.size > self._l2)
+        for part in parts.values():
+            part.again = min(part.again, most_lost * (part.touched - part.new))
+        again = sum(part.again for part in parts.values())
+        sectors, halves, lines = map(footprint.moved, (SECTOR, _FETCH, CACHE_LINE))
         # A cache line of which half is read takes more than half the time, and a written one all.
         read = halves + (lines - halves) * (self._rates.half_line_bytes / _FETCH - 1) + again
         atomics = [each for each in accesses if each.kind == "atomic"]
@@ -177,9 +200,9 @@ class Traffic:
         kept = min(self._l1 / 2 / footprint.size, 1)
         kept *= max(1 - self._card.sms * footprint.size / new, 0)
         # Programs that run together and share data all wait for the one fetch.
-        together = 0 if is_gathered else self._on_one_sm * self._card.sms / self._count
+        together = 0 if footprint.is_gathered else self._together
         for place, part in parts.items():
-            share = (part.new + part.again * bool(again)) / (new + again)
+            share = (part.new + part.again) / (new + again)
             part.past_l1 -= kept * part.new * self._requests[place].is_cached
             part.distinct = min(sectors, footprint.size) * part.new / new
             part.memory_read = share * read

@@ -137,6 +137,8 @@ def add_up(
     # Blackwell's machine code does not give the size of a product, so the source's is taken.
     flops = sum(dot.flops * dot.width / 2 for dot in dots if dot.instruction == "tcgen05")
     tcgen05 = flops / programs / (rates.tensor_flops * rates.tensor_share)
+    # A branch that is seldom taken may hide a wait for products that go on in the background.
+    products = timeline.total("tensor cores") + tcgen05
     return Work(
         programs,
         fit.programs_per_sm,
@@ -145,10 +147,10 @@ def add_up(
         spilled=timeline.spilled_bytes,
         start_cycles=rates.start_cycles,
         instruction_cycles=timeline.total(timeline.busiest_arithmetic),
-        tensor_cycles=timeline.total("tensor cores") + tcgen05,
+        tensor_cycles=products,
         shared_cycles=timeline.total("shared memory") + conflicts,
         spill_cycles=timeline.total("spills"),
-        alone_cycles=max(timeline.cycles + conflicts, tcgen05) + rates.handover_cycles,
+        alone_cycles=max(timeline.cycles + conflicts, products) + rates.handover_cycles,
         waiting_cycles=timeline.total("waiting"),
         **total_of(shares.values()),
     )
