@@ -40,6 +40,7 @@ class _Registers(dict[str, Any]):
         raise KeyError(operand)
 
 
+@np.errstate(over="ignore")  # only the low word of a product is kept
 def turns(code: Iterable[Sass]) -> dict[Sass, int]:
     """For each plain load and store of shared memory whose addresses are known."""
     threads, found = np.arange(WARP), {}
