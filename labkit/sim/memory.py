@@ -170,6 +170,8 @@ class AddressSpace:
         self._lookup = lookup
 
     def add(self, name: str, tensor: torch.Tensor) -> Buffer:
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on meta, and so has no memory. Make it with torch.empty.")
         if tensor.device.type != "cpu":
             raise ValueError(
                 f"{name} is on {tensor.device}, but the simulator runs CPU tensors. "

@@ -1,6 +1,7 @@
 """`labkit.estimate`: what it names, what it declines, and what it leaves alone."""
 
 import gc
+import resource
 import weakref
 
 import pytest
@@ -283,6 +284,27 @@ def maxima(x, y):
 
 
 @pytest.mark.filterwarnings("error")
+@triton.jit
+def if_positive(x, y):
+    if tl.load(x + tl.program_id(0)) > 0:
+        tl.store(y + tl.program_id(0), 1.0)
+
+
+@pytest.mark.parametrize("fill", [torch.randn, torch.zeros])
+def test_a_large_fill_is_left_out_and_is_named_if_its_values_matter(fill):
+    def copying_much():
+        x = fill(2**30, device="cuda")
+        copy[(2**20,)](x, torch.ones_like(x), 2**30, 1024)
+
+    def branching(size):
+        return labkit.estimate(lambda: if_positive[(64,)](*fill(2, size, device="cuda")))
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert labkit.estimate(copying_much).limited_by == "memory"
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 2**20  # KiB
+    assert branching(64).microseconds and "beforehand" in branching(2**26).unknown
+
+
 def test_floats_that_nothing_has_written_need_no_values():
     def launch():
         maxima[(1024,)](torch.empty(2**16, device="cuda"), torch.empty(1024, device="cuda"))

@@ -19,13 +19,14 @@ from labkit.sim.options import MAX_LANES, MAX_STEPS, Options
 from labkit.sim.profile import limits, profile
 from labkit.sim.record import LaunchRecord
 from labkit.sim.session import Session, current
-from labkit.sim.trace import Launch
+from labkit.sim.trace import Launch, Trace
 from labkit.sim.values.host import HostMemory
 
 __all__ = ["Estimate", "LaunchEstimate", "estimate"]
 
 # For the true run that confirms an error, so that it takes no more than a second or two.
 _LIMITS: Any = {"max_steps": MAX_STEPS // 16, "max_lanes": MAX_LANES // 16}
+_MOST_FILLED = 2**27  # bytes: more floats would take longer to make than the estimate does
 
 
 def estimate(function: Callable[[], object], card: str = "H100") -> Estimate:
@@ -110,6 +111,12 @@ class _Estimating(Session):
         super().__init__(options)
         self.takes_all = True
         self.estimates: list[LaunchEstimate] = []
+
+    def __enter__(self) -> Trace:
+        is_outermost, trace = current() is None, super().__enter__()
+        if self.host and is_outermost:
+            self.host.most_filled = _MOST_FILLED
+        return trace
 
     def _and_outer(self) -> Iterator[Session]:
         """A sample checks little, so no session around this one may count it as checked."""

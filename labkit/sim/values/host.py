@@ -1,5 +1,6 @@
 """What is known of tensors between launches, from watching the program's calls to PyTorch."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ __tracebackhide__ = True  # pytest is to show the program's own lines
 _TAKING_VALUES = {
     "__array__", "__bool__", "__dlpack__", "allclose", "equal", "item", "numpy", "tolist",
 }  # fmt: skip
+_FILLING = re.compile(r"(randn?|zeros|ones|full)(_like)?|(normal|uniform|fill|zero)_")
 _RESTRIDING = torch.as_strided, torch.Tensor.as_strided
 
 
@@ -29,6 +31,7 @@ class HostMemory(Observer):
     ) -> None:
         self._report, self._keep = report, keep
         self.outputs, self.unknown, self.history = Outputs(), unknown.Unknown(), History()
+        self.most_filled: int | None = None  # bytes of floats, past which a fill is left out
         self.timed = defaultdict[object, float](float)  # by kernel: its share of the limits so far
         # A kernel may get a `data_ptr()` in a table, so each storage that gave one out is kept
         # here with a name and a dtype. Names must differ, and one line may take many addresses.
@@ -71,7 +74,7 @@ class HostMemory(Observer):
         self.report(self.outputs.called(function, args, kwargs, result))
 
     def operate(self, operation: Operation) -> Any:
-        cause = self.unknown.cause(operation.reads)
+        cause = self.unknown.cause(operation.reads) or self._too_long_to_fill(operation)
         if cause and operation.needs_values:
             self.report([unknown.needed(cause, callers_site())])
         kept = self._keep(operation)
@@ -91,6 +94,13 @@ class HostMemory(Observer):
             self.outputs.overwritten(tensor)
         self.report(self.history.operated(operation, written))
         return result
+
+    def _too_long_to_fill(self, operation: Operation) -> str | None:
+        if self.most_filled and operation.gpu is not None and _FILLING.fullmatch(operation.name):
+            filled = operation.allocate()
+            if filled.is_floating_point() and filled.nbytes > self.most_filled:
+                return f"{operation.name} was too large to run; make that tensor beforehand"
+        return None
 
     def made(self, storages: Iterable[object]) -> None:
         for storage in storages:
