@@ -68,6 +68,12 @@ class Access:
         return 0 if self.mask is None else self.mask.size - self.byte_offsets.size
 
     @property
+    def is_integer_read(self) -> bool:
+        """Whether it loads one integer, such as a length or an offset."""
+        is_integer = not self.buffer.tensor.is_floating_point()
+        return self.kind == "load" and self.byte_offsets.size == 1 and is_integer
+
+    @property
     def indices(self) -> Ints:
         """The elements touched, in the tensor's shape: one row per axis, one column per lane."""
         return self.buffer.locate(self.offsets)[0]

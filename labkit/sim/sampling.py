@@ -8,7 +8,7 @@ import io
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -169,7 +169,7 @@ class _DryRun(Machine):
         self.count(pointers.size)
         return np.zeros_like(values)
 
-    def for_loop(self, values: range) -> Iterator[int]:
+    def for_loop(self, values: Sequence[int]) -> Iterator[int]:
         if values:
             self._weight *= len(values)
             self.count(0)

@@ -151,6 +151,20 @@ def test_slices_of_one_allocation_are_estimated_as_tensors_of_their_own():
     assert sliced.launches[0].profile.lines[1].distinct <= 2**16 // 8
 
 
+def test_a_scattered_load_costs_what_sorting_its_indices_saves():
+    table, y = torch.empty(2, 2**25)
+    indices = torch.randint(2**25, (2**22,), generator=torch.Generator().manual_seed(0)).int()
+    scattered, in_order = (
+        labkit.estimate(lambda each=each: look_up[(2**12,)](table, each, y, 1024))
+        for each in (indices, torch.arange(2**22, dtype=torch.int32))
+    )
+    (remark,) = (each for each in scattered.launches[0].profile.remarks if each.kind == "scattered")
+    assert remark.cost == pytest.approx(
+        1 - in_order.microseconds / scattered.microseconds, abs=0.15
+    )
+    assert "scattered" not in kinds(in_order.launches[0].profile)
+
+
 @triton.jit
 def around_a_table(x, table, y, n):
     own = tl.program_id(0) * 1024 + tl.arange(0, 1024)
@@ -248,6 +262,7 @@ def needs_a_result():
         (lambda: chained[(64,)](torch.eye(65, dtype=torch.int32)[0]), "wait for each other"),
         (after_another_kernel, "copy was only sampled"),
         (unwritten_indices, "nothing has written values"),
+        (lambda: if_positive[(4,)](*torch.empty(2, 4, device="cuda")), "nothing has written x"),
         (needs_a_result, "needs a kernel's result"),
         (lambda: None, "no Triton kernel was launched"),
     ],

@@ -4,25 +4,23 @@ import io
 import itertools
 import math
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from labkit.sim.access import Access
-from labkit.sim.cards import card_of
-from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Taint
-from labkit.sim.internals.tensors import tensors_among
+from labkit.sim.estimating.programs import choose
+from labkit.sim.findings import Stop
+from labkit.sim.internals.interpreter.contract import Array, Ints, Mask, Order, Place, Taint
 from labkit.sim.machine.loops import Loop
 from labkit.sim.machine.machine import Machine, Sample
 from labkit.sim.options import MAX_LANES, MAX_STEPS, Options
 from labkit.sim.profile.weights import Weights
-from labkit.sim.rates import rates_of
 from labkit.sim.record import LaunchRecord
-from labkit.sim.sampling import GOLDEN
 from labkit.sim.values.host import HostMemory
 
 # What a sample may cost, in operations on small blocks. It takes about half a second.
@@ -30,11 +28,21 @@ _BUDGET = 8_000
 _LANES_PER_OPERATION = 400  # an access to so many lanes takes as long as one of those
 _TRIPS = 16, 8, 4, 3  # that a long loop may be cut to
 _FEW = 0.1  # of the sampled trips
+_UNEVEN = 1.5  # from this ratio of the longest program's work to the mean
+_MOST_TYPICAL, _MOST_WHOLE = 256, 256  # programs, and trips of a loop that is not cut
 _RACE = "what an atomic finds depends on the other programs"
 
 
 class Unknowable(Exception):
     """A launch has no estimate. The message reads on from "because"."""
+
+
+class _Cuts(NamedTuple):
+    """Which trips of its long loops a sample makes."""
+
+    trips: int
+    are_spread: bool = False  # over the whole of a loop, in place of its first ones
+    whole: frozenset[Place] = frozenset()  # the loops that make them all
 
 
 def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int) -> Weights:
@@ -43,80 +51,59 @@ def take(launch: LaunchRecord, options: Options, host: HostMemory, resident: int
     # One program shows what a sample costs, and whether unknown values steer the work.
     middle = np.ravel_multi_index([size // 2 for size in launch.grid], launch.grid, order="F")
     watching = replace(options, tracks_taint=True)
-    probe = _Sampler(launch.blank(), watching, host, Weights({int(middle): 1}), _TRIPS[-1])
-    probe.run_sample()
+    probe = _Sampler(launch, watching, host, Weights({int(middle): 1}), _Cuts(_TRIPS[-1])).taken()
+    run = partial(_Sampler, launch, replace(options, tracks_taint=False), host)
     # Long loops get more trips, as long as that leaves enough for a dozen programs.
     costs = {n: probe.cost * (n / _TRIPS[-1]) ** probe.depth for n in _TRIPS}
     trips = next((n for n in _TRIPS if costs[n] * min(count, 12) < _BUDGET), _TRIPS[-1])
     share = int(min(max(_BUDGET / costs[trips] / (2 + len(launch.grid)), 2), 16))
     typical = max(share, 8 if costs[trips] < _BUDGET / 3 else 2)
-    weights = _choose(launch, typical, share, resident)
-    options = replace(options, tracks_taint=False)
-    _Sampler(launch, options, host, weights, trips).run_sample()
-    ways = {
-        (where, turn)
-        for program, route in launch.routes.items()
-        for where, turn in route.turns.items()
-        if isinstance(turn, bool) and any(weights.cut_loops(program, where[1]))
-    }
+    sample = run(choose(probe.launch, typical, share, resident), _Cuts(trips)).taken()
 
-    def is_mostly_idle() -> bool:
-        working = {(each.program, each.trips) for each in launch.accesses if each.trips}
-        return len(working) < _FEW * trips * len(weights.later_trips)
-
-    # A loop's first trips do not stand for the rest if a branch in it skips some programs' work.
-    if ways and (is_mostly_idle() or any((where, not turn) in ways for where, turn in ways)):
-        vars(launch).update(vars(launch.blank()))
-        _Sampler(launch, options, host, weights, trips, spreads_trips=True).run_sample()
-        if is_mostly_idle():
-            raise Unknowable(
-                f"a loop of {launch.name} touches memory on so few of its trips that a sample "
-                "misses them. Give the loop bounds that leave out the idle trips."
-            )
-    return weights
+    # If the trips or the programs differ among themselves, a larger sample takes its place.
+    cuts, cost = _truer_cuts(sample, run) or (sample.cuts, sample.cost_of_one)
+    more = int(min(_BUDGET / cost * 2, _MOST_TYPICAL))
+    is_uneven = count > typical + 2 and sample.weights.longest(sample.launch) > _UNEVEN
+    if cuts != sample.cuts or (is_uneven and more > 1.5 * typical):
+        typical = max(more if is_uneven else min(more, typical), 3)
+        share = max(min(share, more // 8), 2)
+        sample = run(choose(probe.launch, typical, share, resident), cuts).taken()
+    if cuts.are_spread and sample.is_mostly_idle:
+        raise Unknowable(
+            f"a loop of {launch.name} touches memory on so few of its trips that a sample "
+            "misses them. Give the loop bounds that leave out the idle trips."
+        )
+    vars(launch).update(vars(sample.launch))
+    return sample.weights
 
 
-def _choose(launch: LaunchRecord, typical: int, share: int, resident: int) -> Weights:
-    """So many `typical` programs, and about `share` for each other purpose."""
-    if (count := math.prod(launch.grid)) <= max(2 * share, typical + 2):
-        everyone = list(range(count))
-        return Weights(dict.fromkeys(everyone, 1.0), neighbours=[everyone], window=everyone)
-    data = sum(tensor.nbytes for _, tensor in tensors_among(launch.arguments))
-    fitting = count * rates_of(card_of(launch.arch)).l2_bytes / max(data, 1)
-    length = int(min(max(fitting, resident, 2), count))
-    first = (count - length) // 2
-    window = {first + int(length * (i * GOLDEN % 1)) for i in range(share)} | {first + length - 1}
-    # The first and the last program are often special, so each stands only for itself.
-    spread = Counter(min(max(n, 1), count - 2) for n in _spread(launch.grid, typical))
-    others = {program: (count - 2) * n / typical for program, n in spread.items()}
-    return Weights(
-        {0: 1.0, **others, count - 1: 1.0},
-        neighbours=[*_neighbours(launch.grid, count // 2, 1 << share.bit_length() - 1, length)],
-        window=sorted(window),
-        is_flat=max(launch.grid) == count,
-    )
-
-
-def _spread(grid: tuple[int, ...], count: int) -> list[int]:
-    """Each axis is cut into `count` equal parts, and each part gets one of these programs.
-
-    On a long axis their places within the parts differ, as it may be several axes flattened.
-    """
-    rng, positions = random.Random(0), []
-    for size in grid:
-        parts = np.array(rng.sample(range(count), count))
-        within = (0.5 + parts * GOLDEN * (size > 16 * count)) % 1
-        positions.append((size * (parts + within) / count).astype(np.int64))
-    return list(np.ravel_multi_index(positions, grid, order="F").tolist())
-
-
-def _neighbours(grid: tuple[int, ...], program: int, most: int, window: int) -> Iterator[list[int]]:
-    """For each axis whose neighbours run within one window: a run of them that holds `program`."""
-    for axis, size in enumerate(grid):
-        if size > 1 and (stride := math.prod(grid[:axis])) < window:
-            length, position = min(most, size, max(window // stride, 2)), program // stride % size
-            start = min(position // length * length, size - length)
-            yield [program + (start + i - position) * stride for i in range(length)]
+def _truer_cuts(sample: "_Sampler", run: Callable[..., "_Sampler"]) -> tuple[_Cuts, float] | None:
+    """Other trips, if a loop's first do not stand for the rest, and what a program then costs."""
+    launch, weights, trips = sample.launch, sample.weights, sample.cuts.trips
+    if not weights.later_trips:
+        return None
+    typical = sorted(weights.programs or ())
+    few = dict.fromkeys(typical[len(typical) // 4 :: len(typical) // 2 + 1], 1.0)
+    turns = [(p, *each) for p, route in launch.routes.items() for each in route.turns.items()]
+    # A loop that reads the sizes of the loops in it, as over groups, has no typical trip.
+    reading = {a.trips[-1][0] for a in launch.accesses if a.trips and a.is_integer_read}
+    outer = {loop for _, (_, at), turn in turns if type(turn) is int for loop, _ in at}
+    if whole := frozenset(reading & outer & {loop for _, loop, _ in weights.later_trips}):
+        with suppress(Stop, Unknowable):
+            other = run(Weights({min(few): 1}), _Cuts(_TRIPS[-1], True, whole), _BUDGET // 10)
+            return other.cuts, other.taken().cost_of_one
+    with suppress(Stop, Unknowable):  # skipping trips may upset what a loop carries
+        other = run(Weights(few), _Cuts(min(trips, 4), True)).taken()
+        ways = {
+            (where, turn)
+            for program, where, turn in turns
+            if isinstance(turn, bool) and any(weights.cut_loops(program, where[1]))
+        }
+        skips = any((where, not turn) in ways or sample.is_mostly_idle for where, turn in ways)
+        if skips or not math.isclose(other.bytes_of(few), sample.bytes_of(few), rel_tol=0.1):
+            growth = (trips / other.cuts.trips) ** other.depth
+            return _Cuts(trips, True), other.cost_of_one * growth
+    return None
 
 
 class _Sampler(Machine):
@@ -128,20 +115,36 @@ class _Sampler(Machine):
         options: Options,
         host: HostMemory,
         weights: Weights,
-        trips: int,
-        spreads_trips: bool = False,  # over the whole of a loop, in place of its first ones
+        cuts: _Cuts,
+        most_steps: int = 2 * _BUDGET,  # of one program
     ) -> None:
         assert weights.programs
         chosen = {*weights.programs, *weights.window, *itertools.chain(*weights.neighbours)}
-        sample = Sample(sorted(chosen), max_steps=2 * _BUDGET)
+        sample = Sample(sorted(chosen), most_steps)
         options = replace(options, max_steps=MAX_STEPS, max_lanes=MAX_LANES)
-        super().__init__(launch, options, 1, random.Random(0), host, sample)
-        self.weights, self._trips, self._programs = weights, trips, len(chosen)
+        super().__init__(launch.blank(), options, 1, random.Random(0), host, sample)
+        self.weights, self.cuts, self._programs = weights, cuts, len(chosen)
         self.cost, self._largest = 10.0, 0
         self.depth = 0  # how many of the loops that were cut lie one in another
-        self._spreads_trips, self._after_atomic = spreads_trips, False
+        self._after_atomic = False
 
-    def run_sample(self) -> None:
+    @property
+    def cost_of_one(self) -> float:
+        return self.cost / self._programs
+
+    @property
+    def is_mostly_idle(self) -> bool:
+        """Whether hardly any of the trips after a loop's first touch memory."""
+        accesses = (each for each in self.launch.accesses if each.trips and each.bytes)
+        working = {(each.program, each.trips) for each in accesses}
+        return len(working) < _FEW * self.cuts.trips * len(self.weights.later_trips)
+
+    def bytes_of(self, programs: Container[int]) -> float:
+        """What these would access, had no loop been cut short."""
+        accesses = (each for each in self.launch.accesses if each.program in programs)
+        return sum(a.bytes * self.weights.of_trips(a.program, a.trips) for a in accesses)
+
+    def taken(self) -> Self:
         with redirect_stdout(io.StringIO()):
             self._interpret()
         name = self.launch.name
@@ -157,6 +160,7 @@ class _Sampler(Machine):
             )
         if self.finished < self._programs:
             raise Unknowable(f"a program of {name} has too many trips that cannot be foreseen.")
+        return self
 
     def count(self, lanes: int) -> None:
         self.cost += 2 + lanes / _LANES_PER_OPERATION
@@ -168,7 +172,7 @@ class _Sampler(Machine):
 
     def _marks_if_unwritten(self, access: Access, dtype: Any, taint: Taint) -> Array | None:
         marks = super()._marks_if_unwritten(access, dtype, Taint.UNKNOWN)
-        if marks is not None and dtype.kind not in "fV":
+        if marks is not None and (dtype.kind not in "fV" or not self.unknown_cause):
             self.unknown_cause = f"nothing has written {access.argument}"
         return marks
 
@@ -201,17 +205,26 @@ class _Sampler(Machine):
 
     def _cut(self, length: int) -> int:
         """How many trips to make of the loop that is starting, which the route has just noted."""
-        if length <= self._trips + 1:
+        trips = self.cuts.trips
+        if length <= trips + 1:
             return length
         run = self.program, *next(reversed(self.route.turns))
-        self.weights.later_trips[run] = (length - 1) / (self._trips - 1)
+        if run[1] in self.cuts.whole and length <= _MOST_WHOLE:
+            return length
+        self.weights.later_trips[run] = (length - 1) / (trips - 1)
         self.depth = max(self.depth, 1 + len([*self.weights.cut_loops(self.program, run[2])]))
-        return self._trips
+        return trips
 
-    def for_loop(self, values: range) -> Iterator[int]:
+    def for_loop(self, values: Sequence[int]) -> Iterator[int]:
         trips = self._cut(len(values))
-        step = len(values) // trips if self._spreads_trips and trips else 1
-        yield from super().for_loop(values[step // 2 :: step][:trips])
+        if not self.cuts.are_spread or trips == len(values):
+            return super().for_loop(values[:trips])
+        # Each trip after the first is from the middle of the stretch that it stands for. In a long
+        # stretch it keeps its remainder by 4, so that it falls in with no short period.
+        stretch = (len(values) - 1) / (trips - 1)
+        middles = [int(1 + (i + 0.5) * stretch) for i in range(trips - 1)]
+        picks = [at + ((i - at + 2) % 4 - 2) * (stretch > 12) for i, at in enumerate(middles, 1)]
+        return super().for_loop([values[at] for at in (0, *picks)])
 
     def while_loop(self, same: Callable[[Any, Any], bool], trips: Any = None) -> Any:
         return _CutLoop(self, same, trips() if trips else 0)

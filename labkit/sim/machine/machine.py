@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -202,7 +202,7 @@ class Machine:
         """Called for each reduction or scan."""
         self._contiguity.lanes_combine = True
 
-    def for_loop(self, values: range) -> Iterator[int]:
+    def for_loop(self, values: Sequence[int]) -> Iterator[int]:
         for value in values:
             self.count(0)
             yield value

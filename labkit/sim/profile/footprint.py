@@ -1,6 +1,7 @@
 """How much of one tensor a whole launch moves to or from memory, judged from some programs."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -52,17 +53,25 @@ class Footprint:
         if self.size <= cache:
             return min(total, self.size)
         if self.is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
-            return min(total, self.size + (total - self.size) * (1 - cache / self.size))
-        if weights.is_flat and piece > self._width:
+            total = min(total, self.size + (total - self.size) * (1 - cache / self.size))
+        elif weights.is_flat and piece > self._width:
             # A flattened grid hides which programs are neighbours. Those that share a piece are
             # taken to run close together, as they do where tiles cover a tensor.
             total = min(total, max(self.size, self.moved(self._width)))
+        count, in_window = sum(weights.programs.values()), map(self._bytes, weights.window)
+        mean = sum(self._bytes(each) * weights.of_program(each) for each in typical) / count
+        if statistics.median(in_window) < mean / 4:
+            return total  # a few programs do most of the work, and the window has missed them
         # Within a window each byte is moved once, and so no more than the window spans.
-        windows = sum(weights.programs.values()) / (weights.window[-1] - weights.window[0] + 1)
+        windows = count / (weights.window[-1] - weights.window[0] + 1)
         return min(total, windows * (self._span(weights.window) or self.size))
 
     def _accesses(self, programs: Iterable[int]) -> list[Access]:
         return [each for program in programs for each in self._by_program.get(program, ())]
+
+    def _bytes(self, program: int) -> float:
+        accesses = self._accesses([program])
+        return sum(each.bytes * self._weights.of_trips(program, each.trips) for each in accesses)
 
     def _touched(self, programs: Iterable[int], piece: int) -> int:
         found = [

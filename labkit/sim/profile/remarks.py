@@ -100,8 +100,6 @@ def _on_access(launch: LaunchRecord, line: Line, profile: Profile) -> Mended:
             }
             yield Remark("not-vectorised", line.site, text), profile.work.less(saved)
             return
-        if access.bytes >= _WASTEFUL * SECTOR * access.pieces(SECTOR).size:
-            return  # the block uses its sectors, though a thread needs several requests for one
         kind = "short-runs"
         text = (
             f"{what} {used}: its runs are short, or start within a sector. Widen the block along "
@@ -116,6 +114,11 @@ def _on_access(launch: LaunchRecord, line: Line, profile: Profile) -> Mended:
     else:
         kind = "scattered"
         text = f"{what} is scattered, and {used}. Sort the indices, or move longer rows."
+        # Memory then moves no more than is wanted, where now it fetches sectors again and again.
+        for name in {"memory_read", "memory_written"} & saved.keys():
+            saved[name] = max(line.share[name] - line.bytes / profile.programs, 0)
+    if kind != "strided" and access.bytes >= _WASTEFUL * SECTOR * access.pieces(SECTOR).size:
+        return  # the block uses its sectors, though a thread needs several requests for one
     if line.wanted < _WASTEFUL and np.unique(access.byte_offsets).size > 1:
         yield Remark(kind, line.site, text), profile.work.less(saved)
 

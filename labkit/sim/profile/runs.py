@@ -168,12 +168,13 @@ class Runs:
             return max(-(-n // self._accesses[line].requests) for line, n in accesses.items())
         # With no access to go by, the loop's counter tells: it moves by so many steps at once.
         step = re.search(r"step %c(\d+)", loop.text)
+        moves = []  # the least is the counter's, and any others are those of addresses
         for each in self._code[start:stop]:
-            found = re.match(r" *(U?R\d+), (?:U?PT, )*\1, (-?0x\w+)", each.operands)
+            found = re.match(r" *(U?R\d+), (?:U?P\w+, )*\1, (-?0x\w+)", each.operands)
             if found and "IADD" in each.opcode and each.line == loop.line:
-                moved = abs((int(found[2], 16) + 2**31) % 2**32 - 2**31)
-                return moved // int(step[1]) if step and moved % int(step[1]) == 0 else moved
-        return 1
+                moves.append(abs((int(found[2], 16) + 2**31) % 2**32 - 2**31))
+        moved = min(moves, default=1)
+        return moved // int(step[1]) if step and moved % int(step[1]) == 0 else moved
 
     def _affordable(self, start: int, stop: int) -> float:
         """How many more times the machine's loop can go round."""
