@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from labkit import _tables
 from labkit.sim import Estimate
+from labkit.sim.profile.tables import Remark
 
 _WIDTH = 100
+# The kinds of remark whose cure lies in the kernel's code, whatever its blocks and its grid.
+_ON_THE_CODE = {"not-pipelined", "no-tensor-cores", "layout-change", "strided", "queue"}
 _ABOUT = 1.25  # times the model's time: a smaller gap is within the estimate's error
 
 
@@ -28,6 +31,15 @@ class Scorecard:
     def is_efficient(self) -> bool:
         return self.ratio <= _ABOUT
 
+    def _own_remark(self) -> Remark | None:
+        """The costliest remark on the answer's code that the model answer does not get."""
+        yours, models = (
+            [remark for each in e.launches if each.profile for remark in each.profile.remarks]
+            for e in (self.yours, self.model)
+        )
+        kinds = _ON_THE_CODE - {remark.kind for remark in models}
+        return next((each for each in yours if each.kind in kinds and each.cost > 0.1), None)
+
     def __str__(self) -> str:
         rows: list[_tables.Row] = [
             ["estimated µs", *(f"{each.microseconds:,.1f}" for each in (self.yours, self.model))],
@@ -39,6 +51,8 @@ class Scorecard:
             speed = "faster than" if self.ratio < 1 / _ABOUT else "about as fast as"
             return f"It is {speed} the model answer.\n{estimate}"
         cause, cure, site = self.yours.causes[self.yours.limited_by or ""]
+        if remark := self._own_remark():  # it says more than the limit that follows from it
+            cause, site = remark.text, remark.site
         times = f"{self.ratio:g}" if self.ratio < 10 else f"{self.ratio:,.0f}"
         lines = [
             f"But it would take {times} times as long as the model answer.\n{estimate}",

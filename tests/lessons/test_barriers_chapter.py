@@ -163,6 +163,7 @@ def test_an_answer_of_another_build_passes_and_never_goes_to_a_gpu(answer, monke
         ('tl.atomic_add(ticket_ptr, 1, sem="relaxed")', "tl.program_id(0)", "deadlock"),
         ("1024", "2048", "rule"),
         ("reverse=True", "reverse=False", "wrong"),
+        ("x.new_empty(tiles)", "torch.zeros_like(flags)", "wrong"),
         ("mask=i < n, other=0", "mask=i < n", "wrong"),
         ("x_ptr + i, mask=i < n, other=0", "x_ptr + i", "out of bounds"),
         ("ticket > 0)\n", "ticket > 0, acquire=False)\n", "race"),

@@ -192,6 +192,7 @@ def test_an_answer_of_another_build_passes(answer):
         ("windowed", "-1e30", 'float("-inf")', "wrong"),
         ("windowed", "-1e30", "0.0", "wrong"),
         ("windowed", "first - window + 1", "first - 64", "wrong"),
+        ("windowed", "first - window + 1", "first - 512", "wrong"),
         ("windowed", "age < window", "age < tl.maximum(window, 2)", "wrong"),
         ("windowed", "tl.maximum(first - window + 1, 0)", "first - window + 1", "out of bounds"),
         ("windowed", "tl.maximum(first - window + 1, 0)", "0", "passed"),
@@ -200,6 +201,14 @@ def test_an_answer_of_another_build_passes(answer):
 def test_a_likely_mistake_fails_or_is_slow(name, old, new, cause):
     verdict = check_solution(exercises, name, old, new)
     assert verdict.cause == cause and not verdict.efficient, verdict
+
+
+@pytest.mark.broad
+def test_a_slow_answer_is_told_what_its_own_code_lacks():
+    verdict = check_solution(
+        exercises, "linear", "range(0, K, BLOCK_K)", "tl.range(0, K, BLOCK_K, num_stages=1)"
+    )
+    assert verdict.passed and not verdict.efficient and "Nothing loads ahead" in verdict.message
 
 
 def test_the_recordings_say_what_the_text_says():

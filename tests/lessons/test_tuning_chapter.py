@@ -30,6 +30,12 @@ MISTAKES = [
     ("tuned_energy", SECOND, "", "two configurations"),
     ("column_magnitude", "restore_value=", "reset_to_zero=", "first call"),
     ("column_magnitude", '["bucket", ', '["rows", ', "too fine"),
+    (
+        "column_magnitude",
+        "(columns,), start,",
+        "(columns,), float(x.new_tensor(start)),",
+        "should be",
+    ),
 ]
 
 

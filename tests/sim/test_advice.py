@@ -715,7 +715,7 @@ ARITHMETIC = {  # an input, and the right output
 
 @case("not-finite", "convert before this step, as with .to(tl.float32)", "square")
 @case("not-finite", "Before an exp, subtract the maximum", "softmax")
-@case("not-finite", 'tl.where(top == -float("inf"), 0, top)', "masked row")
+@case("not-finite", 'tl.where(m == -float("inf"), 0, m)', "masked row")
 @case("not-finite", "clamp one that rounding took to zero or below", "root")
 @case("not-finite", "tl.where(divisor == 0, 1, divisor)", "empty row")
 @case("integer-overflow", "If it should saturate, clamp it first", "saturate")

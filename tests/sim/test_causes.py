@@ -133,6 +133,29 @@ def test_a_kernel_that_returns_a_block_is_told_to_store_it():
 
 
 @triton.jit
+def if_equal(a, b, key, total):
+    if a == key:
+        total += b
+    return key, total
+
+
+@triton.jit
+def refused(x, INDEXES: tl.constexpr):
+    i = tl.arange(0, 16)
+    if not INDEXES:
+        tl.store(x + i, tl.associative_scan((i, tl.load(x + i)), 0, if_equal)[1])
+    elif tl.program_id(0):
+        tl.store(x + i, x[i])
+
+
+@pytest.mark.parametrize(("indexes", "cure"), [(False, "tl.where"), (True, "tl.load(ptr + i)")])
+def test_what_only_the_compiler_meets_gets_a_cure(indexes, cure):
+    launch = refused[(2,)]
+    (found,) = sim.run(lambda: launch(torch.ones(16), indexes)).all_findings
+    assert cure in found.message, found.message
+
+
+@triton.jit
 def integers(x, narrow, n, USE: tl.constexpr):
     i = tl.arange(0, 4)
     v = tl.load(x + i)

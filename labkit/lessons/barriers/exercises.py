@@ -388,7 +388,7 @@ def sums_to_the_end_answer(x: torch.Tensor) -> torch.Tensor:
 def sums_to_the_end(rng: Rng) -> Trials:
     for n in (5, 1, 1025, 4096, 20_005, LONG):
         x = rng.values(n)
-        x = x.round() if n > 5 else x  # the rounding of a long sum depends on its order
+        x = x.round() / 4 if n > 5 else x  # quarters add up exactly in any order
         yield Trial(x, result=x.flip(0).cumsum(0).flip(0), long=n > 4096)
 
 

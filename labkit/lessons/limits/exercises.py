@@ -318,6 +318,7 @@ def windowed(rng: Rng) -> Trials:
         yield _attention_trial(rng, T, 16, 64, 32, window=window)
     yield _attention_trial(rng, 19, 16, 16, 32, window=1)
     yield _attention_trial(rng, 96, 64, 64, 64, window=32)
+    yield _attention_trial(rng, 1152, 64, 64, 64, window=1088)  # past any look-back that is fixed
 
 
 progress = Progress(

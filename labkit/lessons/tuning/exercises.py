@@ -288,7 +288,8 @@ def _has_a_fitting_key(attempt: Attempt) -> str | None:
 )
 def column_magnitude(rng: Rng) -> Trials:
     for shape in _SHAPES:
-        x, start = _activations(rng, *shape), rng.values().item() + 0.5
+        x = _activations(rng, *shape)
+        start = 1000 * rng.values().item() + 0.25  # which float16 cannot hold
         start = 0 if shape == (3, 2) else start  # from which torch.full makes a tensor of integers
         x[:2, 0] = 40_000  # two of them are too much for a float16 sum
         result = start + x.float().abs().sum(0)

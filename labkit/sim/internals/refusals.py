@@ -60,6 +60,10 @@ def explain(kernel: Any, error: BaseException, heading: str) -> Finding:
         reason = "\n".join(re.findall(r"(?m)^ptxas.*(?:error|fatal).*", str(error))) or reason
     elif "PassManager" in reason and (node := _return_of_a_value(kernel.src)):
         reason = "A kernel returns nothing. Give its results by tl.store(pointers, values)."
+    elif "PassManager" in reason and re.search(r"\b(associative_scan|reduce)\(", kernel.src):
+        reason += "\nIf the function that combines two elements has an `if`, use tl.where instead."
+    elif isinstance(node, ast.Subscript) and "@triton.jit" in reason:
+        reason, node = "A pointer cannot be indexed, nor a block. Use tl.load(ptr + i).", node.value
     site = first_line(function, getattr(node, "lineno", 1) - 1)  # perhaps in a helper
     text = f"{heading}.\n{site}\n{reason.strip()}\n{_cure(reason, node)}".strip()
     skippable = isinstance(error, CompileTimeAssertionFailure | PTXASError)

@@ -212,7 +212,8 @@ def _on_dot(dot: Dot, work: Work, profile: Profile) -> Mended:
     elif dot.pipelined is False and card.arch >= 80:
         text = (
             "Nothing loads ahead for this tl.dot, so each trip waits for its operands. That takes "
-            "num_stages of 2 or more, and loads of 4 or more bytes a thread that feed it directly."
+            "a `for` loop, num_stages of 2 or more, and loads of 4 or more bytes a thread that "
+            "feed it directly."
         )
         yield Remark("not-pipelined", dot.site, text), work.less(waiting)
 

@@ -154,9 +154,11 @@ class Threads:
             return np.zeros((1, 1), dtype)
         if operand[0] == "!":
             return ~self.read(operand[1:], type)
-        if operand in self.code.arrays:
-            address = self.machine.shared.declare(operand, *self.code.arrays[operand])
-            return np.full((1, 1), address, dtype)
+        name, *offset = re.split(r"[+\[]", operand.rstrip("]"), maxsplit=1)  # as in `a+8` or `a[2]`
+        if array := self.code.arrays.get(name):
+            step = storage(array[0]).itemsize if "[" in operand else 1
+            past = sum(step * constant(each, "s64").item() for each in offset)
+            return np.full((1, 1), self.machine.shared.declare(name, *array) + past, dtype)
         return (
             self._special(operand).astype(dtype) if operand[0] == "%" else constant(operand, type)
         )

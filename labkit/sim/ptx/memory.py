@@ -70,6 +70,8 @@ def access(threads: Any, statement: Statement, on: Mask) -> None:
         if form.update and form.type == "s32":
             live = on & ~array.idle(starts, values[0])
         marks = array.touch(starts, on, size, reads=form.opcode != "st")
+        if form.update == "xchg":  # it may find garbage, and leaves none
+            array.touch(starts, on, size, reads=False)
         starts = array.pointers(np.where(on, starts, array.address))
     elif not (used >> TAG_SHIFT).all():  # it came as an integer, and not as a pointer
         starts = machine.space.to_pointers(np.where(on, starts, used[0]))

@@ -28,9 +28,9 @@ _NOT_FINITE = _Wording(
     "cast or a store, it is the result that needs the wider type.",
 )
 _INFINITIES_MEET = (
-    "If an infinity is meant, as the maximum of a row that is all masked, put "
-    'tl.where(top == -float("inf"), 0, top) in its place in this step, and leave a running maximum '
-    "itself as it is. If not, mend the line that makes it."
+    "If an infinity is meant, as when the maximum m of a row that is all masked is subtracted, "
+    'subtract tl.where(m == -float("inf"), 0, m) instead, and leave a running maximum itself as it '
+    "is. If not, mend the line that makes it."
 )
 # For the lanes of a masked load, by the first reduction that they went into.
 _NEUTRAL = {
