@@ -156,6 +156,21 @@ def test_what_only_the_compiler_meets_gets_a_cure(indexes, cure):
 
 
 @triton.jit
+def filling(x_ptr, BLOCK: tl.constexpr):
+    tl.store(x_ptr + tl.arange(0, BLOCK), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("restored", "given", "words"),
+    [("x", {}, "names 'x', which is no argument"), ("x_ptr", {"BLOCK": 8}, "is given BLOCK")],
+)
+def test_a_slip_in_autotuning_is_named(restored, given, words):
+    configs = [triton.Config({"BLOCK": block}) for block in (4, 8)]
+    tuned = triton.autotune(configs, [], restore_value=[restored])(filling)
+    assert words in str(sim.run(lambda: tuned[(1,)](torch.ones(8), **given)).exception)
+
+
+@triton.jit
 def integers(x, narrow, n, USE: tl.constexpr):
     i = tl.arange(0, 4)
     v = tl.load(x + i)

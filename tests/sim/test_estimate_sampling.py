@@ -87,6 +87,16 @@ def test_programs_share_what_they_find_through_a_loaded_index():
 
 
 @triton.jit
+def add_to_columns(y):
+    tl.atomic_add(y + tl.program_id(0) * 32 + tl.arange(0, 32), 1.0, sem="relaxed")
+
+
+def test_a_queue_that_no_two_sampled_programs_share_has_its_length():
+    (launch,) = labkit.estimate(lambda: add_to_columns[(256, 512)](torch.zeros(8192))).launches
+    assert launch.profile.atomics[0].longest_queue == pytest.approx(512, rel=0.05)
+
+
+@triton.jit
 def lower_half(a, b, c, n):
     p, square = tl.program_id(0), tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
     left, total = tl.load(a + p * 4096 + square), tl.zeros([64, 64], tl.float32)

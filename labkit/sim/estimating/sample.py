@@ -222,7 +222,7 @@ class _Sampler(Machine):
         # Each trip after the first is from the middle of the stretch that it stands for. In a long
         # stretch it keeps its remainder by 4, so that it falls in with no short period.
         stretch = (len(values) - 1) / (trips - 1)
-        middles = [int(1 + (i + 0.5) * stretch) for i in range(trips - 1)]
+        middles = [math.ceil((i + 0.5) * stretch) for i in range(trips - 1)]
         picks = [at + ((i - at + 2) % 4 - 2) * (stretch > 12) for i, at in enumerate(middles, 1)]
         return super().for_loop([values[at] for at in (0, *picks)])
 

@@ -27,6 +27,16 @@ class TunedCall:
         dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
         return self.tuner, *(named[name] for name in self.tuner.keys if name in named), *dtypes
 
+    def slip(self) -> str | None:
+        """Why Triton would fail on this call, where its own words would not say."""
+        if twice := [name for name in self.configs[0].all_kwargs() if name in self._kwargs]:
+            return f"{self.name} is given {twice[0]}, which @triton.autotune sets. Leave it out."
+        undone = [*self.tuner.restore_value, *self.tuner.reset_to_zero]
+        if self.is_timed and not self.tuner.user_defined_pre_hook:
+            for name in (each for each in undone if each not in self.tuner.arg_names):
+                return f"@triton.autotune names {name!r}, which is no argument of {self.name}."
+        return None
+
     def run(self, config: Any) -> Any:
         """The launch whose results the caller gets."""
         self.tuner.best_config = config

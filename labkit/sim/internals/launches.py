@@ -173,7 +173,9 @@ def _run_tuned(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if handler is None:
         return original(self, *args, **kwargs)
     try:
-        return handler.tune(TunedCall(self, args, kwargs))
+        if slip := (call := TunedCall(self, args, kwargs)).slip():
+            raise LaunchError(slip)
+        return handler.tune(call)
     except Exception as error:
         raise _without_our_frames(error) from error.__cause__
 

@@ -1,7 +1,6 @@
 """How much of one tensor a whole launch moves to or from memory, judged from some programs."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -54,14 +53,17 @@ class Footprint:
             return min(total, self.size)
         if self.is_gathered:  # L2 holds a part of the table, and so serves that share of repeats
             total = min(total, self.size + (total - self.size) * (1 - cache / self.size))
+            if self._span(weights.window) > self.size / 2:  # or else the indices come in order
+                return total
         elif weights.is_flat and piece > self._width:
             # A flattened grid hides which programs are neighbours. Those that share a piece are
             # taken to run close together, as they do where tiles cover a tensor.
             total = min(total, max(self.size, self.moved(self._width)))
-        count, in_window = sum(weights.programs.values()), map(self._bytes, weights.window)
-        mean = sum(self._bytes(each) * weights.of_program(each) for each in typical) / count
-        if statistics.median(in_window) < mean / 4:
-            return total  # a few programs do most of the work, and the window has missed them
+        count = sum(weights.programs.values())
+        sizes = [(self._bytes(each), weight) for each, weight in weights.programs.items()]
+        mean = sum(size * weight for size, weight in sizes) / count
+        if sum(weight for size, weight in sizes if size < mean / 4) > count / 2:
+            return total  # a few programs do most of the work, and the window may miss them
         # Within a window each byte is moved once, and so no more than the window spans.
         windows = count / (weights.window[-1] - weights.window[0] + 1)
         return min(total, windows * (self._span(weights.window) or self.size))

@@ -130,7 +130,8 @@ def count(
     for key, line in lines.items():
         line.vector_bytes = max(line.widths, key=line.widths.__getitem__, default=0)
         if key in targets:
-            line.longest_queue = round(line.atomics * busiest_share(targets[key], 1, weights))
+            share = busiest_share(targets[key], targets[key][0].width, weights)
+            line.longest_queue = round(line.atomics * share)
     first_use = {a.site: a.place.calls for a in reversed(launch.accesses)}
     return sorted(lines.values(), key=lambda line: first_use[line.site]), places
 
