@@ -162,12 +162,18 @@ def filling(x_ptr, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize(
     ("restored", "given", "words"),
-    [("x", {}, "names 'x', which is no argument"), ("x_ptr", {"BLOCK": 8}, "is given BLOCK")],
+    [
+        # Triton 3.9 refuses this one itself, as the kernel is decorated.
+        ("x", {}, "names 'x', which is no argument|are not kernel arguments: x"),
+        ("x_ptr", {"BLOCK": 8}, "is given BLOCK"),
+    ],
 )
 def test_a_slip_in_autotuning_is_named(restored, given, words):
     configs = [triton.Config({"BLOCK": block}) for block in (4, 8)]
-    tuned = triton.autotune(configs, [], restore_value=[restored])(filling)
-    assert words in str(sim.run(lambda: tuned[(1,)](torch.ones(8), **given)).exception)
+    with pytest.raises((TypeError, ValueError), match=words), sim.check():
+        triton.autotune(configs, [], restore_value=[restored])(filling)[(1,)](
+            torch.ones(8), **given
+        )
 
 
 @triton.jit
