@@ -298,7 +298,6 @@ def maxima(x, y):
     tl.store(y + tl.program_id(0), tl.max(tl.load(x + tl.program_id(0) * 64 + tl.arange(0, 64))))
 
 
-@pytest.mark.filterwarnings("error")
 @triton.jit
 def if_positive(x, y):
     if tl.load(x + tl.program_id(0)) > 0:
@@ -320,6 +319,7 @@ def test_a_large_fill_is_left_out_and_is_named_if_its_values_matter(fill):
     assert branching(64).microseconds and "beforehand" in branching(2**26).unknown
 
 
+@pytest.mark.filterwarnings("error")
 def test_floats_that_nothing_has_written_need_no_values():
     def launch():
         maxima[(1024,)](torch.empty(2**16, device="cuda"), torch.empty(1024, device="cuda"))
