@@ -54,16 +54,19 @@ def _lengths(probe: LaunchRecord) -> Iterator[tuple[int, Array]]:
         if not access.is_integer_read or tensor.ndim != 1 or not probe.routes[access.program].turns:
             continue
         for axis, size in enumerate(probe.grid):
-            values = tensor[: size + 1].double().numpy()
-            for lengths in (np.diff(values), values):
-                if not lengths.size or size % lengths.size or lengths.min() < 0:
-                    continue
-                # The axis may be flattened with another, which runs faster than it or slower.
-                places = np.arange(size)
-                for read in (places // (size // lengths.size), places % lengths.size):
-                    is_read = read[position[axis]] == access.offsets[0]
-                    if is_read and lengths.max() > _SKEWED * lengths.mean():
-                        yield axis, lengths[read]
+            for lengths, read in _readings(tensor[: size + 1].double().numpy(), size):
+                if read[position[axis]] == access.offsets[0]:
+                    yield axis, lengths[read]
+
+
+def _readings(values: Array, size: int) -> Iterator[tuple[Array, Array]]:
+    """The uneven lengths that `values` may stand for, and which one each of `size` places reads."""
+    for lengths in (np.diff(values), values):
+        fits = lengths.size and size % lengths.size == 0 and lengths.min() >= 0
+        if fits and lengths.max() > _SKEWED * lengths.mean():
+            # The axis may be flattened with another, which runs faster than it or slower.
+            yield lengths, np.arange(size) // (size // lengths.size)
+            yield lengths, np.arange(size) % lengths.size
 
 
 def _spread(

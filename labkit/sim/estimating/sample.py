@@ -99,7 +99,8 @@ def _truer_cuts(sample: "_Sampler", run: Callable[..., "_Sampler"]) -> tuple[_Cu
             for program, where, turn in turns
             if isinstance(turn, bool) and any(weights.cut_loops(program, where[1]))
         }
-        skips = any((where, not turn) in ways or sample.is_mostly_idle for where, turn in ways)
+        goes_both_ways = any((where, not turn) in ways for where, turn in ways)
+        skips = goes_both_ways or (ways and sample.is_mostly_idle)
         if skips or not math.isclose(other.bytes_of(few), sample.bytes_of(few), rel_tol=0.1):
             growth = (trips / other.cuts.trips) ** other.depth
             return _Cuts(trips, True), other.cost_of_one * growth
@@ -140,9 +141,7 @@ class _Sampler(Machine):
         return len(working) < _FEW * self.cuts.trips * len(self.weights.later_trips)
 
     def bytes_of(self, programs: Container[int]) -> float:
-        """What these would access, had no loop been cut short."""
-        accesses = (each for each in self.launch.accesses if each.program in programs)
-        return sum(a.bytes * self.weights.of_trips(a.program, a.trips) for a in accesses)
+        return self.weights.uncut_bytes(a for a in self.launch.accesses if a.program in programs)
 
     def taken(self) -> Self:
         with redirect_stdout(io.StringIO()):

@@ -70,9 +70,13 @@ def explain(kernel: Any, error: BaseException, heading: str) -> Finding:
     return Finding("compile", text, site, skippable=skippable)
 
 
+@lru_cache(1024)
+def _nodes(source: str) -> list[ast.AST]:
+    return [*ast.walk(ast.parse(textwrap.dedent(source)))]
+
+
 def _return_of_a_value(source: str) -> ast.AST | None:
-    nodes = ast.walk(ast.parse(textwrap.dedent(source)))
-    return next((node for node in nodes if isinstance(node, ast.Return) and node.value), None)
+    return next((n for n in _nodes(source) if isinstance(n, ast.Return) and n.value), None)
 
 
 def _cure(reason: str, node: ast.AST | None) -> str:
@@ -133,10 +137,9 @@ def _looks_unsupported(source: str) -> bool:
 def chained_assignment(kernel: Any) -> Site | None:
     """Triton refuses `a = b = c` while it hashes the kernel, in an error that has no line."""
     for function in _reachable(kernel, {}).values():
-        if _looks_unsupported(function.src):
-            for node in ast.walk(ast.parse(textwrap.dedent(function.src))):
-                if isinstance(node, ast.Assign) and len(node.targets) > 1:
-                    return first_line(function, node.lineno - 1)
+        for node in _nodes(function.src):
+            if isinstance(node, ast.Assign) and len(node.targets) > 1:
+                return first_line(function, node.lineno - 1)
     return None
 
 

@@ -60,7 +60,10 @@ class Footprint:
             # taken to run close together, as they do where tiles cover a tensor.
             total = min(total, max(self.size, self.moved(self._width)))
         count = sum(weights.programs.values())
-        sizes = [(self._bytes(each), weight) for each, weight in weights.programs.items()]
+        sizes = [
+            (weights.uncut_bytes(self._accesses([program])), weight)
+            for program, weight in weights.programs.items()
+        ]
         mean = sum(size * weight for size, weight in sizes) / count
         if sum(weight for size, weight in sizes if size < mean / 4) > count / 2:
             return total  # a few programs do most of the work, and the window may miss them
@@ -70,10 +73,6 @@ class Footprint:
 
     def _accesses(self, programs: Iterable[int]) -> list[Access]:
         return [each for program in programs for each in self._by_program.get(program, ())]
-
-    def _bytes(self, program: int) -> float:
-        accesses = self._accesses([program])
-        return sum(each.bytes * self._weights.of_trips(program, each.trips) for each in accesses)
 
     def _touched(self, programs: Iterable[int], piece: int) -> int:
         found = [

@@ -99,13 +99,14 @@ class Traffic:
             if weights.of_program(program):
                 self._within_program(accesses)
         footprints = {stream: self._footprint(stream, by_stream[stream]) for stream in self._parts}
+        lines = {stream: each.moved(CACHE_LINE) for stream, each in footprints.items()}
         # However much a program reads again, no more goes through L2 meanwhile than all the data
         # of the programs that run beside it.
         self._together = min(self._on_one_sm * self._card.sms / max(self._count, 1), 1)
-        beside = self._together * sum(each.moved(CACHE_LINE) for each in footprints.values())
+        beside = self._together * sum(lines.values())
         self._most_lost = 1 - float(_served(np.array(beside), self._l2))
         for stream, footprint in footprints.items():
-            self._between_programs(stream, by_stream[stream], footprint)
+            self._between_programs(stream, by_stream[stream], footprint, lines[stream])
 
     def _stream(self, access: Access) -> Stream:
         return Stream(self._starts[access.buffer], access.kind != "load")
@@ -175,14 +176,15 @@ class Traffic:
         return Footprint(accesses, self._sectors, self._weights, new, is_gathered, self._l2)
 
     def _between_programs(
-        self, stream: Stream, accesses: list[Access], footprint: Footprint
+        self, stream: Stream, accesses: list[Access], footprint: Footprint, lines: float
     ) -> None:
+        """`lines` is the bytes of the cache lines that the stream moves."""
         parts, new = self._parts[stream], footprint.new
         most_lost = self._most_lost * (footprint.size > self._l2)
         for part in parts.values():
             part.again = min(part.again, most_lost * (part.touched - part.new))
         again = sum(part.again for part in parts.values())
-        sectors, halves, lines = map(footprint.moved, (SECTOR, _FETCH, CACHE_LINE))
+        sectors, halves = footprint.moved(SECTOR), footprint.moved(_FETCH)
         # A cache line of which half is read takes more than half the time, and a written one all.
         read = halves + (lines - halves) * (self._rates.half_line_bytes / _FETCH - 1) + again
         atomics = [each for each in accesses if each.kind == "atomic"]

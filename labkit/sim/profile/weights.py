@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from labkit.sim.access import Access
@@ -35,6 +35,10 @@ class Weights:
 
     def of_access(self, access: Access) -> float:
         return self.of_program(access.program) * self.of_trips(access.program, access.trips)
+
+    def uncut_bytes(self, accesses: Iterable[Access]) -> float:
+        """What these accesses would come to in their own programs, had no loop been cut short."""
+        return sum(each.bytes * self.of_trips(each.program, each.trips) for each in accesses)
 
     def cut_loops(self, program: int, trips: Trips) -> Iterator[tuple[LoopRun, float]]:
         """Those that a point in a program lies in, past their first trips, the innermost first."""
