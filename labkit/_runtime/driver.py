@@ -1,8 +1,10 @@
-"""Triton's driver: launching a compiled kernel again, waiting, and how many programs fit."""
+"""Triton's driver: compiling, launching again, waiting, and how many programs fit."""
 
+import contextvars
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,6 +12,29 @@ import triton
 from triton import knobs
 
 Launcher = Callable[[Sequence[int | None]], None]  # takes the addresses of the tensors
+
+
+class _Compilers(ThreadPoolExecutor):
+    """Also builds each kernel's launcher, which takes Triton 3.6 a run of the C compiler."""
+
+    def submit(self, compile_kernel: Any, /, *_: Any, **__: Any) -> Future[Any]:
+        def build() -> Any:
+            kernel = compile_kernel()
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(build)
+
+
+def compile_together(warmups: Sequence[Callable[[], None]]) -> None:
+    """Call each kernel's `warmup`, with a thread for each that has to be compiled."""
+
+    def run() -> None:
+        with _Compilers() as pool, triton.AsyncCompileMode(pool):
+            for warmup in warmups:
+                warmup()
+
+    contextvars.Context().run(run)  # the mode cannot be nested, and the caller may be in one
 
 
 def direct_launcher(compiled: Any, programs: int, device: int, tail: Sequence[Any]) -> Launcher:

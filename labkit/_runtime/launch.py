@@ -7,10 +7,13 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+import triton
+import triton.language as tl
 
 from labkit import _platform
-from labkit._runtime import simulated
+from labkit._runtime import driver, simulated
 from labkit._runtime.driver import Launcher, direct_launcher
+from labkit.language._internals import launch_option
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,13 +96,57 @@ class Plan:
         return launcher
 
     def _through_triton(self, tensors: Tensors) -> Any:
+        arguments, options = self._for_triton(tensors)
+        return self._kernel[(self.programs,)](*arguments, **options)
+
+    def _warm_up(self, tensors: Tensors) -> None:
+        arguments, options = self._for_triton(tensors)
+        self._kernel.warmup(*arguments, grid=(self.programs,), **options)
+
+    def _for_triton(self, tensors: Tensors) -> tuple[list[Any], dict[str, Any]]:
         wrapped = (wrap(tensor) for wrap, tensor in zip(self._wrappers, tensors, strict=False))
         rest = tensors[len(self._wrappers) :]
         # Triton's default is about to change. And where float64's `exp2` is fused with the product
         # before it varies from kernel to kernel, which would change the last bit.
         fuse = tensors[0] is None or tensors[0].dtype != torch.float64
-        launch = self._kernel[(self.programs,)]
-        return launch(*wrapped, *rest, enable_fp_fusion=fuse, **self.arguments)
+        options = self.arguments | {"enable_fp_fusion": fuse}
+        if "launch_pdl" in options and not _can_launch_early(tensors[0]):
+            del options["launch_pdl"]
+        return [*wrapped, *rest], options
+
+
+Launch = tuple[Plan, Tensors]
+
+
+def launch_all(launches: Sequence[Launch]) -> None:
+    """Launch in order. Kernels that are not yet compiled are first compiled side by side."""
+    new = [(plan, tensors) for plan, tensors in launches if plan._compiled is None]
+    if len(new) > 1 and (first := new[0][1][0]) is not None and not simulated.takes(first):
+        with on_device(first.get_device()):
+            driver.compile_together([functools.partial(plan._warm_up, t) for plan, t in new])
+    for plan, tensors in launches:
+        plan(*tensors)
+
+
+def _can_launch_early(first: torch.Tensor | None) -> bool:
+    assert first is not None
+    return not simulated.takes(first) and torch.cuda.get_device_capability(first.device) >= (9, 0)
+
+
+@triton.jit
+def wait_for_earlier_launch() -> None:
+    """The first line of a kernel whose plan has `launch_pdl=True`.
+
+    From Hopper on, the GPU then sets this launch up while the one before it is still ending, which
+    saves about a microsecond. No program may touch memory until that one has ended.
+    """
+    if _is_hopper_or_later(launch_option("arch")):
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.constexpr_function
+def _is_hopper_or_later(arch: str) -> bool:
+    return int(arch.removeprefix("sm")) >= 90
 
 
 def zeroed_scratch(like: torch.Tensor, cells: int) -> torch.Tensor | None:
@@ -112,7 +159,7 @@ def zeroed_scratch(like: torch.Tensor, cells: int) -> torch.Tensor | None:
     return scratch
 
 
-def check_size(launches: Sequence[tuple[Plan, Tensors]]) -> None:
+def check_size(launches: Sequence[Launch]) -> None:
     """Refuse launches that together would take minutes to simulate. A plan checks its own."""
 
     def start() -> None:

@@ -72,6 +72,12 @@ def shared_bins(count: tl.constexpr, dtype: tl.constexpr, copies: tl.constexpr =
 
 
 @triton.jit
+def unfilled(count: tl.constexpr, dtype: tl.constexpr) -> SharedBins:
+    """Bins that are not cleared, for a kernel that will `poke` each before it reads it."""
+    return SharedBins(_allocate(count, dtype, 1), count, dtype, 1)  # type: ignore[no-any-return]
+
+
+@triton.jit
 def update(
     bins: SharedBins, OP: tl.constexpr, index: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
@@ -111,6 +117,17 @@ def combine(bins: SharedBins, OP: tl.constexpr, index: tl.tensor) -> tl.tensor:
 def peek(bins: SharedBins, index: tl.tensor) -> tl.tensor:
     """A read with no barrier, of bins that have one copy and have not changed since the last."""
     return _fetch(bins.base, index, (index >= 0) & (index < bins.count), bins.element)
+
+
+@triton.jit
+def poke(bins: SharedBins, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """A write with no barrier, to bins that have one copy. Two lanes of one bin must agree."""
+    BITS: tl.constexpr = bins.element.primitive_bitwidth
+    inside = mask & (index >= 0) & (index < bins.count)
+    tl.inline_asm_elementwise(
+        _sized("@$3 st.shared.bBITS [$1], $2;", BITS), _sized("=r,r,REGISTER,b", BITS),
+        [bins.base + index * (BITS // 8), values, inside], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.constexpr_function

@@ -11,9 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from labkit._runtime import checks, layout
+from labkit._runtime import checks, layout, zeroing
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.launch import (
+    Plan,
+    cdiv,
+    planned,
+    power_of_two,
+    wait_for_earlier_launch,
+    warps_for,
+)
 from labkit._runtime.rounding import accumulator, atomic_add
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
@@ -37,6 +44,7 @@ def diagonals_kernel(
     TOTAL: tl.constexpr, TURNED: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_earlier_launch()
     # These are multiples of VECTOR. Rounding them shows the compiler that loads can be wide.
     N, stride_z = N // VECTOR * VECTOR, strides[0] // VECTOR * VECTOR
     stride_h, stride_m = strides[1] // VECTOR * VECTOR, strides[2] // VECTOR * VECTOR
@@ -78,12 +86,17 @@ def diagonals_kernel(
         atomic_add(out_ptr, M - d + (N - 2) if TURNED else d, sums, exists)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["words", "programs"])
 def fold_kernel(
-    out_ptr: tl.tensor, grad_ptr: tl.tensor, Z: tl.tensor, vectors: tl.tensor, stride: tl.tensor,
-    depth: tl.tensor, TOTAL: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
+    out_ptr: tl.tensor, grad_ptr: tl.tensor, zeros_ptr: tl.tensor, words: tl.tensor,
+    programs: tl.tensor, Z: tl.tensor, vectors: tl.tensor, stride: tl.tensor, depth: tl.tensor,
+    TOTAL: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum each `depth` of a batch's items. Seen as flat rows, they have no odd edges to mask."""
+    wait_for_earlier_launch()
+    if tl.program_id(0) >= programs:  # the rest clear what the next launch adds to
+        zeroing.fill(zeros_ptr, words, tl.program_id(0) - programs)
+        return
     share, first = layout.corner(vectors, 1, BLOCK // VECTOR)
     c, in_row = layout.tile_columns(first, vectors, VECTOR, BLOCK)
     total = tl.zeros([1, BLOCK], TOTAL)
@@ -182,30 +195,35 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         num_warps=warps,
+        launch_pdl=True,
         # Unless it is given a limit, the compiler may spill to fit such a tile in 32 registers.
         maxnreg=64 if vector == 8 and small and total_dtype == tl.float32 else None,
     )
     return plan, shares if deterministic else 1
 
 
-@planned
-def _fold_plan(grad: Tensor) -> Plan | None:
+def _is_worth_folding(grad: Tensor) -> bool:
     """Tiles load short or odd rows badly, so a deep batch of them is first made a shallow one."""
     deep, row = len(grad) * grad.itemsize, grad.shape[-1] * grad.itemsize  # in bytes
-    if grad.ndim == 2 or deep < _DEEP:
-        return None
-    loads_well = row % 4096 == 0 or (row % 16 == 0 and deep <= 2 * _DEEP)
-    if loads_well or not (grad[0].is_contiguous() or grad[0].mT.is_contiguous()):
-        return None
+    if grad.ndim == 2 or deep < _DEEP or row % 4096 == 0 or (row % 16 == 0 and deep <= 2 * _DEEP):
+        return False
+    return grad[0].is_contiguous() or grad[0].mT.is_contiguous()
+
+
+@planned
+def _fold_plan(grad: Tensor, words: int) -> Plan:
     size = grad[0].numel()
     vector = layout.widest_vector(grad.itemsize, size, grad.stride(0))
     warps = 1 if vector > 1 else 2  # a longer run wastes less of the sectors at its ends
     block = 32 * warps * max(16 // grad.itemsize, 4)
     shares = max(_FOLDERS // cdiv(size, block), 1)
     depth = max(cdiv(len(grad), 8 * shares) * 8, _FEWEST_FOLDED)  # the loop is unrolled 8 times
+    programs = cdiv(len(grad), depth) * cdiv(size, block)
     return Plan(
         fold_kernel,
-        cdiv(len(grad), depth) * cdiv(size, block),
+        programs + zeroing.pieces(words),
+        words=words,
+        programs=programs,
         Z=len(grad),
         vectors=size // vector,
         stride=grad.stride(0) // vector,
@@ -214,6 +232,7 @@ def _fold_plan(grad: Tensor) -> Plan | None:
         VECTOR=vector,
         BLOCK=block,
         num_warps=warps,
+        launch_pdl=True,
     )
 
 
@@ -239,15 +258,23 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
     if not grad.numel():
         return grad.new_zeros(shape, dtype=dtype)
     deterministic |= torch.are_deterministic_algorithms_enabled()
-    if config == Config() and (fold := _fold_plan(grad)):
-        shares = cdiv(len(grad), fold.arguments["depth"])
+    plan, rows = _plan(grad, deterministic, config)
+    folds: list[tuple[Tensor, Tensor]] = []
+    while config == Config() and _is_worth_folding(grad):
+        shares = cdiv(len(grad), _fold_plan(grad, 0).arguments["depth"])
         strides = grad[0].numel(), *grad.stride()[1:]
         folded = grad.new_empty_strided((shares, *grad.shape[1:]), strides, dtype=dtype)
-        fold(folded, grad)
+        folds.append((folded, grad))
         grad = folded
-    plan, rows = _plan(grad, deterministic, config)
+        plan, rows = _plan(grad, deterministic, config)
+        if plan.arguments["shares"] <= _FEW_SHARES:
+            break
     total = dtype if plan.arguments["shares"] <= _FEW_SHARES else torch.float64
-    out = grad.new_zeros((rows, *shape) if rows > 1 else shape, dtype=total)
+    make = grad.new_empty if folds else grad.new_zeros  # a fold fills it with zeros on the side
+    out = make((rows, *shape) if rows > 1 else shape, dtype=total)
+    for folded, batch in folds:
+        zeros = zeroing.words(out)
+        _fold_plan(batch, len(zeros))(folded, batch, zeros)
     plan(out, grad)
     return (out.sum(0) if rows > 1 else out).to(dtype)
 

@@ -58,6 +58,14 @@ def test_sorted_indices_are_merged_but_not_across_a_pad(device, method, dtype, d
     check(index, weights, bins=5, pad=-1, method=method, deterministic=deterministic)
 
 
+@pytest.mark.parametrize("pad", [None, 7])
+def test_a_bin_that_takes_half_the_values(device, pad):
+    index = torch.randint(3000, (2500,), device=device)
+    index[torch.rand(2500, device=device) < 0.5] = 7
+    weights = torch.randint(-9, 10, (2500,), device=device).float()
+    check(index, weights, bins=3000, method="shared", pad=pad)
+
+
 def zipf(count, bins, device):
     ranks = (bins ** torch.rand(count, device=device)).long() - 1
     return torch.randperm(bins, device=device)[ranks]

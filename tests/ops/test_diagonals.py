@@ -76,6 +76,14 @@ def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, sha
     assert [each.kernel.__name__ for each in trace.launches] == ["fold_kernel", "diagonals_kernel"]
 
 
+def test_a_very_deep_batch_is_folded_twice(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.diagonals._FEW_SHARES", 4)
+    grad = whole(300, 3, 5, device=device)
+    with labkit.simulate() as trace:
+        check(grad)
+    assert [each.kernel.__name__ for each in trace.launches][:2] == ["fold_kernel"] * 2
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.float32, torch.float64])
 @pytest.mark.parametrize(("columns", "stride"), [(40, 40), (36, 40), (40, 44), (38, 42)])
 @pytest.mark.sweep

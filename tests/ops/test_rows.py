@@ -8,7 +8,7 @@ import labkit
 from labkit import copy_rows, gather_rows, reference
 from labkit._runtime import indices, layout
 from labkit._runtime.alarms import Alarm
-from labkit.ops.rows import check_rows
+from labkit.ops.rows import buckets, check_rows
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.uint32),
@@ -413,7 +413,76 @@ class TestOnTheGpu:
         assert "device-side assert" in error.stderr
 
 
-def test_many_tiny_rows_are_read_before_any_is_written(device, monkeypatch):
-    monkeypatch.setattr("labkit.ops.rows._MANY_ROWS", 3)
-    dst, src = torch.zeros(5, device=device), torch.arange(7.0, device=device)
-    assert copy_rows(dst, [4, 0, 1, 2], src, [6, 5, -1, 1], pad=-1).tolist() == [5, 0, 1, 0, 6]
+@pytest.mark.parametrize(("width", "in_order"), [(1, False), (11, False), (3, True)])
+@pytest.mark.sweep
+def test_many_narrow_rows_are_copied_bucket_by_bucket(device, monkeypatch, width, in_order):
+    monkeypatch.setattr(buckets, "_MANY_ROWS", 3)
+    monkeypatch.setattr(buckets, "_CACHED", 0)
+    dst, src = torch.zeros(9000, width, device=device), torch.randn(700, width, device=device)
+    dst_rows = torch.randperm(9000, device=device)[:600].int()
+    src_rows = torch.randint(700, (1200,), device=device)[::2]
+    dst_rows = dst_rows.sort().values if in_order else dst_rows
+    src_rows[:5] = torch.tensor([-1, 5, 700, 2**32 + 1, -2])
+    dst_rows[-3:] = torch.tensor([8999, 5, 9000]) if not in_order else dst_rows[-3:]
+    options = {"pad": 5, "check": False}
+    expected = reference.copy_rows(dst.clone(), dst_rows, src, src_rows, **options)
+    assert torch.equal(copy_rows(dst, dst_rows, src, src_rows, **options), expected)
+    shift = torch.arange(699, device=device)
+    expected = torch.cat([src[:1], src[:-1]])
+    assert torch.equal(copy_rows(src, shift + 1, src, shift), expected)
+
+
+@pytest.mark.parametrize(
+    ("dst_rows", "src_rows", "pad", "is_bad"),
+    [
+        ([8999, 31, 4, 31], [0, 1, 2, 3], None, True),
+        ([8999, 31, 63, 0], [0, 0, 2, 3], None, False),
+        ([30, 30, 31, 32], [0, 1, 2, 3], None, True),  # in order, and the carry goes on
+        ([31] * 64, [0] * 64, None, True),
+        ([7, 7, 7, 7], [0, -1, -1, -1], -1, False),
+        ([3, 3, 1, 2], [0, 1, 2, 0], 3, False),
+        ([3, -1, 1, 2], [0, 1, 2, 3], None, True),
+        ([3, 9000, 1, 2], [0, -1, 2, 3], -1, True),
+        ([3, -1, 1, 2], [0, 4, 2, 3], -1, True),
+        ([3, 0, 1, 2], [0, 2**32, 2, 3], None, True),
+    ],
+)
+@pytest.mark.sweep
+def test_the_check_of_buckets(device, dst_rows, src_rows, pad, is_bad):
+    alarm = Alarm(device)
+    buckets.by_destination(on(device, *dst_rows), 9000, on(device, *src_rows), 4, pad, alarm)
+    assert alarm.host_flag.item() == is_bad
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "width"), [(2**21 + 5, 6), (2**26 + 1, 1), (2**27, 1)])
+def test_millions_of_narrow_rows_are_checked_before_any_is_written(length, width):
+    count = 2**21 + 3
+    dst, src = (torch.randn(n, width, device="cuda").half() for n in (length, count))
+    dst_rows, src_rows = (torch.randperm(n, device="cuda")[:count] for n in (length, count))
+    before = dst.clone()
+    for rows, mistake, error in [
+        (dst_rows, dst_rows[9], ValueError),
+        (src_rows, count, IndexError),
+    ]:
+        right, rows[-1] = rows[-1].item(), mistake
+        with pytest.raises(error):
+            copy_rows(dst, dst_rows, src, src_rows)
+        assert torch.equal(dst, before)
+        rows[-1] = right
+    before[dst_rows] = src[src_rows]
+    assert torch.equal(copy_rows(dst, dst_rows, src, src_rows), before)
+
+
+def test_much_of_a_transposed_table_is_taken_after_turning_it(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.rows._MANY_ELEMENTS", 12)
+    src, rows = torch.randn(3, 6, device=device).T.requires_grad_(), on(device, 5, 0, 5, 2)
+    with labkit.simulate() as trace:
+        taken = gather_rows(src, rows)
+        gather_rows(src, rows[:2])
+    names = [launch.kernel.__name__ for launch in trace.launches]
+    assert names == ["pointers_kernel", "rows_kernel", "rows_kernel"]
+    assert torch.equal(taken, src[rows])
+    assert torch.autograd.grad(taken.sum(), src)[0][:, 0].tolist() == [1, 0, 1, 0, 0, 2]
+    src, expected = src.detach(), src[[5, 0, 5, 2, 4, 5]]
+    assert torch.equal(copy_rows(src, range(4), src, rows), expected)

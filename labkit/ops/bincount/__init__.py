@@ -63,7 +63,8 @@ def bincount_kernel(
     # How many neighbouring lanes a thread holds.
     SHARE: tl.constexpr = 2 if weights_ptr is None and index_ptr.dtype.element_ty == tl.int64 else 4
     lane = tl.arange(0, BLOCK)
-    bad, in_runs = lane < 0, runs.probe(index_ptr, strides[0], n)
+    bad = lane < 0
+    in_runs, busiest = runs.probe(index_ptr, strides[0], n)
     trips = 0
     for start in range(program.to(tl.int64) * BLOCK, n, programs.to(tl.int64) * BLOCK):
         left = tl.minimum(n - start, BLOCK).to(tl.int32)
@@ -85,6 +86,9 @@ def bincount_kernel(
             values, live = runs.merge(
                 index.to(tl.int32) if WINDOW else index, values, live, OP, SHARE
             )
+        elif SPILLS and busiest >= 0:  # a float add that meets another must try again
+            in_bin = live & (index.to(tl.int32) == busiest)
+            values, live = runs.merge_bin(in_bin, values, live, 32 * SHARE)
         if CACHED:
             slot = tl.where(live, index.to(tl.int32), 0) & WINDOW - 1
             here = live & (hot_bins.bin_at(tags, slot) == index)
@@ -103,7 +107,7 @@ def bincount_kernel(
                 shared.update(local, OP, index - first, values, live)
         else:
             _update(table_ptr + index, OP, values, live)
-        if TRIPS:
+        if TRIPS and table_ptr.dtype.element_ty == tl.float64:  # see `_float_for`
             trips += 1
             if trips % TRIPS == 0:
                 # With one `turn`, the compiler would keep every copy's address in a register.
@@ -265,9 +269,10 @@ def _plan(
 
 
 def _float_for(plan: Plan) -> torch.dtype:
-    """The type of the global bins. Float32 spares a launch, where few enough adds reach them."""
+    """The type of the global bins. Float32 spares a launch, where few enough adds reach them:
+    not too many programs, and none with so many trips that it must empty its bins on the way."""
     n, trips, block, replicas = (plan.arguments[k] for k in ("n", "TRIPS", "BLOCK", "replicas"))
-    is_short = trips and plan.programs + n // (trips * block) <= LONGEST_CHAIN * replicas
+    is_short = 0 < n <= plan.programs * trips * block and plan.programs <= LONGEST_CHAIN * replicas
     return torch.float32 if is_short else torch.float64
 
 

@@ -1,16 +1,37 @@
-"""Adds up runs of equal indices in registers, since atomics on one bin would take turns."""
+"""Adds up equal indices in registers, since atomics on one bin would take turns."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def probe(index_ptr: tl.tensor, stride: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """Whether the indices look to come in runs, as sorted ones do, by 32 pairs of them."""
+def probe(index_ptr: tl.tensor, stride: tl.tensor, n: tl.tensor) -> tl.tuple:
+    """What 32 pairs of neighbours show: whether the indices come in runs, as sorted ones do, and
+    which bin takes many of them, as padding does. That is -1 if none does.
+    """
     i = tl.arange(0, 32).to(tl.int64) * (n - 1) // 32
-    after = tl.minimum(i + 1, n - 1)
-    equal = tl.load(index_ptr + i * stride) == tl.load(index_ptr + after * stride)
-    return tl.sum(equal.to(tl.int32)) >= 26
+    sample = tl.load(index_ptr + i * stride)
+    equal = sample == tl.load(index_ptr + tl.minimum(i + 1, n - 1) * stride)
+    bins = (sample & 2**31 - 1).to(tl.int32)
+    times = tl.sum((bins[:, None] == bins[None, :]).to(tl.int32), 1)
+    busiest = tl.max(tl.where(times >= tl.maximum(tl.max(times), 3), bins, -1))
+    return tl.sum(equal.to(tl.int32)) >= 26, busiest
+
+
+@triton.jit
+def merge_bin(
+    in_bin: tl.tensor, values: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    """New values and a new mask. In each group of lanes, those `in_bin` leave all to the first."""
+    SHAPE: tl.constexpr = (values.numel // SIZE, SIZE)
+    chosen, grouped, lane = (
+        in_bin.reshape(SHAPE),
+        values.reshape(SHAPE),
+        tl.arange(0, SIZE)[None, :],
+    )
+    total = tl.sum(tl.where(chosen, grouped, 0), 1, keep_dims=True)
+    dropped = chosen & (lane > tl.min(tl.where(chosen, lane, SIZE), 1, keep_dims=True))
+    return tl.where(chosen, total, grouped).reshape(live.shape), live & ~dropped.reshape(live.shape)
 
 
 @triton.jit

@@ -14,14 +14,14 @@ from labkit._runtime.indices import is_used
 from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.layout import corner, offsets, tile_columns
 from labkit._runtime.repeat import repeatable
-from labkit.ops.rows import backward
+from labkit.ops.rows import backward, buckets
+from labkit.ops.tiles import transpose
 
 _LARGEST_TILE = 2**16
 _LONG_ROW = 256  # elements
 _LONG_GATHER = 2**22  # bytes, from which a launch to validate is quicker than waiting for the end
 _FEW_INDICES = 2**22  # unless there are more than so many, to read twice
-_MANY_ROWS = 2**21
-_PARTLY_CACHED = 2**27  # bytes of a table, of which the L2 cache can hold a good part
+_MANY_ELEMENTS = 2**20  # from which one more launch hardly counts
 _BAD_INDEX = "a row index is out of range, or is repeated"
 
 
@@ -33,6 +33,7 @@ def rows_kernel(
     vectors: tl.tensor, sizes: tl.tuple, dst_strides: tl.tuple, src_strides: tl.tuple,
     pad: tl.int64, padded: tl.tensor,
     VECTOR: tl.constexpr, STAGED: tl.constexpr, SECTOR: tl.constexpr,
+    FETCH: tl.constexpr,  # how many ends of each destination row to bring into the cache first
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program takes BLOCK_C columns of BLOCK_R rows. Everything that indexes memory is 64-bit.
@@ -62,7 +63,13 @@ def rows_kernel(
     c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C, back)
     src_ptrs = src_ptr + offsets(src_row, c, sizes, src_strides, VECTOR)
     dst_ptrs = dst_ptr + offsets(dst_row, c, sizes, dst_strides, VECTOR)
-    tl.store(dst_ptrs, tl.load(src_ptrs, mask=read & in_row, other=0), mask=write & in_row)
+    if FETCH:  # a store that fills only part of a sector is slow, unless the cache has the rest
+        PTX: tl.constexpr = "@$2 prefetch.global.L2 [$1];"
+        ends = write & ((c == 0) | (c == vectors * VECTOR - 1) & (FETCH == 2))
+        tl.inline_asm_elementwise(PTX, "=r,l,b", [dst_ptrs, ends], tl.int32, is_pure=False, pack=1)
+    EVICT: tl.constexpr = "evict_first" if FETCH else ""
+    rows = tl.load(src_ptrs, mask=read & in_row, other=0, eviction_policy=EVICT)
+    tl.store(dst_ptrs, rows, mask=write & in_row)
 
 
 @triton.jit
@@ -82,8 +89,8 @@ _LIMITS = Config(BLOCK_R=1024, BLOCK_C=16384, num_warps=32)
 
 def _choose(count: int, row: layout.RowLayout, itemsize: int, given: Config) -> dict[str, int]:
     """Fill the gaps in the config, by rules drawn from sweeps."""
-    if row.width * itemsize < 16:  # each row is a trip to memory, and those go best one to a thread
-        per_thread, threads = power_of_two(row.width), 32 * (given.num_warps or 4)
+    if row.width * itemsize < 16:  # with one row to a thread, programs cannot start fast enough
+        per_thread, threads = 2 * power_of_two(row.width), 32 * (given.num_warps or 4)
     elif row.vector * itemsize == 16:
         per_thread, threads = 4 * row.vector, 32 * (given.num_warps or 4)
     else:  # narrow loads need many in flight, and few rows under way at once keep stores together
@@ -114,6 +121,7 @@ def _plan(
     pad: int | None,
     staged: bool,
     config: Config,
+    fetch: int = 0,
 ) -> Plan:
     """A gather has no `dst_rows`, and no `dst` yet. Staged rows come in a contiguous tensor."""
     count, row_shape, itemsize = len(src_rows), tuple(src.shape[1:]), src.itemsize
@@ -144,6 +152,7 @@ def _plan(
         **indices.padding(pad),
         STAGED=staged,
         SECTOR=sector,
+        FETCH=fetch,
         **sizes,
     )
 
@@ -198,6 +207,14 @@ def check_rows(
         indices.distinct("dst_rows", dst_rows, copied, "destination row")
 
 
+def _stored_by_rows(src: Tensor, count: int) -> Tensor:
+    """In a transposed table each element has a sector to itself. To take much of one, turn it."""
+    takes_much = src.ndim == 2 and len(src) <= 2 * count and count * src.shape[1] >= _MANY_ELEMENTS
+    if takes_much and src.shape[1] > 1 and layout.by_columns(src.shape, src.stride()):
+        return transpose(src.detach().T)
+    return src
+
+
 def _gathered(src: Tensor, rows: Tensor, *_: object) -> Tensor:
     return src.new_empty(rows.shape + src.shape[1:])
 
@@ -228,6 +245,7 @@ _sum_rows = operator(
 @operator("gather_rows", fake=_gathered, gradient=(_save, _gather_backward), tables=["src"])
 def _gather(src: Tensor, rows: Tensor, pad: int | None, check: str, config: Config) -> Tensor:
     sources, length = indices.flat_on(src.device, rows), src.shape[0]
+    src = _stored_by_rows(src, len(sources))
     plan = _plan(None, src, None, sources, pad, False, config)
     on_host = partial(check_rows, None, 0, rows, length, pad)
     out = _gathered(src, rows)
@@ -257,17 +275,20 @@ def _copy(
     targets, sources = indices.flat_on(device, dst_rows), indices.flat_on(device, src_rows)
     if dst.dtype in checks.INDEX_DTYPES:  # the indices might be among the rows written
         targets, sources = (i.clone() if layout.overlap(dst, i) else i for i in (targets, sources))
+    src = _stored_by_rows(src, len(sources))
     staged = layout.overlap(dst, src) and not _writes_no_row_read(dst, dst_rows, src, src_rows, pad)
-    # Tiny rows are best all read and then all written, so each table has the cache to itself.
-    staged |= len(sources) >= _MANY_ROWS and src[:1].nbytes <= 8 and dst.nbytes <= _PARTLY_CACHED
-    plan = _plan(dst, src, targets, sources, pad, staged, config)
     on_host = partial(check_rows, dst_rows, dst_len, src_rows, src_len, pad)
     on_gpu = src.is_cuda and (dst_rows.is_cuda or src_rows.is_cuda)
     alarm, finish = alarms.start(check, src, on_gpu, on_host, _BAD_INDEX)
-    flag = indices.validate(alarm, sources, src_len, targets, dst_len, pad) if alarm else None
+    if in_buckets := buckets.help_with(dst, src, len(sources), alarm is not None):
+        targets, sources = buckets.by_destination(targets, dst_len, sources, src_len, pad, alarm)
+    elif alarm:
+        indices.validate(alarm, sources, src_len, targets, dst_len, pad)
+    fetch = buckets.ends_to_fetch(dst, len(sources)) if in_buckets else 0
+    plan = _plan(dst, src, targets, sources, pad, staged, config, fetch)
     if staged:
         src = _gather(src, sources, pad, "none", config)
-    plan(dst, src, targets, sources, flag)
+    plan(dst, src, targets, sources, alarm.device_flag if alarm else None)
     finish()
 
 

@@ -1,9 +1,11 @@
 """The gradient of a gather: each row of the table gets the sum of the rows taken from it.
 
 Sorting the indices puts equal ones side by side, in runs. The sorted list is cut into equal chunks,
-so that the work is even however long a run is. The first and last runs of a chunk may go on in its
-neighbours. Their sums make a new list, at least 16 times shorter, which is summed in the same way.
-That needs no atomics and no float32 copy of the table, and gives the same bits on every run.
+so that the work is even however long a run is. A few threads walk down each chunk with a running
+sum, and a program then joins the runs that cross from one of its chunks to the next. Its first and
+last runs may go on in other programs. Their sums make a new, far shorter list, which is summed in
+the same way. That needs no atomics and no float32 copy of the table, and gives the same bits on
+every run.
 """
 
 import torch
@@ -12,13 +14,22 @@ import triton.language as tl
 from torch import Tensor
 
 from labkit._runtime import indices, layout
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two
-from labkit._runtime.layout import corner, offsets, tile_columns
+from labkit._runtime.launch import (
+    Plan,
+    cdiv,
+    launch_all,
+    planned,
+    power_of_two,
+    wait_for_earlier_launch,
+)
+from labkit._runtime.layout import corner, offsets
 from labkit.ops.rows.sorting import sorted_keys
 
-_CHUNKS = 32, 64, 128  # rows. A short one is quicker, and a long one needs less scratch
-_WIDE = tl.constexpr(16)  # elements of a row, above which a warp takes one row at a time
-_ENOUGH_WARPS = 2048  # to keep memory busy
+_AHEAD = tl.constexpr(8)  # rows that a thread loads before it adds any
+_ENOUGH_PROGRAMS = 512  # to keep memory busy
+# A tile's axes are chunks and pieces of a row, in some order, and then lanes. The warps must go to
+# different chunks. Triton 3.6 spreads them along the first axis, and later ones along the second.
+_CHUNK_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
 
 
 @triton.jit(do_not_specialize=["count", "chunk_rows"])
@@ -27,77 +38,73 @@ def sum_runs_kernel(
     edges_ptr: tl.tensor, edge_keys_ptr: tl.tensor,  # the new list
     count: tl.tensor, chunk_rows: tl.tensor, vectors: tl.tensor,
     sizes: tl.tuple, out_strides: tl.tuple, strides: tl.tuple, KEY_STRIDE: tl.constexpr,
-    VECTOR: tl.constexpr, WIDE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    VECTOR: tl.constexpr, EVICT: tl.constexpr,
+    CHUNKS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`."""
-    chunk, first_vector = corner(vectors, 1, BLOCK_C // VECTOR)
-    c, in_row = tile_columns(first_vector, vectors, VECTOR, BLOCK_C)
-    start = chunk * chunk_rows
-    last = (tl.minimum(count - start, chunk_rows) - 1).to(tl.int32)
-    keys_ptr += start * KEY_STRIDE
-    # The keys of the first and last runs. A list of one chunk has no neighbours, so it has neither.
-    head = tl.load(keys_ptr, mask=count > chunk_rows, other=-1)
-    tail = tl.load(keys_ptr + last * KEY_STRIDE, mask=count > chunk_rows, other=-1)
-    source = values_ptr + offsets(0, c, sizes, strides, VECTOR), strides[0] * VECTOR, in_row
-    columns, width = offsets(0, c, sizes, out_strides, VECTOR), out_strides[0] * VECTOR
-    edge_ptrs = edges_ptr + 2 * chunk * width + columns
-    target = out_ptr + columns, edge_ptrs, width, head, tail
+    """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`.
 
-    total = tl.zeros([1, BLOCK_C], edges_ptr.dtype.element_ty)
-    for step in range(0, last + 1, BLOCK_R):
-        if WIDE:  # all threads are on one row, so they can branch past the store together
-            loaded: tl.tuple = ()
-            for j in tl.static_range(BLOCK_R):
-                loaded += (_load(step + j, start, last, keys_ptr, order_ptr, KEY_STRIDE, *source),)
-            for j in tl.static_range(BLOCK_R):
-                key, ends_run, row = loaded[j]
-                total += row.to(total.dtype)
-                if ends_run:
-                    _store(total, key, in_row, *target)
-                    total = tl.zeros_like(total)
-        else:  # a running sum down a tile of rows, which starts again at each new key
-            r = tl.arange(0, BLOCK_R)[:, None]
-            keys, ends, rows = _load(
-                step + r, start, last, keys_ptr, order_ptr, KEY_STRIDE, *source
-            )
-            rows = rows.to(total.dtype) + tl.where(r == 0, total, 0)
-            sums = tl.associative_scan((rows, keys.broadcast_to(rows.shape)), 0, _add_in_run)[0]
-            _store(sums, keys, ends & in_row, *target)
-            total = tl.sum(tl.where((r == BLOCK_R - 1) & ~ends, sums, 0), 0, keep_dims=True)
-
-    tl.store(edge_ptrs + width, 0, mask=(head == tail) & in_row)  # one run has no second sum
-    tl.store(edge_keys_ptr + 2 * chunk, head, mask=first_vector == 0)
-    tl.store(edge_keys_ptr + 2 * chunk + 1, tail, mask=first_vector == 0)
-
-
-@triton.jit
-def _load(
-    i: tl.tensor, start: tl.tensor, last: tl.tensor, keys_ptr: tl.tensor, order_ptr: tl.tensor,
-    KEY_STRIDE: tl.constexpr, ptrs: tl.tensor, stride: tl.tensor, in_row: tl.tensor,
-) -> tl.tuple:  # fmt: skip
-    """Entry `i` of a chunk: its key, whether it ends a run, and its row.
-
-    Past the end it repeats the last row, which is cheaper than a mask, and ends no run.
+    The key -1 is for a row to skip, and stands for what lies past the end of the list too.
     """
-    at = tl.minimum(i, last)
-    key = tl.load(keys_ptr + at * KEY_STRIDE)
-    ends_run = (key != tl.load(keys_ptr + tl.minimum(i + 1, last) * KEY_STRIDE)) | (i == last)
-    taken = start + at if order_ptr is None else tl.load(order_ptr + (start + at) * KEY_STRIDE)
-    taken = tl.where(key < 0, 0, taken)  # skipped rows need not come from memory
-    # A wide row is read once, so it need not push the sums out of the cache. Narrow ones share.
-    EVICT: tl.constexpr = "evict_first" if ptrs.numel >= _WIDE else ""
-    row = tl.load(ptrs + taken.to(tl.int64) * stride, in_row, 0, eviction_policy=EVICT)
-    return key, ends_run, row
+    wait_for_earlier_launch()
+    block, first_vector = corner(vectors, 1, PIECES * LANES // VECTOR)
+    chunk = tl.expand_dims(tl.arange(0, CHUNKS), (1 - _CHUNK_AXIS, 2))
+    piece = tl.expand_dims(tl.arange(0, triton.next_power_of_2(PIECES)), (_CHUNK_AXIS, 2))
+    lane = piece * LANES + tl.arange(0, LANES)
+    in_row = lane // VECTOR < tl.minimum(vectors - first_vector, PIECES * LANES).to(tl.int32)
+    in_row &= piece < PIECES  # the compiler leaves out all the work on the others
+    sources = offsets(0, first_vector * VECTOR + lane, sizes, strides, VECTOR)
+    columns = offsets(0, first_vector * VECTOR + lane, sizes, out_strides, VECTOR)
+    width = out_strides[0] * VECTOR
 
+    start = block * CHUNKS * chunk_rows
+    left = tl.minimum(count - start, 2**30).to(tl.int32)
+    keys_ptr += start * KEY_STRIDE
+    i = chunk * chunk_rows
+    first_key = tl.load(keys_ptr + i * KEY_STRIDE, i < left, -1)
+    key, goes_on = first_key, chunk >= 0
+    total = tl.zeros((chunk + lane).shape, edges_ptr.dtype.element_ty)
+    first_sum = total  # that of a chunk's first run, which may have begun in the chunk before
+    for _ in range(0, chunk_rows, _AHEAD):
+        keys: tl.tuple = (key,)
+        rows: tl.tuple = ()
+        for j in tl.static_range(_AHEAD):
+            taken = start + i + j
+            if order_ptr is not None:
+                taken = tl.load(
+                    order_ptr + (start + i) * KEY_STRIDE + j * KEY_STRIDE, j < left - i, 0
+                )
+            ptrs = values_ptr + taken.to(tl.int64) * strides[0] * VECTOR + sources
+            rows += (tl.load(ptrs, in_row & (keys[j] >= 0), 0, eviction_policy=EVICT),)
+            keys += (
+                tl.load(keys_ptr + i * KEY_STRIDE + (j + 1) * KEY_STRIDE, j + 1 < left - i, -1),
+            )
+        for j in tl.static_range(_AHEAD):
+            row = rows[j].to(total.dtype)
+            total = tl.where(goes_on, total + row, row)
+            goes_on, is_first = keys[j] == keys[j + 1], keys[j] == first_key
+            first_sum = tl.where(is_first, total, first_sum)
+            ptrs = out_ptr + keys[j].to(tl.int64) * width + columns
+            tl.store(ptrs, total, in_row & ~(goes_on | is_first))
+        key = keys[_AHEAD]
+        i += _AHEAD
 
-@triton.jit
-def _store(
-    sums: tl.tensor, key: tl.tensor, mask: tl.tensor, out_ptrs: tl.tensor, edge_ptrs: tl.tensor,
-    width: tl.tensor, head: tl.tensor, tail: tl.tensor,
-) -> None:  # fmt: skip
-    on_edge = (key == head) | (key == tail)
-    tl.store(edge_ptrs + tl.where(key == head, 0, width), sums, mask & on_edge)
-    tl.store(out_ptrs + key.to(tl.int64) * width, sums, mask & ~on_edge & (key >= 0))
+    # `key` is now that of the next chunk's first run. Hand that chunk what the run has so far.
+    so_far = tl.where(goes_on, total, 0), key.broadcast_to(total.shape)
+    open_sums = tl.associative_scan(so_far, _CHUNK_AXIS, _add_in_run)[0]
+    before = tl.gather(open_sums, tl.maximum(chunk - 1, 0).broadcast_to(total.shape), _CHUNK_AXIS)
+    ended, is_last = key != first_key, chunk == CHUNKS - 1
+    first_sum = tl.where(ended, first_sum + tl.where(chunk > 0, before, 0), 0)
+
+    # The program's first run, its head, and the run that it leaves open go on the new list.
+    head = tl.load(keys_ptr, block > 0, -1)
+    real = in_row & (first_key >= 0)
+    ptrs = out_ptr + first_key.to(tl.int64) * width + columns
+    tl.store(ptrs, first_sum, real & ended & (first_key != head))
+    tail_ptrs = edges_ptr + (2 * block + 1) * width + columns + 0 * chunk
+    tl.store(tail_ptrs - width, first_sum, real & (ended | is_last) & (first_key == head))
+    tl.store(tail_ptrs, open_sums, in_row & is_last)
+    tl.store(edge_keys_ptr + 2 * block, head, first_vector == 0)
+    tl.store(edge_keys_ptr + 2 * block + 1 + 0 * chunk, key, is_last & (first_vector == 0))
 
 
 @triton.jit
@@ -105,41 +112,48 @@ def _add_in_run(a: tl.tensor, a_key: tl.tensor, b: tl.tensor, b_key: tl.tensor) 
     return tl.where(a_key == b_key, a + b, b), b_key
 
 
+def _choose(count: int, vectors: int, vector: int, first: bool) -> tuple[int, int, int, int]:
+    """The threads on a row, the pieces of it that each takes, the warps, and a chunk's rows."""
+    if not first:  # the later lists are short, and tall tiles finish them in the fewest launches
+        threads = min(power_of_two(vectors), max(8 // vector, 2))
+        return threads, 1, 8, 16 if 8 < cdiv(count * threads, 256) <= 16 else 8
+    # Narrow loads must share the cost of a row's key and address, so a thread takes several.
+    most = max(4 // vector, 1)
+    threads = min(max(power_of_two(cdiv(vectors, most)), 16 // vector), power_of_two(vectors), 32)
+    across = cdiv(vectors, threads * most)
+    # Long chunks leave a shorter list. But the fewer threads share a key, the more of a warp's
+    # loads of keys should be in the same cache lines.
+    rows = min(64, 8 * threads)
+    while rows > 8 and across * cdiv(count * threads, 128 * rows) < _ENOUGH_PROGRAMS:
+        rows //= 2
+    return threads, cdiv(vectors, threads * across), 4, rows
+
+
 @planned
-def _plan(values: Tensor, keys: Tensor, table_bytes: int, first: bool) -> Plan:
-    # The shortest chunk whose two sums take an eighth of the table's memory, or a megabyte.
-    sums, room = 2 * values.numel() * max(values.itemsize, 4), max(table_bytes // 8, 2**20)
-    chunk_rows = next((rows for rows in _CHUNKS if sums // rows <= room), _CHUNKS[-1])
-    width = values[0].numel()
-    if wide := first and width > _WIDE.value:
-        block_c = min(power_of_two(width), 32 * max(16 // values.itemsize, 4))
-        chunks = cdiv(len(values), chunk_rows)
-        while chunk_rows > 32 and block_c > 64 and chunks * cdiv(width, block_c) < _ENOUGH_WARPS:
-            block_c //= 2
-        block_r, per_thread = 8, block_c // 32
-    else:  # the later lists are short, and tall tiles finish them in the fewest launches
-        block_c = min(power_of_two(width), _WIDE.value if first else 4)
-        per_thread = min(block_c, 4)
-        block_r = 128 * per_thread // block_c
+def _plan(values: Tensor, keys: Tensor, first: bool) -> Plan:
     out_strides = layout.contiguous_strides(values.shape)
-    itemsize = max(values.itemsize, 16 // per_thread)  # a vector is at most a thread's share
-    row = layout.row_layout(values.shape[1:], out_strides, values.stride(), itemsize)
-    chunk_rows = max(chunk_rows, block_r)
+    row = layout.row_layout(values.shape[1:], out_strides, values.stride(), values.itemsize)
+    count, vectors = len(values), row.width // row.vector
+    threads, pieces, warps, chunk_rows = _choose(count, vectors, row.vector, first)
+    chunks = 32 * warps // threads
     return Plan(
         sum_runs_kernel,
-        cdiv(len(values), chunk_rows) * cdiv(width, block_c),
-        count=len(values),
+        cdiv(count, chunks * chunk_rows) * cdiv(vectors, pieces * threads),
+        count=count,
         chunk_rows=chunk_rows,
-        vectors=width // row.vector,
+        vectors=vectors,
         sizes=row.sizes,
         out_strides=row.dst_strides,
         strides=row.src_strides,
         KEY_STRIDE=keys.stride(0),
         VECTOR=row.vector,
-        WIDE=wide,
-        BLOCK_R=block_r,
-        BLOCK_C=block_c,
-        num_warps=1,
+        # Each row is read once, so it need not push anything else out of the cache.
+        EVICT="evict_first" if first else "",
+        CHUNKS=chunks,
+        PIECES=pieces,
+        LANES=threads * row.vector,
+        num_warps=warps,
+        launch_pdl=True,
     )
 
 
@@ -149,21 +163,22 @@ def empty_table(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Ten
 
 def sum_rows(grad: Tensor, rows: Tensor, pad: int | None, length: int) -> Tensor:
     """`zeros(length, ...).index_add_(0, rows, grad)`, skipping `pad` and any index out of range."""
-    table = empty_table(grad, rows, pad, length).zero_()
+    table = empty_table(grad, rows, pad, length)
     out, values = table, grad.reshape(rows.numel(), *grad.shape[rows.ndim :])
     if grad.is_complex():
         out, values = torch.view_as_real(out), torch.view_as_real(values)
     if not values.numel() or not length:
-        return table
+        return table.zero_()
     order: Tensor | None
-    keys, order = sorted_keys(indices.flat_on(grad.device, rows), length, pad)
+    launches, keys, order = sorted_keys(indices.flat_on(grad.device, rows), length, pad, clear=out)
     wide = torch.promote_types(values.dtype, torch.float32)
     while True:
-        plan = _plan(values, keys, table.nbytes, order is not None)
-        chunks = cdiv(len(values), plan.arguments["chunk_rows"])
-        edges = values.new_empty((2 * chunks, *values.shape[1:]), dtype=wide)
-        edge_keys = keys.new_empty(2 * chunks)
-        plan(out, values, keys, order, edges, edge_keys)
-        if chunks == 1:
+        plan = _plan(values, keys, order is not None)
+        blocks = cdiv(len(values), plan.arguments["CHUNKS"] * plan.arguments["chunk_rows"])
+        edges = values.new_empty((2 * blocks, *values.shape[1:]), dtype=wide)
+        edge_keys = keys.new_empty(2 * blocks)
+        launches.append((plan, (out, values, keys, order, edges, edge_keys)))
+        if blocks == 1:
+            launch_all(launches)
             return table
         values, keys, order = edges, edge_keys, None
