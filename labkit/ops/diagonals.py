@@ -26,6 +26,7 @@ from labkit._runtime.rounding import accumulator, atomic_add
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay
 _THIN = 64  # rows
+_LONG = 2**18  # columns of all heads
 _PER_WARP = 512  # elements of a tile, until it has four warps
 _ENOUGH_WARPS = 4096  # to fill a GPU
 _MOST_SHARES = 4096  # programs that add to one sum, by atomics that take turns
@@ -126,12 +127,15 @@ def _choose(
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n = given.BLOCK_M, given.BLOCK_N
     if _is_thin(rows, columns, given):  # one warp. A single row of a tile needs no rotating
-        block_m = 1 if rows <= 5 else min(power_of_two(rows), 16)
+        tallest = 4 if heads * columns >= _LONG else 16  # flat tiles load best, but are fewer
+        block_m = 1 if rows <= 5 else min(power_of_two(rows), tallest)
         return block_m, min(512 // block_m, 256), given.num_warps or 1
+    large = columns >= 128 and batch * heads * rows * columns > _LARGE
+    if large and columns % 2 and batch > 1 and given == Config():
+        return 8, 128, 2  # odd rows start within sectors, which a flat tile wastes least of
     # In a tall, narrow matrix every diagonal is short, and large tiles mostly hang over its sides.
     side = 16 if 4 * columns <= rows and columns < 128 else 32
     block_m = block_m or min(side, power_of_two(rows), block_n or side, 4096 // (block_n or 1))
-    large = columns >= 128 and batch * heads * rows * columns > _LARGE
     wide = block_m < side or (large and batch >= 8)
     widest = 1024 if block_m == 1 else 128 if wide else 64 if large else side
     block_n = block_n or max(min(power_of_two(columns), widest), block_m)

@@ -275,7 +275,6 @@ def _copy(
     targets, sources = indices.flat_on(device, dst_rows), indices.flat_on(device, src_rows)
     if dst.dtype in checks.INDEX_DTYPES:  # the indices might be among the rows written
         targets, sources = (i.clone() if layout.overlap(dst, i) else i for i in (targets, sources))
-    src = _stored_by_rows(src, len(sources))
     staged = layout.overlap(dst, src) and not _writes_no_row_read(dst, dst_rows, src, src_rows, pad)
     on_host = partial(check_rows, dst_rows, dst_len, src_rows, src_len, pad)
     on_gpu = src.is_cuda and (dst_rows.is_cuda or src_rows.is_cuda)

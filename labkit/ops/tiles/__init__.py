@@ -83,24 +83,33 @@ class Config(NamedTuple):
 _LIMITS = Config(BLOCK_M=4096, BLOCK_N=4096, num_warps=32)
 
 
+def _snug(length: int, block: int, least: int) -> int:
+    """Halve a block until it hangs over the end of `length` by no more than a quarter of that."""
+    while block > least and -length % block > length // 4:
+        block //= 2
+    return block
+
+
 def _choose(
     shape: tuple[int, ...], itemsize: int, turned: bool, whole: bool, tma: bool, given: Config
 ) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     rows, columns = map(power_of_two, shape)
     if not turned:  # little work for each thread, in one long run of memory
-        tile, wide, per_warp = 4096 // itemsize, 256 if tma else 4096, 1024 // itemsize
+        size = 2048 if itemsize == 1 and shape[1] % 16 and not tma else 4096  # bytes
+        tile, wide, per_warp = size // itemsize, 256 if tma else 4096, size // 4 // itemsize
     elif whole:  # runs of 256 bytes or more on both sides
         tile = min(32768 // itemsize, 8192 if tma else 16384)
         wide, per_warp = 128, tile // 8
     else:  # rows that start within sectors: a store that part-fills one costs more than a load
         tile, wide, per_warp = (8192, 256, 1024) if itemsize <= 2 else (4096, 128, 512)
-        if shape[0] % 16 == 0 and shape[1] % 4:  # wide loads leave each thread many narrow stores
-            per_warp = 512
-        if itemsize == 1 and given == Config() and shape[1] > _LONG:
-            rows = min(rows, tile // wide)
-            while -shape[0] % rows > shape[0] // 4:  # a masked byte costs as much as any other
-                rows //= 2
+        bytewise = itemsize == 1 and given == Config()  # and a masked byte costs as much as any
+        if bytewise and shape[1] > _LONG:
+            rows = _snug(shape[0], min(rows, tile // wide), 1)
+        elif bytewise and shape[0] % 16 and shape[1] % 4:
+            columns = wide = _snug(shape[1], min(columns, wide), layout.SECTOR)
+        if shape[0] % 16 == 0 and shape[1] % 4 and (itemsize > 1 or shape[1] > layout.SECTOR):
+            per_warp = 512  # wide loads leave each thread many narrow stores
     # A descriptor's tile spans 16 bytes along each contiguous axis. One side is widened to that
     # before the other is worked out from it.
     least_n = descriptors.ALIGNMENT // itemsize if tma else 1
