@@ -7,13 +7,10 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import triton
-import triton.language as tl
 
 from labkit import _platform
 from labkit._runtime import driver, simulated
 from labkit._runtime.driver import Launcher, direct_launcher
-from labkit.language._internals import launch_option
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,24 +126,9 @@ def launch_all(launches: Sequence[Launch]) -> None:
 
 
 def _can_launch_early(first: torch.Tensor | None) -> bool:
+    """Whether `launch_pdl=True` applies. Its kernel must start with `wait_for_earlier_launch`."""
     assert first is not None
     return not simulated.takes(first) and torch.cuda.get_device_capability(first.device) >= (9, 0)
-
-
-@triton.jit
-def wait_for_earlier_launch() -> None:
-    """The first line of a kernel whose plan has `launch_pdl=True`.
-
-    From Hopper on, the GPU then sets this launch up while the one before it is still ending, which
-    saves about a microsecond. No program may touch memory until that one has ended.
-    """
-    if _is_hopper_or_later(launch_option("arch")):
-        tl.extra.cuda.gdc_wait()
-
-
-@triton.constexpr_function
-def _is_hopper_or_later(arch: str) -> bool:
-    return int(arch.removeprefix("sm")) >= 90
 
 
 def zeroed_scratch(like: torch.Tensor, cells: int) -> torch.Tensor | None:

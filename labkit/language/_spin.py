@@ -94,9 +94,25 @@ def order_descriptors(SEM: tl.constexpr) -> None:
         tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, False, 1)
 
 
+@triton.jit
+def wait_for_earlier_launch() -> None:
+    """The first line of a kernel that is launched with `launch_pdl=True`.
+
+    From Hopper on, the GPU then sets this launch up while the one before it is still ending, which
+    saves about a microsecond. No program may touch memory until that one has ended.
+    """
+    if _is_hopper_or_later(launch_option("arch")):
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.constexpr_function
+def _is_hopper_or_later(arch: str) -> bool:
+    return arch.startswith("sm") and int(arch[2:]) >= 90
+
+
 @triton.constexpr_function
 def _descriptors_ptx(sem: str, arch: str) -> str:
-    if not arch.startswith("sm") or int(arch[2:]) < 90:  # there is no TMA
+    if not _is_hopper_or_later(arch):  # there is no TMA
         return ""
     return "cp.async.bulk.wait_group 0;" if sem == "release" else "fence.proxy.async.global;"
 

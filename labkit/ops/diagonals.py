@@ -13,15 +13,9 @@ from torch import Tensor
 
 from labkit._runtime import checks, layout, zeroing
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import (
-    Plan,
-    cdiv,
-    planned,
-    power_of_two,
-    wait_for_earlier_launch,
-    warps_for,
-)
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
 from labkit._runtime.rounding import accumulator, atomic_add
+from labkit.language._spin import wait_for_earlier_launch
 
 _LARGEST_TILE = 2**15  # bytes of sums, which pass through shared memory
 _LARGE = 2**25  # elements, above which wide tiles pay

@@ -454,6 +454,15 @@ def test_the_check_of_buckets(device, dst_rows, src_rows, pad, is_bad):
     assert alarm.host_flag.item() == is_bad
 
 
+@pytest.mark.broad
+def test_the_largest_buckets_fit_in_shared_memory(arch):
+    rows = torch.tensor([5, 2**27 - 2, 0])
+    with labkit.simulate() as trace:
+        buckets.by_destination(rows, 2**27 - 1, rows, 2**27, None, Alarm("cpu"))
+    assert trace.findings == []
+    assert max(launch.compile(arch).shared for launch in trace.launches) <= 48 * 1024
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("length", "width"), [(2**21 + 5, 6), (2**26 + 1, 1), (2**27, 1)])
 def test_millions_of_narrow_rows_are_checked_before_any_is_written(length, width):

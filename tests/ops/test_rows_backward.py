@@ -192,4 +192,6 @@ def test_the_radix_sort_compiles(arch):
     with labkit.simulate() as trace:
         backward.sum_rows(torch.ones(4097), torch.arange(4097) % 500, None, 500)
     assert trace.findings == []
-    assert [launch.compile(arch).spills for launch in trace.launches] == [0] * 4
+    compiled = [launch.compile(arch) for launch in trace.launches]
+    assert [each.spills for each in compiled] == [0] * 4
+    assert max(each.shared for each in compiled) <= 48 * 1024  # more needs the driver's leave

@@ -269,8 +269,10 @@ def _plan(
 
 
 def _float_for(plan: Plan) -> torch.dtype:
-    """The type of the global bins. Float32 spares a launch, where few enough adds reach them:
-    not too many programs, and none with so many trips that it must empty its bins on the way."""
+    """The type of the global bins. Float32 spares a launch, where few enough adds reach them.
+
+    That is so if the programs are few enough, and each has too few trips to flush on the way.
+    """
     n, trips, block, replicas = (plan.arguments[k] for k in ("n", "TRIPS", "BLOCK", "replicas"))
     is_short = 0 < n <= plan.programs * trips * block and plan.programs <= LONGEST_CHAIN * replicas
     return torch.float32 if is_short else torch.float64

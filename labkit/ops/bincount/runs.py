@@ -6,8 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def probe(index_ptr: tl.tensor, stride: tl.tensor, n: tl.tensor) -> tl.tuple:
-    """What 32 pairs of neighbours show: whether the indices come in runs, as sorted ones do, and
-    which bin takes many of them, as padding does. That is -1 if none does.
+    """Look at 32 pairs of neighbours, for two things.
+
+    Returns whether the indices come in runs, as sorted ones do. And a bin that takes many of them,
+    as padding does, or -1 if there is none.
     """
     i = tl.arange(0, 32).to(tl.int64) * (n - 1) // 32
     sample = tl.load(index_ptr + i * stride)
@@ -24,11 +26,8 @@ def merge_bin(
 ) -> tl.tuple:
     """New values and a new mask. In each group of lanes, those `in_bin` leave all to the first."""
     SHAPE: tl.constexpr = (values.numel // SIZE, SIZE)
-    chosen, grouped, lane = (
-        in_bin.reshape(SHAPE),
-        values.reshape(SHAPE),
-        tl.arange(0, SIZE)[None, :],
-    )
+    chosen, grouped = in_bin.reshape(SHAPE), values.reshape(SHAPE)
+    lane = tl.arange(0, SIZE)[None, :]
     total = tl.sum(tl.where(chosen, grouped, 0), 1, keep_dims=True)
     dropped = chosen & (lane > tl.min(tl.where(chosen, lane, SIZE), 1, keep_dims=True))
     return tl.where(chosen, total, grouped).reshape(live.shape), live & ~dropped.reshape(live.shape)

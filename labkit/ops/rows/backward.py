@@ -14,15 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from labkit._runtime import indices, layout
-from labkit._runtime.launch import (
-    Plan,
-    cdiv,
-    launch_all,
-    planned,
-    power_of_two,
-    wait_for_earlier_launch,
-)
+from labkit._runtime.launch import Plan, cdiv, launch_all, planned, power_of_two
 from labkit._runtime.layout import corner, offsets
+from labkit.language._spin import wait_for_earlier_launch
 from labkit.ops.rows.sorting import sorted_keys
 
 _AHEAD = tl.constexpr(8)  # rows that a thread loads before it adds any
@@ -43,7 +37,8 @@ def sum_runs_kernel(
 ) -> None:  # fmt: skip
     """`keys[i]` is the i-th smallest key, and its row is `values[order[i]]`, or `values[i]`.
 
-    The key -1 is for a row to skip, and stands for what lies past the end of the list too.
+    The key -1 is for a row to skip, and stands for what lies past the end of the list too. A
+    program takes CHUNKS chunks, and of their rows PIECES pieces of LANES elements.
     """
     wait_for_earlier_launch()
     block, first_vector = corner(vectors, 1, PIECES * LANES // VECTOR)
@@ -67,17 +62,15 @@ def sum_runs_kernel(
     for _ in range(0, chunk_rows, _AHEAD):
         keys: tl.tuple = (key,)
         rows: tl.tuple = ()
+        key_ptrs, entries = keys_ptr + i * KEY_STRIDE, left - i
         for j in tl.static_range(_AHEAD):
             taken = start + i + j
             if order_ptr is not None:
-                taken = tl.load(
-                    order_ptr + (start + i) * KEY_STRIDE + j * KEY_STRIDE, j < left - i, 0
-                )
+                order_ptrs = order_ptr + (start + i) * KEY_STRIDE
+                taken = tl.load(order_ptrs + j * KEY_STRIDE, j < entries, 0)
             ptrs = values_ptr + taken.to(tl.int64) * strides[0] * VECTOR + sources
             rows += (tl.load(ptrs, in_row & (keys[j] >= 0), 0, eviction_policy=EVICT),)
-            keys += (
-                tl.load(keys_ptr + i * KEY_STRIDE + (j + 1) * KEY_STRIDE, j + 1 < left - i, -1),
-            )
+            keys += (tl.load(key_ptrs + (j + 1) * KEY_STRIDE, j + 1 < entries, -1),)
         for j in tl.static_range(_AHEAD):
             row = rows[j].to(total.dtype)
             total = tl.where(goes_on, total + row, row)

@@ -1,4 +1,4 @@
-"""Groups a copy's pairs of indices by their destination, for millions of narrow rows.
+"""Groups a copy's pairs of indices by their destination, for very many narrow rows.
 
 Writing a few bytes to a random place is the slowest thing that memory does. One digit of a radix
 sort puts the pairs in buckets, each for a short stretch of the table, so that neighbours are
@@ -12,8 +12,9 @@ from torch import Tensor
 
 import labkit.language as ll
 from labkit._runtime import alarms, layout
-from labkit._runtime.launch import Plan, launch_all, planned, wait_for_earlier_launch
+from labkit._runtime.launch import Plan, launch_all, planned
 from labkit.language import bins as shared
+from labkit.language._spin import wait_for_earlier_launch
 from labkit.ops.rows import radix
 
 _MANY_ROWS = 2**20

@@ -14,8 +14,9 @@ from torch import Tensor
 import labkit.language as ll
 from labkit._runtime import indices, zeroing
 from labkit._runtime.indices import is_used
-from labkit._runtime.launch import Launch, Plan, cdiv, planned, processors, wait_for_earlier_launch
+from labkit._runtime.launch import Launch, Plan, cdiv, planned, processors
 from labkit.language import bins as shared
+from labkit.language._spin import wait_for_earlier_launch
 
 USUAL_BITS, MOST_BITS = 8, 9  # of a digit. More would not fit in shared memory
 LIMIT = 2**30  # of items, and of rows
