@@ -8,7 +8,7 @@ import triton.language as tl
 import labkit
 from labkit import ui
 from labkit.lessons.basics import exercises as basics
-from labkit.tasks import KernelTask, catalogue
+from labkit.tasks import KernelTask, catalogue, faults
 from labkit.tasks.trials import Rng
 from tests.lessons.notebook_cells import check_solution
 from tools.cells import defined, edited, solution_code
@@ -172,7 +172,10 @@ def test_the_solution_is_right_on_a_gpu(name):
         actual, expected = arguments[position].cpu(), output.expected
         if output.any_order:
             actual, expected = actual.sort().values, expected.sort().values
-        if expected is not None:
+        if expected is not None and expected.dtype == torch.float16:
+            # Attention rounds its weights on the way, so the task's own tolerance is the measure.
+            assert ((actual.double() - expected).abs() <= faults._tolerance(expected)).all()
+        elif expected is not None:
             torch.testing.assert_close(actual, expected)
 
 

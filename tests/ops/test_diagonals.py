@@ -79,8 +79,9 @@ def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, sha
 def test_a_very_deep_batch_is_folded_twice(device, monkeypatch):
     monkeypatch.setattr("labkit.ops.diagonals._FEW_SHARES", 4)
     grad = whole(300, 3, 5, device=device)
+    check(grad)
     with labkit.simulate() as trace:
-        check(grad)
+        diagonal_sums(grad.cpu())
     assert [each.kernel.__name__ for each in trace.launches][:2] == ["fold_kernel"] * 2
 
 

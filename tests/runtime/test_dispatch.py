@@ -12,6 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 
 import labkit
+import labkit.dropin.varlen  # it registers an operator
 import labkit.language as ll
 from labkit import doctor
 from labkit._runtime import indices

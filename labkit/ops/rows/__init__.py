@@ -21,7 +21,7 @@ _LARGEST_TILE = 2**16
 _LONG_ROW = 256  # elements
 _LONG_GATHER = 2**22  # bytes, from which a launch to validate is quicker than waiting for the end
 _FEW_INDICES = 2**22  # unless there are more than so many, to read twice
-_MANY_ELEMENTS = 2**20  # from which one more launch hardly counts
+_MANY_ELEMENTS = 2**23  # from which turning a table saves more time than it takes the host
 _BAD_INDEX = "a row index is out of range, or is repeated"
 
 

@@ -47,10 +47,10 @@ def check_kernel(
 
 def help_with(dst: Tensor, src: Tensor, count: int, checks: bool) -> bool:
     """Whether the sort costs less than it saves, by rules drawn from sweeps."""
-    if len(dst) >= _LONGEST or max(len(src), count) > radix.LIMIT or 2 * count < _MANY_ROWS:
+    if len(dst) >= _LONGEST or max(len(src), count) > radix.LIMIT or count < _MANY_ROWS:
         return False
     sectors, rest = divmod(dst[:1].nbytes, layout.SECTOR)
-    gains = sectors < 8 if rest else count >= _MANY_ROWS and 0 < sectors < (4 if checks else 2)
+    gains = sectors < (8 if rest else 4 if checks else 2)
     return gains and layout.extent(dst) >= _CACHED
 
 
