@@ -116,14 +116,17 @@ def _is_thin(rows: int, columns: int, given: Config) -> bool:
 
 
 def _choose(
-    batch: int, heads: int, rows: int, columns: int, itemsize: int, given: Config
+    batch: int, heads: int, rows: int, columns: int, itemsize: int, strided: bool, given: Config
 ) -> tuple[int, int, int]:
     """Fill the gaps in (BLOCK_M, BLOCK_N, num_warps), by rules drawn from sweeps."""
     block_m, block_n = given.BLOCK_M, given.BLOCK_N
-    if _is_thin(rows, columns, given):  # one warp. A single row of a tile needs no rotating
-        tallest = 4 if heads * columns >= _LONG else 16  # flat tiles load best, but are fewer
-        block_m = 1 if rows <= 5 else min(power_of_two(rows), tallest)
-        return block_m, min(512 // block_m, 256), given.num_warps or 1
+    if _is_thin(rows, columns, given):
+        if strided:  # memory runs down its few rows, so a tile takes them all, or 32
+            block_m = min(power_of_two(rows), 32)
+        else:  # flat tiles load best, but make fewer programs. A single row needs no rotating
+            block_m = 1 if rows <= 5 else 4 if heads * columns >= _LONG else 8 if rows <= 8 else 16
+        warps = 2 if block_m == 32 else 1
+        return block_m, min(512 * warps // block_m, 256), given.num_warps or warps
     large = columns >= 128 and batch * heads * rows * columns > _LARGE
     if large and columns % 2 and batch > 1 and given == Config():
         return 8, 128, 2  # odd rows start within sectors, which a flat tile wastes least of
@@ -151,7 +154,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     turned = layout.by_columns(shape[2:], strides[2:]) and not _is_thin(rows, columns, config)
     if turned := turned or _is_thin(columns, rows, config):  # that only reverses the result
         rows, columns, strides = columns, rows, (*strides[:2], strides[3], strides[2])
-    block_m, block_n, warps = _choose(batch, heads, rows, columns, itemsize, config)
+    block_m, block_n, warps = _choose(batch, heads, rows, columns, itemsize, strides[3] > 1, config)
     steps = cdiv(rows, block_m)
     bands = cdiv(columns + (steps - 1) * block_m, block_n)
     longest = min(steps, cdiv(columns + block_n, block_m))  # the most steps of a band

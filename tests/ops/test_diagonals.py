@@ -76,6 +76,20 @@ def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, sha
     assert [each.kernel.__name__ for each in trace.launches] == ["fold_kernel", "diagonals_kernel"]
 
 
+@pytest.mark.parametrize("narrow", [40, 2, 5, 17])
+@pytest.mark.sweep
+def test_thin_matrices_that_lie_either_way(device, narrow, monkeypatch):
+    monkeypatch.setattr("labkit.ops.diagonals._LONG", 200)
+    for grad in (whole(2, 203, narrow, device=device), whole(2, narrow, 203, device=device)):
+        check(grad)
+        check(grad.mT, deterministic=True)
+
+
+def test_a_large_batch_of_odd_rows(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.diagonals._LARGE", 0)
+    check(whole(2, 67, 131, device=device))
+
+
 def test_a_very_deep_batch_is_folded_twice(device, monkeypatch):
     monkeypatch.setattr("labkit.ops.diagonals._FEW_SHARES", 4)
     grad = whole(300, 3, 5, device=device)

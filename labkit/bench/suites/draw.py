@@ -15,7 +15,7 @@ from labkit.bench.cases import Case, Clock
 from labkit.bench.suites import calls
 from labkit.bench.suites.calls import BF16, F16, F32
 
-RECORDED_SEED = 1231  # that of the shipped recording
+RECORDED_SEED = 1232  # that of the shipped recording
 _FLOATS = (BF16, F16, F32)
 _ANY_DTYPE = (*_FLOATS, torch.uint8, torch.int64)
 _LAYOUTS = ("", "", "transposed", "sliced")
