@@ -62,6 +62,24 @@ def test_runs_that_cross_chunks_and_programs(device, width, dtype, spread):
     assert torch.equal(ours, torch.zeros_like(grad).index_add_(0, rows, grad))
 
 
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
+def test_many_lists_in_a_row_with_skipped_rows(monkeypatch, seed):
+    """With two chunks to a program, 300 rows take as many lists as millions would."""
+    monkeypatch.setattr(backward, "_choose", lambda *_: (16, 1, 1, 8))
+    monkeypatch.setattr(backward, "_plan", backward._plan.__wrapped__)
+    rng = random.Random(seed)
+    count, length, skipped = rng.choice([256, 300]), rng.choice([1, 3, 40]), rng.random() ** 2
+    rows = torch.tensor(
+        [-1 if rng.random() < skipped else rng.randrange(length) for _ in range(count)]
+    )
+    grad = torch.randint(-9, 10, (count, 3)).float().masked_fill(rows[:, None] < 0, torch.nan)
+    with labkit.simulate() as trace:
+        ours = backward.sum_rows(grad, rows, -1, length)
+    assert (len(trace.launches), trace.findings) == (4, [])
+    assert torch.equal(ours, torch.zeros(length, 3).index_add_(0, rows[rows >= 0], grad[rows >= 0]))
+
+
 @pytest.mark.parametrize(
     "arrangement", ["shuffled", "sorted", "sorted but the last", "sorted halves"]
 )
