@@ -60,10 +60,14 @@ def test_sorted_indices_are_merged_but_not_across_a_pad(device, method, dtype, d
 
 @pytest.mark.parametrize("pad", [None, 7])
 def test_a_bin_that_takes_half_the_values(device, pad):
-    index = torch.randint(3000, (2500,), device=device)
-    index[torch.rand(2500, device=device) < 0.5] = 7
-    weights = torch.randint(-9, 10, (2500,), device=device).float()
-    check(index, weights, bins=3000, method="shared", pad=pad)
+    index = torch.randint(300, (9601,), device=device)
+    index[torch.rand(9601, device=device) < 0.5] = 7
+    weights = torch.randint(-9, 10, (9601,), device=device).float()
+    check(index, weights, bins=300, pad=pad)
+    with labkit.simulate() as trace:
+        for method in ("auto", "shared"):  # chapter 4 shows what skew costs the second
+            bincount(index[:9600].cpu(), weights[:9600].cpu(), bins=300, method=method)
+    assert [launch.arguments["BUSIEST"] for launch in trace.launches] == [True, False]
 
 
 def zipf(count, bins, device):

@@ -46,6 +46,7 @@ def bincount_kernel(
     n: tl.tensor, bins: tl.tensor, strides: tl.tuple, windows: tl.tensor, replicas: tl.tensor,
     digit: tl.tuple, pad: tl.tensor, STAGE: tl.constexpr,
     TRIPS: tl.constexpr, SPILLS: tl.constexpr,  # the two ways to keep float32 bins, if either
+    BUSIEST: tl.constexpr,  # whether a bin that takes many of the values is summed in registers
     WINDOW: tl.constexpr, CACHED: tl.constexpr, COPIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OP: tl.constexpr = "max" if STAGE == "peaks" else "add"
@@ -86,7 +87,7 @@ def bincount_kernel(
             values, live = runs.merge(
                 index.to(tl.int32) if WINDOW else index, values, live, OP, SHARE
             )
-        elif SPILLS and busiest >= 0:  # a float add that meets another must try again
+        elif BUSIEST and busiest >= 0:
             in_bin = live & (index.to(tl.int32) == busiest)
             values, live = runs.merge_bin(in_bin, values, live, 32 * SHARE)
         if CACHED:
@@ -213,7 +214,8 @@ def _plan(
     wide = stage != "sums" or checks.sum_dtype(weights) == torch.float64
     itemsize = 8 if wide else 4  # of a shared bin
     block, copies = config.BLOCK, config.COPIES
-    automatic = method == "auto" and config == Config()
+    is_free = method == "auto"  # a method that is asked for by name gets no help with skew
+    automatic = is_free and config == Config()
     method = _choose(n, bins, itemsize, method)
     cached = automatic and not wide and bins > 0 and method != "shared"
     cached &= method == "replicated" or n >= _WORTH_CACHING
@@ -259,6 +261,7 @@ def _plan(
         STAGE=stage,
         TRIPS=trips,
         SPILLS=narrow and not trips,
+        BUSIEST=is_free and narrow and not trips,  # a float add that meets another must try again
         WINDOW=window,
         CACHED=cached,
         COPIES=copies if method == "shared" else 1,
