@@ -214,6 +214,14 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def snug_block(length: int, widest: int, narrowest: int, part: int = 4) -> int:
+    """`widest`, or fewer if the last block would hang over the end by more than `length / part`."""
+    block = min(widest, power_of_two(length))
+    while block > narrowest and -length % block > length // part:
+        block //= 2
+    return block
+
+
 def warps_for(elements: int, per_warp: int) -> int:
     """The warps that share a block at `per_warp` elements each, within what a program can have."""
     return min(max(elements // per_warp, 1), 32)

@@ -14,7 +14,7 @@ from torch import Tensor
 import labkit.language as ll
 from labkit._runtime import checks
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, snug_block, warps_for
 from labkit._runtime.repeat import repeatable
 from labkit.ops.conv1d import packing, parts, time_major
 from labkit.ops.conv1d.backward import gradients
@@ -80,7 +80,7 @@ def _choose(x: Tensor, weight: Tensor, y_strides: parts.Strides, given: Config) 
     per_thread = min(per_thread, vector if x.itemsize == 2 else 2)  # rows that are not aligned
     threads = 32 * (given.num_warps or (4 if per_thread * x.itemsize == 2 and width <= 8 else 2))
     narrowest = 32 * min(per_thread, 2)
-    block_n = given.BLOCK_N or parts.channel_block(channels, threads * per_thread, narrowest)
+    block_n = given.BLOCK_N or snug_block(channels, threads * per_thread, narrowest)
     # Short time blocks suit the memory best, but the halo and the taps need some length to pay.
     if per_thread == 4 and registers <= 8:
         span, trip = 16, 8

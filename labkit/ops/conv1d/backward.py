@@ -17,7 +17,15 @@ from torch import Tensor
 import labkit.language as ll
 from labkit._runtime import checks
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, processors, warps_for
+from labkit._runtime.launch import (
+    Plan,
+    cdiv,
+    planned,
+    power_of_two,
+    processors,
+    snug_block,
+    warps_for,
+)
 from labkit._runtime.layout import contiguous_strides
 from labkit.ops.conv1d import packing, parts, time_major
 
@@ -184,7 +192,7 @@ def _choose(
     vector = parts.widest_vector(most, channels, *by_rows)
     lanes = (32 if width > 16 else 128) * vector
     widest = lanes if one_run or channels > _MANY_CHANNELS else min(max(32 * vector, 64), lanes)
-    block_n = parts.channel_block(channels, widest, 32)
+    block_n = snug_block(channels, widest, 32)
     runs = 1 if one_run else lanes // block_n
     # A thread holds four values for each tap of each channel, and two trips' loads. With its
     # registers capped just above that, we know how many warps fit on an SM.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 import labkit.language as ll
-from labkit._runtime.launch import cdiv, power_of_two
+from labkit._runtime.launch import cdiv
 
 Strides = tuple[int, ...]
 
@@ -237,14 +237,6 @@ def block_count(sequences: int, steps: int, block_t: int, packed: bool) -> int:
 def widest_vector(most: int, channels: int, *layouts: Strides) -> int:
     """How many channels, up to `most`, one aligned access can take from any row of each layout."""
     return math.gcd(most, channels, *(stride for strides in layouts for stride in strides[:2]))
-
-
-def channel_block(channels: int, widest: int, narrowest: int) -> int:
-    """The channels in a block: `widest`, or fewer if the last block would be largely masked off."""
-    block_n = min(widest, power_of_two(channels))
-    while block_n > narrowest and -channels % block_n > channels // 4:
-        block_n //= 2
-    return block_n
 
 
 def time_is_contiguous(strides: Sequence[int]) -> bool:

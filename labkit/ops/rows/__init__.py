@@ -11,7 +11,7 @@ from torch import Tensor
 from labkit._runtime import alarms, checks, indices, layout
 from labkit._runtime.dispatch import operator
 from labkit._runtime.indices import is_used
-from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, warps_for
+from labkit._runtime.launch import Plan, cdiv, planned, power_of_two, snug_block, warps_for
 from labkit._runtime.layout import corner, offsets, tile_columns
 from labkit._runtime.repeat import repeatable
 from labkit.ops.rows import backward, buckets
@@ -98,10 +98,7 @@ def _choose(count: int, row: layout.RowLayout, itemsize: int, given: Config) -> 
         load = 64 if row.width >= _LONG_ROW else 128
         per_thread, threads = min(32, load // itemsize), 32 * (given.num_warps or 1)
     tile = threads * per_thread
-    if not (block_c := given.BLOCK_C):
-        block_c = min(power_of_two(row.width), tile)
-        while block_c > max(tile // 8, 1) and -row.width % block_c > row.width // 8:
-            block_c //= 2  # the last block of each row would be mostly masked
+    block_c = given.BLOCK_C or snug_block(row.width, tile, max(tile // 8, 1), part=8)
     block_r = given.BLOCK_R or min(max(tile // block_c, 1), power_of_two(count))
     if block_r * block_c > _LARGEST_TILE:
         raise ValueError(

@@ -14,7 +14,15 @@ from torch import Tensor
 import labkit.language as ll
 from labkit._runtime import checks, layout
 from labkit._runtime.dispatch import operator
-from labkit._runtime.launch import Plan, cdiv, check_size, planned, power_of_two, warps_for
+from labkit._runtime.launch import (
+    Plan,
+    cdiv,
+    check_size,
+    planned,
+    power_of_two,
+    snug_block,
+    warps_for,
+)
 from labkit._runtime.layout import corner
 from labkit._runtime.repeat import repeatable
 from labkit.ops.tiles import descriptors
@@ -83,13 +91,6 @@ class Config(NamedTuple):
 _LIMITS = Config(BLOCK_M=4096, BLOCK_N=4096, num_warps=32)
 
 
-def _snug(length: int, block: int, least: int) -> int:
-    """Halve a block until it hangs over the end of `length` by no more than a quarter of that."""
-    while block > least and -length % block > length // 4:
-        block //= 2
-    return block
-
-
 def _choose(
     shape: tuple[int, ...], itemsize: int, turned: bool, whole: bool, tma: bool, given: Config
 ) -> tuple[int, int, int]:
@@ -105,9 +106,9 @@ def _choose(
         tile, wide, per_warp = (8192, 256, 1024) if itemsize <= 2 else (4096, 128, 512)
         bytewise = itemsize == 1 and given == Config()  # and a masked byte costs as much as any
         if bytewise and shape[1] > _LONG:
-            rows = _snug(shape[0], min(rows, tile // wide), 1)
+            rows = snug_block(shape[0], tile // wide, 1)
         elif bytewise and shape[0] % 16 and shape[1] % 4:
-            columns = wide = _snug(shape[1], min(columns, wide), layout.SECTOR)
+            columns = wide = snug_block(shape[1], wide, layout.SECTOR)
         if shape[0] % 16 == 0 and shape[1] % 4 and (itemsize > 1 or shape[1] > layout.SECTOR):
             per_warp = 512  # wide loads leave each thread many narrow stores
     # A descriptor's tile spans 16 bytes along each contiguous axis. One side is widened to that
