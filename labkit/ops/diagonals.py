@@ -203,6 +203,7 @@ def _plan(grad: Tensor, deterministic: bool, config: Config) -> tuple[Plan, int]
     return plan, shares if deterministic else 1
 
 
+@planned
 def _is_worth_folding(grad: Tensor) -> bool:
     """Tiles load short or odd rows badly, so a deep batch of them is first made a shallow one."""
     deep, row = len(grad) * grad.itemsize, grad.shape[-1] * grad.itemsize  # in bytes
@@ -259,7 +260,6 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
     if not grad.numel():
         return grad.new_zeros(shape, dtype=dtype)
     deterministic |= torch.are_deterministic_algorithms_enabled()
-    plan, rows = _plan(grad, deterministic, config)
     folds: list[tuple[Tensor, Tensor]] = []
     while config == Config() and _is_worth_folding(grad):
         shares = cdiv(len(grad), _fold_plan(grad, 0).arguments["depth"])
@@ -267,9 +267,9 @@ def _diagonal_sums(grad: Tensor, deterministic: bool, config: Config) -> Tensor:
         folded = grad.new_empty_strided((shares, *grad.shape[1:]), strides, dtype=dtype)
         folds.append((folded, grad))
         grad = folded
-        plan, rows = _plan(grad, deterministic, config)
-        if plan.arguments["shares"] <= _FEW_SHARES:
+        if _plan(grad, deterministic, config)[0].arguments["shares"] <= _FEW_SHARES:
             break
+    plan, rows = _plan(grad, deterministic, config)
     total = dtype if plan.arguments["shares"] <= _FEW_SHARES else torch.float64
     make = grad.new_empty if folds else grad.new_zeros  # a fold fills it with zeros on the side
     out = make((rows, *shape) if rows > 1 else shape, dtype=total)

@@ -4,6 +4,7 @@ import torch
 
 import labkit
 from labkit import diagonal_sums, reference
+from tests.caches import forget
 
 both_ways = pytest.mark.parametrize("deterministic", [False, True])
 
@@ -80,14 +81,18 @@ def test_a_deep_batch_of_odd_matrices_is_folded_first(device, deterministic, sha
 @pytest.mark.sweep
 def test_thin_matrices_that_lie_either_way(device, narrow, monkeypatch):
     monkeypatch.setattr("labkit.ops.diagonals._LONG", 200)
+    forget()
     for grad in (whole(2, 203, narrow, device=device), whole(2, narrow, 203, device=device)):
         check(grad)
         check(grad.mT, deterministic=True)
+    forget()
 
 
 def test_a_large_batch_of_odd_rows(device, monkeypatch):
     monkeypatch.setattr("labkit.ops.diagonals._LARGE", 0)
+    forget()
     check(whole(2, 67, 131, device=device))
+    forget()
 
 
 def test_a_very_deep_batch_is_folded_twice(device, monkeypatch):

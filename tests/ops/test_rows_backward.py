@@ -8,6 +8,7 @@ import labkit
 from labkit import gather_rows, reference
 from labkit._runtime.launch import launch_all
 from labkit.ops.rows import backward, radix, sorting
+from tests.caches import forget
 
 
 def test_the_gradient_of_a_sum_has_stride_zero(device):
@@ -67,7 +68,7 @@ def test_runs_that_cross_chunks_and_programs(device, width, dtype, spread):
 def test_many_lists_in_a_row_with_skipped_rows(monkeypatch, seed):
     """With two chunks to a program, 300 rows take as many lists as millions would."""
     monkeypatch.setattr(backward, "_choose", lambda *_: (16, 1, 1, 8))
-    monkeypatch.setattr(backward, "_plan", backward._plan.__wrapped__)
+    forget()
     rng = random.Random(seed)
     count, length, skipped = rng.choice([256, 300]), rng.choice([1, 3, 40]), rng.random() ** 2
     rows = torch.tensor(
@@ -76,6 +77,7 @@ def test_many_lists_in_a_row_with_skipped_rows(monkeypatch, seed):
     grad = torch.randint(-9, 10, (count, 3)).float().masked_fill(rows[:, None] < 0, torch.nan)
     with labkit.simulate() as trace:
         ours = backward.sum_rows(grad, rows, -1, length)
+    forget()
     assert (len(trace.launches), trace.findings) == (4, [])
     assert torch.equal(ours, torch.zeros(length, 3).index_add_(0, rows[rows >= 0], grad[rows >= 0]))
 

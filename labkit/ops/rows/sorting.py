@@ -26,10 +26,8 @@ def keys_kernel(
     """Turn indices into sort keys. Given an `order` to fill, sort them too."""
     KEY: tl.constexpr = keys_ptr.dtype.element_ty
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    keys, place = (
-        key_of(tl.load(rows_ptr + i * stride, i < count, 0), length, pad, padded).to(KEY),
-        i,
-    )
+    keys = key_of(tl.load(rows_ptr + i * stride, i < count, 0), length, pad, padded).to(KEY)
+    place = i
     if order_ptr is not None:  # a key's place is the number of keys that come before it
         earlier = tl.zeros([BLOCK, 512], tl.int32)
         for start in range(0, count, 512):
